@@ -26,7 +26,7 @@ def tool_folders(package: str) -> list[Path]:
 # FileCheck and its companions come in the LLVM wheel.
 folders = [sysconfig.get_path("scripts"), *tool_folders("llvm"), config.environment["PATH"]]
 config.environment["PATH"] = os.pathsep.join(map(str, folders))
-for name in ("HOME", "XDG_CACHE_HOME", "STRIDEWISE_CACHE_DIR"):
+for name in ("HOME", "PYTHONPATH", "XDG_CACHE_HOME", "STRIDEWISE_CACHE_DIR"):
     if name in os.environ:
         config.environment[name] = os.environ[name]
 
