@@ -10,6 +10,7 @@ import pytest
 from stridewise.dialects import locations
 from stridewise.errors import Error
 from stridewise.frontends.onnx import import_model
+from stridewise.frontends.onnx.listing import docs_page
 from stridewise.frontends.onnx.support import operator_names
 from stridewise.verification import reference_outputs
 from support.onnx_models import (
@@ -255,11 +256,6 @@ def test_an_opset_from_the_future_is_refused():
 
 
 def test_the_docs_list_every_operator():
-    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
-    table = page.partition("## Operators")[2].partition("\n## ")[0]
-    listed = [
-        name
-        for row in re.findall(r"^\|.*\|(.*)\|$", table, re.M)[2:]
-        for name in row.replace(",", " ").split()
-    ]
-    assert sorted(listed) == operator_names()
+    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
+    assert page == docs_page(), "run scripts/list-operators"
+    assert set(re.findall(r"\w+", page)) >= {name.rpartition(".")[2] for name in operator_names()}

@@ -122,20 +122,16 @@ class _Importer:
             prefix = None if scope.prefix is None else f"{scope.prefix}{ordering.label(node)}/"
             return self._call(function, inputs, attributes, wanted, dataclasses.replace(scope, prefix=prefix))
 
-        domain = schemas.domain_of(node.domain)
-        if domain not in scope.opsets:
-            raise Error(f'the model does not say which opset of "{domain or "ai.onnx"}" it uses')
-        opset = scope.opsets[domain]
-        schema = schemas.find(node.op_type, domain, opset)
-        if schema is None:
-            raise Error(f"the operator does not exist in opset {opset}, which the model uses")
-        schemas.check(schema, inputs, attributes)
+        opset, schema = support.definition(node, scope.opsets)
+        if schema is not None:
+            schemas.check(schema, inputs, attributes)
         if scope.prefix is not None:
             read = [scope.optional(name) for name in ordering.names_read(node)]
             self._operands.update(tensor._value for tensor in read if tensor is not None)
 
-        operator = OPERATORS.get(support.qualified_name(domain, node.op_type))
+        operator = OPERATORS.get(support.qualified_name(node.domain, node.op_type))
         if operator is None:
+            assert schema is not None
             body = schemas.body(schema, opset, node, inputs, attributes)
             results = self._call(body, inputs, attributes, wanted, dataclasses.replace(scope, prefix=None))
         else:

@@ -53,8 +53,10 @@ _FROM_CONSTANT: dict[Any, Callable[[np.ndarray, str], Any]] = {
 
 
 class Operator:
-    def __init__(self, function: Callable[..., Any], gives_views: bool) -> None:
-        self.gives_views = gives_views
+    def __init__(self, function: Callable[..., Any], gives_views: bool, in_any_opset: bool) -> None:
+        self.gives_views, self.in_any_opset = gives_views, in_any_opset
+        # A row of a table may wrap its function in `functools.partial`.
+        self.family = getattr(function, "func", function).__module__.rpartition(".")[2].replace("_", " ")
         self._function = function
         self._signature = inspect.signature(function)
 
@@ -78,6 +80,8 @@ class Operator:
 
 def _argument(parameter: inspect.Parameter, given: Any, constants: Constants) -> Any:
     if given is None:
+        if parameter.annotation is Tensor and parameter.default is parameter.empty:
+            raise Error(f'input "{parameter.name}" is missing')
         return None if parameter.default is parameter.empty else parameter.default
     wanted = parameter.annotation
     if isinstance(wanted, types.UnionType):
@@ -94,11 +98,16 @@ def _argument(parameter: inspect.Parameter, given: Any, constants: Constants) ->
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, gives_views: bool = False) -> Callable[[Function], Function]:
-    """Unless it `gives_views`, the importer makes sure that an operator's results are dense and new."""
+def operator(
+    *names: str, gives_views: bool = False, in_any_opset: bool = False
+) -> Callable[[Function], Function]:
+    """Unless it `gives_views`, the importer makes sure that an operator's results are dense and new.
+
+    `in_any_opset` is for those that ONNX Runtime puts in ONNX's domain where ONNX does not define them.
+    """
 
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, gives_views)))
+        OPERATORS.update(dict.fromkeys(names, Operator(function, gives_views, in_any_opset)))
         return function
 
     return register

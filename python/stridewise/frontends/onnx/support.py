@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 from onnx import FunctionProto, NodeProto
+from onnx.defs import OpSchema
 
 import stridewise.frontends.onnx.operators  # noqa: F401  (fills the registry)
 from stridewise.errors import Error
@@ -19,6 +20,14 @@ def operator_names() -> list[str]:
     return sorted(OPERATORS)
 
 
+def families() -> dict[str, list[str]]:
+    """The same names, by the module that defines them."""
+    found: dict[str, list[str]] = {}
+    for name in operator_names():
+        found.setdefault(OPERATORS[name].family, []).append(name)
+    return dict(sorted(found.items()))
+
+
 def qualified_name(domain: str, name: str) -> str:
     return f"{domain}.{name}" if schemas.domain_of(domain) else name
 
@@ -29,6 +38,20 @@ def local_functions(model: onnx.ModelProto) -> Functions:
 
 def function_key(node: NodeProto) -> tuple[str, str]:
     return qualified_name(node.domain, node.op_type), node.overload
+
+
+def definition(node: NodeProto, opsets: Mapping[str, int]) -> tuple[int, OpSchema | None]:
+    """The opset that a node is read in, and its schema. A vendor's operator has only our signature."""
+    domain = schemas.domain_of(node.domain)
+    operator = OPERATORS.get(qualified_name(domain, node.op_type))
+    # ONNX Runtime's tools do not always list their own domain.
+    if domain not in opsets and not (domain and operator):
+        raise Error(f'the model does not say which opset of "{domain or "ai.onnx"}" it uses')
+    opset = opsets.get(domain, 1)
+    schema = schemas.find(node.op_type, domain, opset)
+    if schema is None and not (operator and (domain or operator.in_any_opset)):
+        raise Error(f"the operator does not exist in opset {opset}, which the model uses")
+    return opset, schema
 
 
 def require_supported(nodes: list[NodeProto], functions: Functions) -> None:

@@ -1,17 +1,7 @@
-"""One function for each ONNX operator, by family. Importing this package registers them all."""
+"""One function for each ONNX operator, and one module for each family. Importing this registers them all."""
 
-from stridewise.frontends.onnx.operators import (  # noqa: F401
-    activations,
-    control,
-    creation,
-    elementwise,
-    indexing,
-    movement,
-    normalization,
-    products,
-    quantization,
-    reductions,
-    resize,
-    views,
-    windows,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
