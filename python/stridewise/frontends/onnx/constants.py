@@ -29,6 +29,9 @@ class Constants:
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
         self._origins = {tensor._value: _Origin(name, 0) for name, tensor in inputs.items()}
 
+    def is_constant(self, tensor: Tensor) -> bool:
+        return self._origin(tensor._value).input is None
+
     def cheap_value(self, tensor: Tensor) -> np.ndarray | None:
         """None for a run-time value, and for a constant that would take long to compute."""
         origin = self._origin(tensor._value)

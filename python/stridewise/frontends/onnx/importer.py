@@ -21,11 +21,14 @@ from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx import model_file, ordering, schemas, support, tensors
 from stridewise.frontends.onnx.constants import Constants
-from stridewise.frontends.onnx.inputs import Shapes, declare_inputs
-from stridewise.frontends.onnx.registry import OPERATORS, Node
+from stridewise.frontends.onnx.inputs import Shapes, declare_inputs, run_time_inputs
+from stridewise.frontends.onnx.registry import MAX_STEPS, OPERATORS, Node, Subgraph
+from stridewise.frontends.onnx.values import Value, if_tensor, kind_of, tensors_in
 from stridewise.frontends.tensor import Tensor
 
 _MAX_NESTING = 64
+# Nested loops multiply.
+_MAX_SUBGRAPH_COPIES = 4 * MAX_STEPS
 
 
 def import_model(
@@ -45,9 +48,11 @@ def import_model(
             ordering.needed_nodes(proto.graph.node, outputs), support.local_functions(proto)
         )
         inputs = declare_inputs(graph, proto.graph, shapes or {}, dims or {}, input_strides or {})
-        scope = _Scope(ChainMap(dict(inputs)), schemas.opset_versions(proto))
-        results = _Importer(graph, proto, path, inputs).inline_graph(proto.graph, scope)
+        scope = _Scope(ChainMap(), schemas.opset_versions(proto))
+        results = _Importer(graph, proto, path, inputs).subgraph(proto.graph, scope)(*inputs.values())
         for value, result in {v.name: (v, r) for v, r in zip(proto.graph.output, results)}.values():
+            if not isinstance(result, Tensor):
+                raise Error(f'output "{value.name}" is {kind_of(result)}, but only tensors can be outputs')
             _require_declared_type(value, result)
             graph.output(value.name, result)
     _erase_dead_ops(graph)
@@ -57,7 +62,7 @@ def import_model(
 @dataclasses.dataclass(frozen=True)
 class _Scope:
     # An initializer is a function until it is used. An input that a function's caller left out is None.
-    values: ChainMap[str, Tensor | Callable[[], Tensor] | None]
+    values: ChainMap[str, Value | Callable[[], Tensor] | None]
     opsets: Mapping[str, int]
     # Those of the call, inside a function.
     attributes: Mapping[str, AttributeProto] = dataclasses.field(default_factory=dict)
@@ -65,13 +70,13 @@ class _Scope:
     prefix: str | None = ""
     depth: int = 0
 
-    def optional(self, name: str) -> Tensor | None:
+    def optional(self, name: str) -> Value | None:
         if name and name not in self.values:
             raise Error(f'"{name}" is not an input, an initializer or the output of any node')
         value = self.values[name] if name else None
         return value() if callable(value) else value
 
-    def required(self, name: str) -> Tensor:
+    def required(self, name: str) -> Value:
         value = self.optional(name)
         if value is None:
             raise Error(f'output "{name}" has no value')
@@ -88,15 +93,29 @@ class _Importer:
         self._constants = Constants(inputs)
         # The values that nodes have been given, which a computed result must not be a view of.
         self._operands: set[ir.Value] = set()
+        self._copies = itertools.count()
 
-    def inline_graph(self, graph: GraphProto, outer: _Scope) -> list[Tensor]:
-        scope = dataclasses.replace(outer, values=outer.values.new_child(), depth=outer.depth + 1)
+    def subgraph(self, graph: GraphProto, outer: _Scope) -> Subgraph:
         stored = {t.name: t for t in graph.initializer} | {t.values.name: t for t in graph.sparse_initializer}
-        for name, proto in stored.items():
-            scope.values[name] = functools.cache(functools.partial(self._stored, proto))
-        return self._inline(graph.node, [value.name for value in graph.output], scope)
+        # Every step of a loop shares these.
+        initializers = {
+            name: functools.cache(functools.partial(self._stored, t)) for name, t in stored.items()
+        }
+        parameters = [value.name for value in run_time_inputs(graph)]
+        results = [value.name for value in graph.output]
 
-    def _inline(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Tensor]:
+        def inline(*inputs: Value, outputs: Sequence[int] | None = None) -> list[Value]:
+            if len(inputs) != len(parameters):
+                raise Error(f'graph "{graph.name}" has {len(parameters)} inputs, but is given {len(inputs)}')
+            if next(self._copies) > _MAX_SUBGRAPH_COPIES:
+                raise Error(f"the model's loops unroll to more than {_MAX_SUBGRAPH_COPIES} steps in all")
+            values = outer.values.new_child({**initializers, **dict(zip(parameters, inputs))})
+            scope = dataclasses.replace(outer, values=values, depth=outer.depth + 1)
+            return self._inline(graph.node, results if outputs is None else _pick(results, outputs), scope)
+
+        return inline
+
+    def _inline(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Value]:
         if scope.depth > _MAX_NESTING:
             raise Error(f"functions and branches are nested more than {_MAX_NESTING} deep")
         needed = ordering.needed_nodes(nodes, outputs)
@@ -112,7 +131,7 @@ class _Importer:
                 scope.values.update(zip((node.output[position] for position in wanted), results))
         return [scope.required(name) for name in outputs]
 
-    def _results(self, node: NodeProto, wanted: list[int], scope: _Scope) -> list[Tensor]:
+    def _results(self, node: NodeProto, wanted: list[int], scope: _Scope) -> list[Value]:
         """The node's outputs at the `wanted` positions."""
         inputs = [scope.optional(name) for name in node.input]
         while inputs and inputs[-1] is None:
@@ -127,7 +146,7 @@ class _Importer:
             schemas.check(schema, inputs, attributes)
         if scope.prefix is not None:
             read = [scope.optional(name) for name in ordering.names_read(node)]
-            self._operands.update(tensor._value for tensor in read if tensor is not None)
+            self._operands.update(tensor._value for value in read for tensor in tensors_in(value))
 
         operator = OPERATORS.get(support.qualified_name(node.domain, node.op_type))
         if operator is None:
@@ -136,20 +155,20 @@ class _Importer:
             results = self._call(body, inputs, attributes, wanted, dataclasses.replace(scope, prefix=None))
         else:
             decoded = {name: self._decoded(attribute, scope) for name, attribute in attributes.items()}
-            context = Node(opset, len(node.output), self._constants)
+            context = Node(opset, len(node.output), self._constants, wanted)
             results = _pick(operator.apply(self._graph, context, inputs, decoded), wanted)
         if scope.prefix is not None and not (operator and operator.gives_views):
-            results = [self._computed(result) for result in results]
-        return [self._constants.folded(result) for result in results]
+            results = [if_tensor(self._computed, result) for result in results]
+        return [if_tensor(self._constants.folded, result) for result in results]
 
     def _call(
         self,
         function: FunctionProto,
-        inputs: Sequence[Tensor | None],
+        inputs: Sequence[Value | None],
         attributes: Mapping[str, AttributeProto],
         wanted: list[int],
         caller: _Scope,
-    ) -> list[Tensor]:
+    ) -> list[Value]:
         if len(inputs) > len(function.input):
             raise Error(f"it has {len(inputs)} inputs, but the function takes {len(function.input)}")
         scope = _Scope(
@@ -164,7 +183,7 @@ class _Importer:
     def _decoded(self, attribute: AttributeProto, scope: _Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, GraphProto):
-            return functools.partial(self.inline_graph, value, scope)
+            return self.subgraph(value, scope)
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return self._stored(value)
         if isinstance(value, list):
@@ -193,7 +212,7 @@ def _attributes(node: NodeProto, scope: _Scope) -> Iterator[AttributeProto]:
             yield resolved
 
 
-def _pick(outputs: Iterable[Any], positions: list[int]) -> list[Any]:
+def _pick(outputs: Iterable[Any], positions: Sequence[int]) -> list[Any]:
     available = list(itertools.islice(outputs, positions[-1] + 1))
     if len(available) <= positions[-1]:
         raise Error(f"the model uses output {positions[-1] + 1}, but only {len(available)} can be computed")

@@ -12,7 +12,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,12 +21,18 @@ from stridewise.errors import Error
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.constants import Constants
+from stridewise.frontends.onnx.values import TensorSequence, Value, kind_of
 from stridewise.frontends.tensor import Tensor
 
 Ints = tuple[int, ...]
-# Imports a graph attribute in place, and gives its outputs.
-Subgraph = Callable[[], list[Tensor]]
 Function = TypeVar("Function", bound=Callable[..., Any])
+# How far one loop or recurrent layer is unrolled.
+MAX_STEPS = 4096
+
+
+class Subgraph(Protocol):
+    def __call__(self, *inputs: Value, outputs: Sequence[int] | None = None) -> list[Value]:
+        """Imports a graph attribute in place, and gives its outputs, or those at some positions."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Node:
     opset: int
     output_count: int
     constants: Constants
+    # By position. The function may give None for any other output.
+    used_outputs: Sequence[int]
 
 
 def _single(value: np.ndarray, name: str) -> Any:
@@ -61,8 +69,8 @@ class Operator:
         self._signature = inspect.signature(function)
 
     def apply(
-        self, graph: Graph, node: Node, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
-    ) -> Iterable[Tensor]:
+        self, graph: Graph, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+    ) -> Iterable[Value | None]:
         parameters = self._signature.parameters
         for name in attributes:
             if name not in parameters:
@@ -75,7 +83,7 @@ class Operator:
         for name, given in call.arguments.items():
             call.arguments[name] = _argument(parameters[name], given, node.constants)
         results = self._function(*call.args, **call.kwargs)
-        return [results] if isinstance(results, Tensor) else results
+        return [results] if isinstance(results, Value) else results
 
 
 def _argument(parameter: inspect.Parameter, given: Any, constants: Constants) -> Any:
@@ -89,6 +97,10 @@ def _argument(parameter: inspect.Parameter, given: Any, constants: Constants) ->
     if typing.get_origin(wanted) is Literal and given not in typing.get_args(wanted):
         choices = ", ".join(map(repr, typing.get_args(wanted)))
         raise Error(f'"{parameter.name}" is {given!r}, which is not supported; it can be {choices}')
+    kind = TensorSequence if wanted is TensorSequence else Tensor
+    takes_any_kind = parameter.annotation in (Value, Value | None)
+    if isinstance(given, Value) and not (takes_any_kind or isinstance(given, kind)):
+        raise Error(f'"{parameter.name}" cannot be {kind_of(given)}')
     if isinstance(given, Tensor) and wanted in _FROM_CONSTANT:
         return _FROM_CONSTANT[wanted](constants.required_value(given, parameter.name), parameter.name)
     return given

@@ -10,6 +10,7 @@ from onnx.defs import OpSchema
 from stridewise import dtypes
 from stridewise.errors import Error
 from stridewise.frontends.onnx.tensors import ELEMENT_TYPES
+from stridewise.frontends.onnx.values import TensorSequence, Value, kind_of
 from stridewise.frontends.tensor import Tensor
 
 _TYPE_NAMES = {
@@ -39,9 +40,7 @@ def find(op_type: str, domain: str, opset: int) -> OpSchema | None:
         return None
 
 
-def check(
-    schema: OpSchema, inputs: Sequence[Tensor | None], attributes: Mapping[str, AttributeProto]
-) -> None:
+def check(schema: OpSchema, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]) -> None:
     defined = schema.attributes
     for name, attribute in attributes.items():
         if name not in defined:
@@ -56,11 +55,13 @@ def check(
     _check_inputs(schema.inputs, inputs)
 
 
-def _check_inputs(formals: Sequence[OpSchema.FormalParameter], inputs: Sequence[Tensor | None]) -> None:
+def _check_inputs(formals: Sequence[OpSchema.FormalParameter], inputs: Sequence[Value | None]) -> None:
     first_of_type: dict[str, Tensor] = {}
     for position in range(max(len(formals), len(inputs))):
         formal = formals[min(position, len(formals) - 1)]
         tensor = inputs[position] if position < len(inputs) else None
+        if tensor is None and position >= len(inputs) and formal.min_arity == 0:
+            continue
         if tensor is None:
             # Exporters leave out Resize's "roi" and "scales" even in the opsets that require them.
             if formal.option != OpSchema.FormalParameterOption.Optional and formal.name not in (
@@ -69,12 +70,17 @@ def _check_inputs(formals: Sequence[OpSchema.FormalParameter], inputs: Sequence[
             ):
                 raise Error(f'input "{formal.name}" is missing')
             continue
+        if not isinstance(tensor, Tensor):
+            container = "seq(" if isinstance(tensor, TensorSequence) else "optional("
+            if not any(container in name for name in formal.types):
+                raise Error(f'input "{formal.name}" cannot be {kind_of(tensor)}')
+            continue
         # Exporters also use an operator on widths, such as bf16, that only a later opset allows.
         is_float = dtypes.is_float(tensor.dtype)
         similar = (
             d for d in _TYPE_NAMES if (dtypes.is_float(d) if is_float else d.kind == tensor.dtype.kind)
         )
-        allowed = formal.types
+        allowed = {name.removeprefix("optional(").replace("))", ")") for name in formal.types}
         if not any(_TYPE_NAMES[dtype] in allowed for dtype in similar):
             raise Error(f'input "{formal.name}" cannot be {dtypes.NAMES[tensor.dtype]}')
         first = first_of_type.setdefault(formal.type_str, tensor)
@@ -91,7 +97,7 @@ def body(
     schema: OpSchema,
     opset: int,
     node: NodeProto,
-    inputs: Sequence[Tensor | None],
+    inputs: Sequence[Value | None],
     attributes: Mapping[str, AttributeProto],
 ) -> FunctionProto:
     """The operator in terms of others, for one node."""
@@ -105,7 +111,7 @@ def body(
         call.attribute.extend(attributes.values())
         types = [
             onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[x.dtype], x.shape)
-            if x is not None
+            if isinstance(x, Tensor)
             else onnx.TypeProto()
             for x in inputs
         ]

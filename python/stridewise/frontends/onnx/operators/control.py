@@ -1,10 +1,190 @@
-"""Control flow that can be decided when compiling."""
+"""Control flow. A program is a fixed list of launches, so branches are selected and loops are unrolled."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from stridewise.dialects.op import require
+from stridewise.errors import Error
+from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.registry import Subgraph, operator
+from stridewise.frontends.onnx.operators.views import along
+from stridewise.frontends.onnx.registry import MAX_STEPS, Ints, Node, Subgraph, operator
+from stridewise.frontends.onnx.values import TensorSequence, Value, kind_of
 from stridewise.frontends.tensor import Tensor
 
 
+def stack(g: Graph, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    shapes = list(dict.fromkeys(x.shape for x in tensors))
+    require(len(shapes) == 1, f"cannot stack tensors of shapes {' and '.join(map(str, shapes[:2]))}")
+    axis = arguments.axis(axis, len(shapes[0]) + 1)
+    return g.concat([g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis)
+
+
+def require_few_steps(count: int) -> None:
+    require(count <= MAX_STEPS, f"it takes {count} steps, but at most {MAX_STEPS} can be unrolled")
+
+
+def _condition(g: Graph, value: Value) -> Tensor:
+    if not isinstance(value, Tensor) or value.dtype != bool or any(size != 1 for size in value.shape):
+        raise Error(f"a condition must be one bool, not {_described(value)}")
+    return g.reshape(value, ())
+
+
+def _described(value: Value) -> str:
+    if isinstance(value, TensorSequence):
+        return f"a sequence of {len(value.items)}"
+    return f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else kind_of(value)
+
+
+def _selected(g: Graph, condition: Tensor, a: Value, b: Value) -> Value:
+    """A selection does no arithmetic, so a NaN in the value that is not taken does no harm."""
+    if a == b:
+        return a
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.dtype, a.shape) == (b.dtype, b.shape):
+        return g.where(condition, a, b)
+    if isinstance(a, TensorSequence) and isinstance(b, TensorSequence) and len(a.items) == len(b.items):
+        pairs = (_selected(g, condition, *pair) for pair in zip(a.items, b.items))
+        return TensorSequence(a.dtype, tuple(item for item in pairs if isinstance(item, Tensor)))
+    raise Error(f"a result is {_described(a)} one way and {_described(b)} the other")
+
+
+@contextlib.contextmanager
+def _speculating(condition: Tensor, node: Node) -> Iterator[None]:
+    """Whatever stops both ways from being compiled, a known condition might get round it."""
+    try:
+        yield
+    except Error as cause:
+        try:
+            node.constants.required_value(condition, "cond")
+        except Error as error:
+            error.args = (f"{error}, because {cause}",)
+            raise error from None
+        raise
+
+
 @operator("If")
-def if_(g: Graph, cond: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Tensor]:
-    return then_branch() if cond else else_branch()
+def if_(
+    g: Graph, cond: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, node: Node
+) -> list[Value | None]:
+    cond = _condition(g, cond)
+    if node.constants.is_constant(cond):
+        branch = then_branch if node.constants.required_value(cond, "cond") else else_branch
+        results = branch(outputs=node.used_outputs)
+    else:
+        with _speculating(cond, node):
+            both = (branch(outputs=node.used_outputs) for branch in (then_branch, else_branch))
+            results = [_selected(g, cond, a, b) for a, b in zip(*both)]
+    return list(map(dict(zip(node.used_outputs, results)).get, range(node.output_count)))
+
+
+@operator("Loop")
+def loop(
+    g: Graph, M: int | None = None, cond: Tensor | None = None, *initial: Value, body: Subgraph, node: Node
+) -> Iterator[Value]:
+    true, count = g.constant(True), len(initial)
+    goes_on = true if cond is None else _condition(g, cond)
+    # The steps follow each other as if the loop never ended at run time, which keeps counters constant.
+    # `running` is set once it may have, and from then on decides whether a step reaches `final`.
+    carried, final = list(initial), list(initial)
+    running: Tensor | None = None
+    rows: list[list[Value]] = []
+
+    def step(number: int) -> tuple[Tensor, list[Value], list[Value]]:
+        results = body(g.constant(number, "i64"), true, *carried)
+        require(len(results) > count, f"its body must give a condition and {count} carried values")
+        return _condition(g, results[0]), results[1 : count + 1], results[count + 1 :]
+
+    for number in itertools.count() if M is None else range(M):
+        is_known = node.constants.is_constant(goes_on)
+        if is_known and not node.constants.required_value(goes_on, "cond"):
+            break
+        if not is_known:
+            running = goes_on if running is None else running & goes_on
+        with contextlib.nullcontext() if running is None else _speculating(running, node):
+            require(number < MAX_STEPS, f"it takes more than the {MAX_STEPS} steps that can be unrolled")
+            if number and not is_known:
+                require(M is not None, "the loop has no trip count")
+                require_few_steps(M or 0)
+            goes_on, carried, row = step(number)
+            rows.append(row)
+            final = carried if running is None else [_selected(g, running, *v) for v in zip(carried, final)]
+    yield from final
+
+    if running is not None:
+        with _speculating(running, node):
+            raise Error("the number of steps decides the shape of an output")
+    yield from (_stacked(g, column, len(rows)) for column in zip(*(rows or [step(0)[2]])))
+
+
+def _stacked(g: Graph, column: Sequence[Value], steps: int, axis: int = 0) -> Tensor:
+    """With no steps, `column` holds the result of a trial step, which gives the type."""
+    tensors = [value for value in column if isinstance(value, Tensor)]
+    require(len(tensors) == len(column), "only tensors can be collected from each step")
+    stacked = stack(g, tensors, axis)
+    return stacked[along(arguments.axis(axis, stacked.ndim), slice(steps))]
+
+
+@operator("Scan")
+def scan(
+    g: Graph,
+    *inputs: Tensor | None,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Ints = (),
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+    node: Node,
+) -> list[Tensor]:
+    has_batch = node.opset < 9
+    require(
+        not has_batch or inputs[0] is None, '"sequence_lens" is not supported; export with opset 9 or later'
+    )
+    tensors = [x for x in inputs if x is not None]
+    count = len(tensors) - num_scan_inputs
+    require(0 <= count < len(tensors), f"it cannot scan {num_scan_inputs} of {len(tensors)} inputs")
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        axes = _one_each(scan_input_axes, num_scan_inputs)
+        backwards = _one_each(directions or scan_input_directions, num_scan_inputs)
+        scanned = [_steps_first(g, *each) for each in zip(tensors[count:], axes, backwards)]
+        steps = scanned[0].shape[0]
+        require(all(x.shape[0] == steps for x in scanned), "the scanned axes differ in length")
+        require_few_steps(steps)
+        state: list[Value] = list(tensors[:count])
+        rows: list[list[Value]] = []
+        for number in range(steps):
+            results = body(*state, *(x[number] for x in scanned))
+            state, rows = results[:count], [*rows, results[count:]]
+        if not steps:
+            rows = [
+                body(*state, *(g.broadcast(g.constant(0, x.dtype), x.shape[1:]) for x in scanned))[count:]
+            ]
+        columns = list(zip(*rows))
+        placements = (_one_each(given, len(columns)) for given in (scan_output_axes, scan_output_directions))
+        outputs = [
+            _stacked(g, column[::-1] if reverse else column, steps, axis)
+            for column, axis, reverse in zip(columns, *placements)
+        ]
+        final = [value for value in state if isinstance(value, Tensor)]
+        require(len(final) == count, f"its body must give {count} tensors of state")
+        return final + outputs
+
+    if not has_batch:
+        return run(tensors)
+    return [stack(g, column) for column in zip(*(run(list(row)) for row in zip(*tensors, strict=True)))]
+
+
+def _one_each(given: Ints, count: int) -> Ints:
+    require(
+        len(given) in (0, count), f"{list(given)} is not one axis or direction for each of {count} tensors"
+    )
+    return given or (0,) * count
+
+
+def _steps_first(g: Graph, x: Tensor, axis: int, backwards: int) -> Tensor:
+    axis = arguments.axis(axis, x.ndim)
+    x = g.transpose(x, (axis, *(other for other in range(x.ndim) if other != axis)))
+    return x[::-1] if backwards else x

@@ -8,6 +8,7 @@ from stridewise.dialects.op import require
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.registry import Ints, Node, operator
+from stridewise.frontends.onnx.values import Value
 from stridewise.frontends.tensor import Tensor
 
 
@@ -23,7 +24,7 @@ def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
 
 
 @operator("Identity", gives_views=True)
-def identity(g: Graph, x: Tensor) -> Tensor:
+def identity(g: Graph, x: Value) -> Value:
     return x
 
 

@@ -1,0 +1,119 @@
+"""Sequences and optionals inside a graph. Their lengths are known when compiling, so they cost nothing."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from stridewise.dialects.op import require
+from stridewise.errors import Error
+from stridewise.frontends import arguments
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.operators.control import stack
+from stridewise.frontends.onnx.operators.views import along
+from stridewise.frontends.onnx.registry import Node, Subgraph, operator
+from stridewise.frontends.onnx.tensors import dtype_for
+from stridewise.frontends.onnx.values import EmptyOptional, TensorSequence, Value
+from stridewise.frontends.tensor import Tensor
+
+
+def _index(position: int, sequence: TensorSequence, *, past_end: bool = False) -> int:
+    length = len(sequence.items)
+    fits = -length <= position < length + past_end
+    require(fits, f"position {position} is out of range for a sequence of {length}")
+    return position + length if position < 0 else position
+
+
+@operator("SequenceEmpty")
+def sequence_empty(g: Graph, *, dtype: int = 1) -> TensorSequence:
+    return TensorSequence(dtype_for(dtype))
+
+
+@operator("SequenceConstruct")
+def sequence_construct(g: Graph, *items: Tensor) -> TensorSequence:
+    return TensorSequence(items[0].dtype, items)
+
+
+@operator("SequenceLength")
+def sequence_length(g: Graph, sequence: TensorSequence) -> Tensor:
+    return g.constant(len(sequence.items), "i64")
+
+
+@operator("SequenceAt")
+def sequence_at(g: Graph, sequence: TensorSequence, position: Tensor, *, node: Node) -> Tensor:
+    if not node.constants.is_constant(position) and len({x.shape for x in sequence.items}) == 1:
+        index = g.reshape(position, ())
+        return g.gather(stack(g, sequence.items), g.where(index < 0, index + len(sequence.items), index), 0)
+    return sequence.items[_index(node.constants.required_value(position, "position").item(), sequence)]
+
+
+@operator("SequenceInsert")
+def sequence_insert(
+    g: Graph, sequence: TensorSequence, x: Tensor, position: int | None = None
+) -> TensorSequence:
+    items = sequence.items
+    # PyTorch declares every empty list as f32, whatever it goes on to hold.
+    require(not items or x.dtype == sequence.dtype, f"cannot put {x.dtype} in a sequence of {sequence.dtype}")
+    index = len(items) if position is None else _index(position, sequence, past_end=True)
+    return TensorSequence(x.dtype, (*items[:index], x, *items[index:]))
+
+
+@operator("SequenceErase")
+def sequence_erase(g: Graph, sequence: TensorSequence, position: int = -1) -> TensorSequence:
+    index = _index(position, sequence)
+    return TensorSequence(sequence.dtype, sequence.items[:index] + sequence.items[index + 1 :])
+
+
+@operator("SplitToSequence")
+def split_to_sequence(
+    g: Graph, x: Tensor, split: np.ndarray | None = None, *, axis: int = 0, keepdims: bool = True
+) -> TensorSequence:
+    axis = arguments.axis(axis, x.ndim)
+    size = x.shape[axis]
+    parts: list[slice | int]
+    if split is None:
+        parts = [slice(n, n + 1) if keepdims else n for n in range(size)]
+    elif split.ndim == 0:
+        require(split > 0, f'"split" must be positive, not {split}')
+        parts = [slice(n, n + int(split)) for n in range(0, size, int(split))]
+    else:
+        sizes = split.tolist()
+        require(sum(sizes) == size and all(split >= 0), f"cannot split an axis of {size} into sizes {sizes}")
+        parts = [slice(*bounds) for bounds in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+    return TensorSequence(x.dtype, tuple(x[along(axis, part)] for part in parts))
+
+
+@operator("ConcatFromSequence")
+def concat_from_sequence(g: Graph, sequence: TensorSequence, *, axis: int, new_axis: bool = False) -> Tensor:
+    require(sequence.items, "the sequence is empty")
+    return stack(g, sequence.items, axis) if new_axis else g.concat(sequence.items, axis)
+
+
+@operator("SequenceMap")
+def sequence_map(
+    g: Graph, sequence: TensorSequence, *others: Value, body: Subgraph, node: Node
+) -> list[TensorSequence]:
+    length = len(sequence.items)
+    columns = [x.items if isinstance(x, TensorSequence) else [x] * length for x in (sequence, *others)]
+    require(all(len(column) == length for column in columns), "its sequences differ in length")
+    rows: list[list[Any]] = [body(*row) for row in zip(*columns)]
+    require(all(isinstance(x, Tensor) for row in rows for x in row), "its body must give tensors")
+    empty = [TensorSequence(sequence.dtype)] * node.output_count
+    return [TensorSequence(items[0].dtype, items) for items in zip(*rows)] or empty
+
+
+@operator("Optional")
+def optional(g: Graph, x: Value | None = None, *, type: object = None) -> Value:
+    return EmptyOptional() if x is None else x
+
+
+@operator("OptionalHasElement")
+def optional_has_element(g: Graph, x: Value | None = None) -> Tensor:
+    return g.constant(isinstance(x, Tensor | TensorSequence))
+
+
+@operator("OptionalGetElement")
+def optional_get_element(g: Graph, x: Value) -> Value:
+    if isinstance(x, EmptyOptional):
+        raise Error("the optional is empty")
+    return x
