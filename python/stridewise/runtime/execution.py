@@ -20,12 +20,20 @@ class Execution:
     """A program applied to particular arrays. `run` uses one once, and `bind` keeps one."""
 
     def __init__(
-        self, workspace: Workspace, inputs: Mapping[str, Any], out: Mapping[str, Any], stream: Stream
+        self,
+        workspace: Workspace,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any],
+        stream: Stream,
+        *,
+        resident: bool = False,
     ) -> None:
+        """With `resident`, results stay on the GPU even if every input is on the host."""
         plan, device = workspace.loaded.plan, workspace.device
         self._workspace = workspace
         self._device = device
         self._stream = stream
+        self._resident = resident
         self.sources = {
             name: arguments.as_input(name, inputs[name], spec, device, stream)
             for name, spec in plan.inputs.items()
@@ -131,7 +139,7 @@ class Execution:
         self._after.append(partial(transfers.deliver, self._device, result, destination, self._stream, label))
 
     def _result(self, output: Output) -> np.ndarray | GpuArray:
-        if isinstance(self._device, GpuDevice) and _on_device(self.sources):
+        if isinstance(self._device, GpuDevice) and (self._resident or _on_device(self.sources)):
             return GpuArray(self._device, self._tensor(output), self._stream)
         slot = slot_of(output.buffer)
         if slot not in self._host_images:

@@ -68,17 +68,7 @@ class Program:
         """
         out = {} if out is None else out
         chosen, given_stream = self._resolve(inputs, out, device, stream)
-        with chosen.current():
-            workspace = self._shared_workspace(chosen)
-            queue = given_stream or workspace.own_stream
-            with workspace.turn(queue):
-                execution = Execution(workspace, inputs, out, queue)
-                execution.run(partial(workspace.launch, execution.addresses))
-                if execution.borrowed:
-                    workspace.leave_in_flight(queue, execution.borrowed)
-                outputs = execution.outputs
-                del execution  # Its buffers come back in time for the next thread's turn.
-        return outputs
+        return self._run(inputs, out, chosen, given_stream)
 
     def bind(
         self,
@@ -107,6 +97,27 @@ class Program:
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Program"], tuple[bytes]]:
         return _unpickle, (file_format.to_bytes(self._plan),)
+
+    def _run(
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any],
+        chosen: Device,
+        given_stream: Stream | None,
+        *,
+        resident: bool = False,
+    ) -> dict[str, Any]:
+        with chosen.current():
+            workspace = self._shared_workspace(chosen)
+            queue = given_stream or workspace.own_stream
+            with workspace.turn(queue):
+                execution = Execution(workspace, inputs, out, queue, resident=resident)
+                execution.run(partial(workspace.launch, execution.addresses))
+                if execution.borrowed:
+                    workspace.leave_in_flight(queue, execution.borrowed)
+                outputs = execution.outputs
+                del execution  # Its buffers come back in time for the next thread's turn.
+        return outputs
 
     def _resolve(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any], device: str | None, stream: Any

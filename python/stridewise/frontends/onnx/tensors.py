@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -15,6 +16,9 @@ from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.model_file import INLINE_BYTES
 from stridewise.frontends.tensor import Tensor
+
+# Where external data is found: beside the model's file, or in a table of files by location.
+DataSource = Path | Mapping[str, Path] | None
 
 _DTYPES: dict[int, np.dtype] = {
     TensorProto.BOOL: dtypes.BOOL,
@@ -38,7 +42,7 @@ def dtype_for(code: int) -> np.dtype:
     return _DTYPES[code]
 
 
-def stored_tensor(graph: Graph, proto: TensorProto | SparseTensorProto, model_path: Path | None) -> Tensor:
+def stored_tensor(graph: Graph, proto: TensorProto | SparseTensorProto, model_path: DataSource) -> Tensor:
     if isinstance(proto, SparseTensorProto):
         return _sparse(graph, proto, model_path)
     try:
@@ -64,7 +68,7 @@ def _embedded(proto: TensorProto, dtype: np.dtype, shape: tuple[int, ...]) -> np
 
 
 def _external(
-    proto: TensorProto, size: int, model_path: Path | None, looked_at: set[Path]
+    proto: TensorProto, size: int, model_path: DataSource, looked_at: set[Path]
 ) -> tuple[Path, int]:
     if model_path is None:
         raise Error("its data is in another file; pass the model's path, so that the file can be found")
@@ -74,13 +78,14 @@ def _external(
         raise Error(f'its offset "{offset}" and length "{length}" must be whole numbers')
     if int(length) != size:
         raise Error(f"it has {length} bytes of data, but shape {tuple(proto.dims)} needs {size}")
-    file = _data_file(entries.get("location", ""), model_path, looked_at)
+    location = entries.get("location", "")
+    file = data_file(location, model_path, looked_at) if isinstance(model_path, Path) else model_path[location]
     if file.stat().st_size < int(offset) + size:
         raise Error(f"{file} is cut short: it must have at least {int(offset) + size} bytes")
     return file, int(offset)
 
 
-def _data_file(location: str, model_path: Path, looked_at: set[Path]) -> Path:
+def data_file(location: str, model_path: Path, looked_at: set[Path]) -> Path:
     """A model must not be able to read any file that it likes into its weights."""
     relative = PurePosixPath(os.path.normpath(location))
     # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
@@ -95,7 +100,7 @@ def _data_file(location: str, model_path: Path, looked_at: set[Path]) -> Path:
     raise Error(f'its data file "{location}" is outside the model\'s folder; move it there')
 
 
-def _sparse(graph: Graph, proto: onnx.SparseTensorProto, model_path: Path | None) -> Tensor:
+def _sparse(graph: Graph, proto: onnx.SparseTensorProto, model_path: DataSource) -> Tensor:
     values, indices = (
         np.asarray(interpreter.constant_value(stored_tensor(graph, part, model_path)._value))
         for part in (proto.values, proto.indices)
