@@ -12,13 +12,27 @@ if TYPE_CHECKING:
     from stridewise.frontends.graph import Graph
     from stridewise.frontends.tensor import Op, Tensor
     from stridewise.patterns.definition import Pattern, pattern
+    from stridewise.sessions.session import InferenceSession
 
-__all__ = ["Builder", "Error", "Graph", "Op", "Pattern", "Program", "Tensor", "compile", "load", "pattern"]
+__all__ = [
+    "Builder",
+    "Error",
+    "Graph",
+    "InferenceSession",
+    "Op",
+    "Pattern",
+    "Program",
+    "Tensor",
+    "compile",
+    "load",
+    "pattern",
+]
 
 # Imported on first use, so that loading and running a program needs no MLIR.
 _COMPILER = {
     "Builder": "frontends.builder",
     "Graph": "frontends.graph",
+    "InferenceSession": "sessions.session",
     "Op": "frontends.tensor",
     "Pattern": "patterns.definition",
     "Tensor": "frontends.tensor",

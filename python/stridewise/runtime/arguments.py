@@ -62,7 +62,7 @@ def as_input(name: str, value: Any, spec: TensorSpec, device: Device, stream: St
     label = input_label(name)
     if isinstance(value, np.ma.MaskedArray):
         raise Error(f"{label} is a masked array, and the mask would be lost; pass its .filled() values")
-    array = _shared(value, device, stream, label)
+    array = shared(value, device, stream, label)
     if array is None:
         array = host_arrays.from_python(value, spec.dtype, label)
     shape = array.spec.shape if isinstance(array, DeviceTensor) else array.shape
@@ -76,7 +76,7 @@ def as_input(name: str, value: Any, spec: TensorSpec, device: Device, stream: St
 
 def as_out(name: str, value: Any, spec: TensorSpec, device: Device, stream: Stream) -> Array:
     label = out_label(name)
-    array = _shared(value, device, stream, label)
+    array = shared(value, device, stream, label)
     if array is None:
         raise Error(f"{label} must be a NumPy or DLPack array, not {type(value).__name__}")
     if isinstance(array, DeviceTensor):
@@ -95,7 +95,19 @@ def as_out(name: str, value: Any, spec: TensorSpec, device: Device, stream: Stre
     return array
 
 
-def _shared(value: Any, device: Device, stream: Stream, label: str) -> Array | None:
+def on_host(value: Any, dtype: np.dtype, label: str) -> np.ndarray:
+    """Anything but a GPU array as a NumPy array. `dtype` is what Python floats are rounded to."""
+    if dlpack.device_of(value) is None:
+        return host_arrays.from_python(value, dtype, label)
+    return _borrowed_on_host(value, label)
+
+
+def _borrowed_on_host(value: Any, label: str) -> np.ndarray:
+    tensor = dlpack.borrow(value, None, label)
+    return host_arrays.at_address(tensor.address, tensor.spec, tensor.capsule, tensor.read_only)
+
+
+def shared(value: Any, device: Device, stream: Stream, label: str) -> Array | None:
     """The value's own memory, if it is an array."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
@@ -103,8 +115,7 @@ def _shared(value: Any, device: Device, stream: Stream, label: str) -> Array | N
     if place is None:
         return None
     if place[0] in dlpack.HOST_DEVICE_TYPES:
-        tensor = dlpack.borrow(value, None, label)
-        return host_arrays.at_address(tensor.address, tensor.spec, tensor.capsule, tensor.read_only)
+        return _borrowed_on_host(value, label)
     if not isinstance(device, GpuDevice) or place != (device.driver.dlpack_device_type, device.index):
         kind = {dlpack.CUDA: "cuda", dlpack.ROCM: "hip"}.get(place[0], f"DLPack device type {place[0]}")
         raise Error(

@@ -22,9 +22,9 @@ _drivers: dict[str, Driver | str] = {}
 _gpus: dict[tuple[str, int], GpuDevice] = {}
 
 
-def detect_target() -> str | None:
+def detect_target(device: str | None = None) -> str | None:
     """The chip of the GPU that programs would run on, or None if there is none."""
-    name = requested_name(None)
+    name = requested_name(device)
     for candidate in [name] if name else _DRIVER_TYPES:
         try:
             kind, index = _parse_gpu_name(candidate)

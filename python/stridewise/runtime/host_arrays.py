@@ -60,7 +60,7 @@ def from_python(value: Any, dtype: np.dtype, label: str) -> np.ndarray:
 
 def pack(values: np.ndarray, spec: TensorSpec, label: str) -> np.ndarray:
     """The bytes of `values` laid out as `spec`, lowest address first. They may be `values`' own."""
-    values = _converted(values, spec.dtype, label)
+    values = converted(values, spec.dtype, label)
     nbytes, origin = spans.span_bytes(spec), spans.origin_bytes(spec)
     itemsize = spec.dtype.itemsize
     if all(size == 1 or x == y * itemsize for size, x, y in zip(spec.shape, values.strides, spec.strides)):
@@ -85,7 +85,7 @@ def store(values: np.ndarray, destination: np.ndarray, label: str) -> None:
     destination[...] = values
 
 
-def _converted(values: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
+def converted(values: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
     if values.dtype == dtype:
         return values
     wanted = dtypes.NAMES[dtype]
@@ -96,14 +96,14 @@ def _converted(values: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
     exact = np.longdouble if wide else np.float64
     with np.errstate(all="ignore"):
         before = values.astype(exact)
-        converted = before.astype(dtype)
-        unchanged = np.array_equal(before, converted.astype(exact), equal_nan=True)
+        after = before.astype(dtype)
+        unchanged = np.array_equal(before, after.astype(exact), equal_nan=True)
     if not unchanged:
         raise Error(
             f"{label} has dtype {values.dtype}, and converting it to the program's {wanted} would change "
             f"its values; convert it yourself, with .astype({dtype.name!r})"
         )
-    return converted
+    return after
 
 
 def _bits(dtype: np.dtype) -> np.dtype:

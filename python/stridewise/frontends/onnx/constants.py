@@ -43,7 +43,7 @@ class Constants:
         if origin.input is not None:
             raise Error(
                 f'"{name}" depends on the run-time values of input "{origin.input}"; '
-                "only a constant can be compiled here"
+                "only a constant can be compiled here, so run the model with sw.InferenceSession"
             )
         if origin.elements > _MAX_ELEMENTS:
             raise Error(f'"{name}" is computed from {origin.elements} elements, which is too many to fold')

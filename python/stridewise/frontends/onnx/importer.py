@@ -6,7 +6,6 @@ import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -48,19 +47,21 @@ def import_model(
             ordering.needed_nodes(proto.graph.node, outputs), support.local_functions(proto)
         )
         inputs = declare_inputs(graph, proto.graph, shapes or {}, dims or {}, input_strides or {})
-        scope = _Scope(ChainMap(), schemas.opset_versions(proto))
-        results = _Importer(graph, proto, path, inputs).subgraph(proto.graph, scope)(*inputs.values())
+        scope = Scope(ChainMap(), schemas.opset_versions(proto))
+        results = Importer(graph, proto, path, Constants(inputs)).subgraph(proto.graph, scope)(
+            *inputs.values()
+        )
         for value, result in {v.name: (v, r) for v, r in zip(proto.graph.output, results)}.values():
             if not isinstance(result, Tensor):
                 raise Error(f'output "{value.name}" is {kind_of(result)}, but only tensors can be outputs')
             _require_declared_type(value, result)
             graph.output(value.name, result)
-    _erase_dead_ops(graph)
+    erase_dead_ops(graph)
     return graph
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scope:
+class Scope:
     # An initializer is a function until it is used. An input that a function's caller left out is None.
     values: ChainMap[str, Value | Callable[[], Tensor] | None]
     opsets: Mapping[str, int]
@@ -83,19 +84,19 @@ class _Scope:
         return value
 
 
-class _Importer:
+class Importer:
     def __init__(
-        self, graph: Graph, model: onnx.ModelProto, path: Path | None, inputs: Mapping[str, Tensor]
+        self, graph: Graph, model: onnx.ModelProto, path: tensors.DataSource, constants: Constants
     ) -> None:
         self._graph = graph
         self._functions = support.local_functions(model)
         self._stored = functools.partial(tensors.stored_tensor, graph, model_path=path)
-        self._constants = Constants(inputs)
+        self._constants = constants
         # The values that nodes have been given, which a computed result must not be a view of.
         self._operands: set[ir.Value] = set()
         self._copies = itertools.count()
 
-    def subgraph(self, graph: GraphProto, outer: _Scope) -> Subgraph:
+    def subgraph(self, graph: GraphProto, outer: Scope) -> Subgraph:
         stored = {t.name: t for t in graph.initializer} | {t.values.name: t for t in graph.sparse_initializer}
         # Every step of a loop shares these.
         initializers = {
@@ -111,11 +112,11 @@ class _Importer:
                 raise Error(f"the model's loops unroll to more than {_MAX_SUBGRAPH_COPIES} steps in all")
             values = outer.values.new_child({**initializers, **dict(zip(parameters, inputs))})
             scope = dataclasses.replace(outer, values=values, depth=outer.depth + 1)
-            return self._inline(graph.node, results if outputs is None else _pick(results, outputs), scope)
+            return self.inline(graph.node, results if outputs is None else _pick(results, outputs), scope)
 
         return inline
 
-    def _inline(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Value]:
+    def inline(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: Scope) -> list[Value]:
         if scope.depth > _MAX_NESTING:
             raise Error(f"functions and branches are nested more than {_MAX_NESTING} deep")
         needed = ordering.needed_nodes(nodes, outputs)
@@ -131,7 +132,7 @@ class _Importer:
                 scope.values.update(zip((node.output[position] for position in wanted), results))
         return [scope.required(name) for name in outputs]
 
-    def _results(self, node: NodeProto, wanted: list[int], scope: _Scope) -> list[Value]:
+    def _results(self, node: NodeProto, wanted: list[int], scope: Scope) -> list[Value]:
         """The node's outputs at the `wanted` positions."""
         inputs = [scope.optional(name) for name in node.input]
         while inputs and inputs[-1] is None:
@@ -167,20 +168,20 @@ class _Importer:
         inputs: Sequence[Value | None],
         attributes: Mapping[str, AttributeProto],
         wanted: list[int],
-        caller: _Scope,
+        caller: Scope,
     ) -> list[Value]:
         if len(inputs) > len(function.input):
             raise Error(f"it has {len(inputs)} inputs, but the function takes {len(function.input)}")
-        scope = _Scope(
+        scope = Scope(
             ChainMap(dict(itertools.zip_longest(function.input, inputs))),
             {**caller.opsets, **schemas.opset_versions(function)},
             {default.name: default for default in function.attribute_proto} | dict(attributes),
             caller.prefix,
             caller.depth + 1,
         )
-        return self._inline(function.node, _pick(function.output, wanted), scope)
+        return self.inline(function.node, _pick(function.output, wanted), scope)
 
-    def _decoded(self, attribute: AttributeProto, scope: _Scope) -> Any:
+    def _decoded(self, attribute: AttributeProto, scope: Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, GraphProto):
             return self.subgraph(value, scope)
@@ -200,7 +201,7 @@ class _Importer:
         return result if is_new and is_dense else self._graph.contiguous(result)
 
 
-def _attributes(node: NodeProto, scope: _Scope) -> Iterator[AttributeProto]:
+def _attributes(node: NodeProto, scope: Scope) -> Iterator[AttributeProto]:
     """With references to the enclosing function's attributes resolved."""
     for attribute in node.attribute:
         if not attribute.ref_attr_name:
@@ -240,7 +241,7 @@ def _require_declared_type(value: onnx.ValueInfoProto, result: Tensor) -> None:
         raise Error(f'output "{value.name}" is declared as {want}, but the model computes it as {have}')
 
 
-def _erase_dead_ops(graph: Graph) -> None:
+def erase_dead_ops(graph: Graph) -> None:
     for op in reversed(modules.body(modules.main_graph(graph._finished()))):
         if not any(True for _ in op.result.uses):
             op.erase()

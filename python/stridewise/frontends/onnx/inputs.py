@@ -28,9 +28,9 @@ def declare_inputs(
     values = run_time_inputs(model)
     declared = {value.name: _dimensions(value) for value in values}
     symbols = {size: None for sizes in declared.values() for size in sizes or () if isinstance(size, str)}
-    _require_known("shapes", shapes, "input", declared)
-    _require_known("input_strides", strides, "input", declared)
-    _require_known("dims", dims, "symbolic dimension", symbols)
+    require_known("shapes", shapes, "input", declared)
+    require_known("input_strides", strides, "input", declared)
+    require_known("dims", dims, "symbolic dimension", symbols)
 
     given = {name: _sizes(shape, f'the shape of input "{name}"') for name, shape in shapes.items()}
     bound = _bind_symbols(declared, given, dims)
@@ -51,7 +51,9 @@ def declare_inputs(
 def _dimensions(value: onnx.ValueInfoProto) -> list[Dimension] | None:
     """None if even the rank is unknown."""
     if not value.type.HasField("tensor_type"):
-        raise Error(f'input "{value.name}" is not a tensor; sequences, maps and optionals are not supported')
+        raise Error(
+            f'input "{value.name}" is not a tensor; for a sequence or an optional, use sw.InferenceSession'
+        )
     if not value.type.tensor_type.HasField("shape"):
         return None
     return [
@@ -100,7 +102,7 @@ def _require_bound(declared: Mapping[str, list[Dimension] | None], bound: Mappin
         raise Error(f"no size is given for {listed}; pass dims={{{keywords}}} or {flags}, or whole shapes")
 
 
-def _require_known(keyword: str, given: Mapping[str, object], what: str, known: Collection[str]) -> None:
+def require_known(keyword: str, given: Mapping[str, object], what: str, known: Collection[str]) -> None:
     if not isinstance(given, Mapping):
         raise Error(f"`{keyword}` must be a dict with the name of each {what} as a key, not {given!r}")
     for name in given:

@@ -79,7 +79,9 @@ def _external(
     if int(length) != size:
         raise Error(f"it has {length} bytes of data, but shape {tuple(proto.dims)} needs {size}")
     location = entries.get("location", "")
-    file = data_file(location, model_path, looked_at) if isinstance(model_path, Path) else model_path[location]
+    file = (
+        data_file(location, model_path, looked_at) if isinstance(model_path, Path) else model_path[location]
+    )
     if file.stat().st_size < int(offset) + size:
         raise Error(f"{file} is cut short: it must have at least {int(offset) + size} bytes")
     return file, int(offset)

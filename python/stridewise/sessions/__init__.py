@@ -1,0 +1,1 @@
+"""Sessions: a model as stages that are compiled on demand, with the host choosing between them."""

@@ -1,0 +1,117 @@
+"""Compiles and runs a session's programs, and keeps the most recently used."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, TypeVar
+
+from stridewise import api
+from stridewise.codegen.assemble import assemble
+from stridewise.dialects import module as modules
+from stridewise.dialects.locations import nodes_of
+from stridewise.frontends.graph import Graph
+from stridewise.passes.pipeline import run_passes
+from stridewise.runtime import arguments, devices
+from stridewise.runtime.device import DEFAULT_STREAM, Device, Stream
+from stridewise.runtime.program import Program
+from stridewise.sessions import values
+from stridewise.sessions.model import HeldModel
+from stridewise.sessions.values import Array
+from stridewise.targets.target import Target
+from stridewise.timing.tuning import tune_kernels
+
+T = TypeVar("T")
+# Every step runs on this one, so that the memory of its results can serve the next run.
+STREAM = Stream(DEFAULT_STREAM)
+
+
+class Recent(Generic[T]):
+    """A bounded cache. Looking something up never waits for another thread's compilation."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._entries: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    def put(self, key: Hashable, entry: T) -> T:
+        with self._lock:
+            self._entries[key] = entry
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
+        return entry
+
+
+class Engine:
+    def __init__(
+        self,
+        model: HeldModel,
+        target: Target,
+        device: str | None,
+        cache_size: int,
+        tune: bool,
+        options: Mapping[str, Any],
+    ) -> None:
+        self.model, self.cache_size, self.device_name = model, cache_size, device
+        self._target, self._tune, self._options = target, tune, options
+        # Held while anything is imported or compiled.
+        self.compiling = threading.RLock()
+        self._devices: dict[int | None, Device] = {}
+
+    def compile(self, graph: Graph, *, as_written: bool = False) -> Program:
+        """Uses the graph up. Precision and patterns are for the model's nodes, not for one `as_written`."""
+        module = graph._finished()
+        function = modules.main_graph(module)
+        options = {} if as_written else dict(self._options)
+        if kept := options.get("keep_f32"):
+            words = {word for op in modules.body(function) for node in nodes_of(op.location) for word in node}
+            options["keep_f32"] = words.intersection(kept)
+        run_passes(module, api.pipeline(output_layout="dense", **options))
+        if self._tune:
+            tune_kernels(function, self._target)
+        plan = assemble(function, self._target)
+        self.model.require_unchanged()
+        return Program(plan)
+
+    def run(self, program: Program, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        # Once a GPU has been chosen, a step whose inputs are all on the host must use it too.
+        index = arguments.gpu_index(inputs.values())
+        if index not in self._devices:
+            with self.compiling:
+                name = devices.requested_name(self.device_name)
+                self._devices.setdefault(index, program._device(name, index))
+        return program._run(inputs, {}, self._devices[index], STREAM, resident=True)
+
+
+class Function:
+    """A function that builds a graph, compiled for each set of shapes and options that it is called with.
+
+    It takes the graph, a tensor for each array by keyword, and the options; it returns tensors by name.
+    """
+
+    def __init__(self, engine: Engine, build: Callable[..., Mapping[str, Any]]) -> None:
+        self._engine, self._build = engine, build
+        self._programs: Recent[Program] = Recent(engine.cache_size)
+
+    def __call__(self, arrays: Mapping[str, Array], **options: Hashable) -> dict[str, Array]:
+        specs = {name: values.spec_of(array) for name, array in arrays.items()}
+        key = tuple(specs.items()), tuple(options.items())
+        program = self._programs.get(key)
+        if program is None:
+            with self._engine.compiling:
+                build = functools.partial(self._build, **options)
+                program = self._programs.get(key) or self._programs.put(key, self._compile(build, specs))
+        return self._engine.run(program, arrays)
+
+    def _compile(self, build: Callable[..., Mapping[str, Any]], specs: Mapping[str, Any]) -> Program:
+        graph = Graph()
+        inputs = {name: graph.input(name, s.shape, s.dtype, s.strides) for name, s in specs.items()}
+        for name, tensor in build(graph, **inputs).items():
+            graph.output(name, tensor)
+        return self._engine.compile(graph, as_written=True)

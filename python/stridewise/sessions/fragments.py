@@ -1,0 +1,161 @@
+"""Imports some of a model's nodes, and finds out which run-time values they must know to be compiled."""
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from mlir import ir
+from onnx import NodeProto, SparseTensorProto, TensorProto
+
+from stridewise.dialects import interpreter
+from stridewise.errors import Error
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx import importer, ordering, schemas, tensors
+from stridewise.frontends.onnx import values as imported
+from stridewise.frontends.onnx.constants import Constants
+from stridewise.frontends.tensor import Tensor
+from stridewise.runtime.plan import TensorSpec
+from stridewise.sessions.model import HeldModel
+from stridewise.sessions.values import item_name
+
+Initializers = Mapping[str, TensorProto | SparseTensorProto]
+# An input that is larger is data, whatever an operator's definition computes from it.
+_LARGEST_ATTRIBUTE = 1024
+
+
+@dataclass(frozen=True)
+class SequenceType:
+    dtype: np.dtype
+    length: int
+
+
+# None stands for an empty optional.
+Kind = type[Tensor] | SequenceType | None
+
+
+class Blocked(Exception):
+    """A node needs a value that kernels must compute first: in an earlier node, or `within` itself."""
+
+    def __init__(self, node: NodeProto, *, within: bool) -> None:
+        self.node, self.within = node, within
+
+
+@dataclass(frozen=True)
+class Fragment:
+    graph: Graph
+    outputs: dict[str, Kind]
+    # The outputs that are small and follow from shapes alone, if they were asked for. The graph lacks them.
+    folded: dict[str, np.ndarray]
+
+
+def import_fragment(
+    model: HeldModel,
+    nodes: Sequence[NodeProto],
+    initializers: Initializers,
+    inputs: Mapping[str, Kind],
+    specs: Mapping[str, TensorSpec],
+    outputs: Sequence[str],
+    *,
+    foldable: Collection[str],
+    read: Callable[[str], np.ndarray],
+    can_step_into: Callable[[NodeProto], bool],
+) -> Fragment:
+    """`specs` has each tensor in `inputs`, and `read` gives the elements of one that decides a shape."""
+    graph = Graph()
+    flat = {name: graph.input(name, spec.shape, spec.dtype, spec.strides) for name, spec in specs.items()}
+    constants = _Specialising(flat, read, can_step_into)
+    builder = importer.Importer(graph, model.proto, model.files, constants)
+    stored = functools.partial(tensors.stored_tensor, graph, model_path=model.files)
+    scope = importer.Scope(ChainMap(), schemas.opset_versions(model.proto))
+    scope.values.update({n: functools.cache(functools.partial(stored, t)) for n, t in initializers.items()})
+    scope.values.update({name: _assembled(name, kind, flat) for name, kind in inputs.items()})
+
+    used = {*outputs, *(name for node in nodes for name in ordering.names_read(node))}
+    for node in nodes:
+        constants.node = node
+        try:
+            results = builder.inline([node], [name for name in node.output if name in used], scope)
+        except Error:
+            # A loop that cannot be unrolled can still be stepped through.
+            if node.op_type == "Loop" and can_step_into(node):
+                raise Blocked(node, within=True) from None
+            raise
+        constants.earlier.update(tensor._value for value in results for tensor in imported.tensors_in(value))
+
+    fragment = Fragment(graph, {}, {})
+    for name in outputs:
+        value = scope.required(name)
+        known = constants.cheap_value(value) if name in foldable and isinstance(value, Tensor) else None
+        if known is not None:
+            fragment.folded[name] = np.array(known)
+        else:
+            fragment.outputs[name] = _returned(graph, name, value)
+    importer.erase_dead_ops(graph)
+    return fragment
+
+
+def _assembled(name: str, kind: Kind, flat: Mapping[str, Tensor]) -> imported.Value:
+    if isinstance(kind, SequenceType):
+        items = tuple(flat[item_name(name, index)] for index in range(kind.length))
+        return imported.TensorSequence(kind.dtype, items)
+    return imported.EmptyOptional() if kind is None else flat[name]
+
+
+def _returned(graph: Graph, name: str, value: imported.Value) -> Kind:
+    if isinstance(value, imported.TensorSequence):
+        for index, item in enumerate(value.items):
+            graph.output(item_name(name, index), item)
+        return SequenceType(value.dtype, len(value.items))
+    if isinstance(value, Tensor):
+        graph.output(name, value)
+        return Tensor
+    return None
+
+
+class _Specialising(Constants):
+    """Gives an operator the value of an input that it cannot do without.
+
+    The input stays an input of the graph, so no other use of it is folded.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Tensor],
+        read: Callable[[str], np.ndarray],
+        can_step_into: Callable[[NodeProto], bool],
+    ) -> None:
+        super().__init__(inputs)
+        self._inputs = {tensor._value: (name, tensor.shape) for name, tensor in inputs.items()}
+        self._read, self._can_step_into = read, can_step_into
+        # The node being imported, and the results of those before it.
+        self.node = NodeProto()
+        self.earlier: set[ir.Value] = set()
+
+    def required_value(self, tensor: Tensor, name: str) -> np.ndarray:
+        if self.is_constant(tensor):
+            return super().required_value(tensor, name)
+        if self._can_step_into(self.node):
+            raise Blocked(self.node, within=True)
+        sources = self._sources(tensor._value)
+        if any(source not in self._inputs for source in sources):
+            raise Blocked(self.node, within=False)
+        if any(np.prod(self._inputs[source][1]) > _LARGEST_ATTRIBUTE for source in sources - {tensor._value}):
+            return super().required_value(tensor, name)
+        known = {source: self._read(self._inputs[source][0]) for source in sources}
+        return np.asarray(interpreter.constant_value(tensor._value, known))
+
+    def _sources(self, value: ir.Value) -> set[ir.Value]:
+        """The run-time values from outside the node that a value is computed from."""
+        sources, seen, pending = set(), set(), [value]
+        while pending:
+            current = pending.pop()
+            if current in seen or self._origin(current).input is None:
+                continue
+            seen.add(current)
+            if current in self._inputs or current in self.earlier:
+                sources.add(current)
+            else:
+                pending += current.owner.operands
+        return sources

@@ -1,0 +1,128 @@
+"""A session's own copy of its model, with the weights in files that it holds open."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+import onnx
+from onnx import NodeProto, TensorProto, numpy_helper
+
+from stridewise.errors import Error
+from stridewise.frontends.onnx import model_file, ordering, tensors
+
+
+class HeldModel:
+    """Programs are compiled long after the model was given, and from the same weights every time."""
+
+    def __init__(self, source: model_file.ModelSource) -> None:
+        self.proto, self._path = model_file.load(source)
+        # By the location that a tensor gives, a path that opens the file even once it is deleted.
+        self.files: dict[str, Path] = {}
+        self._held: dict[IO[bytes], tuple[int, int]] = {}
+        weakref.finalize(self, _close, self._held)
+        if self.proto is source:
+            self.proto = _copy(self.proto)
+        embedded = []
+        for tensor in _stored_tensors(self.proto):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                self._open_data(tensor)
+            elif tensor.data_type != TensorProto.STRING:
+                embedded.append(tensor)
+        try:
+            self._spill(embedded)
+        except OSError as error:
+            raise Error(f"cannot keep the weights in {tempfile.gettempdir()}: {error.strerror}") from None
+
+    def require_unchanged(self) -> None:
+        for file, stamp in self._held.items():
+            if _stamp(file) != stamp:
+                raise Error(
+                    f"{file.name} was overwritten while a session used its weights; make a new session"
+                )
+
+    def _open_data(self, tensor: TensorProto) -> None:
+        location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+        if location in self.files:
+            return
+        try:
+            if self._path is None:
+                raise Error(
+                    "its data is in another file; pass the model's path, so that the file can be found"
+                )
+            self._hold(location, tensors.data_file(location, self._path, set()).open("rb"))
+        except (Error, OSError, ValueError) as error:
+            raise Error(f'tensor "{tensor.name}": {error}') from None
+
+    def _spill(self, embedded: Iterable[TensorProto]) -> None:
+        """Moves large tensors to a nameless file. In the IR, each compilation would copy and hash them."""
+        file, location = None, "/"  # No model can name this location.
+        for tensor in embedded:
+            data = _raw_data(tensor)
+            if len(data) <= model_file.INLINE_BYTES:
+                continue
+            file = file or tempfile.TemporaryFile()  # noqa: SIM115  (closed with the model)
+            moved = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+            moved.data_location = TensorProto.EXTERNAL
+            offset = file.seek(-file.tell() % 64, os.SEEK_CUR)
+            for key, value in {"location": location, "offset": offset, "length": len(data)}.items():
+                moved.external_data.add(key=key, value=str(value))
+            file.write(data)
+            tensor.CopyFrom(moved)
+        if file:
+            file.flush()
+            self._hold(location, file)
+            # A message frees the memory of its cleared fields only when it goes itself.
+            self.proto = _copy(self.proto)
+
+    def _hold(self, location: str, file: IO[bytes]) -> None:
+        self._held[file] = _stamp(file)
+        self.files[location] = Path(f"/proc/self/fd/{file.fileno()}")
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """With those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in ordering.subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def _stored_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    nodes = list(all_nodes([*model.graph.node, *(n for function in model.functions for n in function.node)]))
+    graphs = [model.graph, *(graph for node in nodes for graph in ordering.subgraphs(node))]
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes += [default for function in model.functions for default in function.attribute_proto]
+    yield from (tensor for graph in graphs for tensor in graph.initializer)
+    yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    sparse += [attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor")]
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+
+
+def _raw_data(tensor: TensorProto) -> bytes:
+    """Nothing for a malformed tensor, which the importer refuses if it is used."""
+    if tensor.HasField("raw_data"):
+        return tensor.raw_data
+    try:
+        return numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+    except (LookupError, TypeError, ValueError):
+        return b""
+
+
+def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def _stamp(file: IO[bytes]) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def _close(files: Iterable[IO[bytes]]) -> None:
+    for file in files:
+        file.close()

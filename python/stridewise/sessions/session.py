@@ -1,0 +1,212 @@
+"""`sw.InferenceSession`: ONNX Runtime's interface, over programs that are compiled as they are needed."""
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stridewise import api, dtypes
+from stridewise.errors import Error
+from stridewise.frontends import arguments as graph_arguments
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx import inputs, ordering, schemas, support, tensors
+from stridewise.frontends.tensor import Tensor
+from stridewise.patterns.definition import Pattern, as_patterns
+from stridewise.runtime import arguments, devices
+from stridewise.runtime.gpu_array import GpuArray
+from stridewise.sessions import signature, values
+from stridewise.sessions.directed import HostDirector
+from stridewise.sessions.engine import Engine, Function, Recent
+from stridewise.sessions.model import HeldModel, all_nodes
+from stridewise.sessions.schedule import Schedule
+from stridewise.sessions.signature import NodeArg
+from stridewise.sessions.values import Array, Items, Padded, Value
+from stridewise.targets import chips
+
+_PROVIDER = "StridewiseExecutionProvider"
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """Runs an ONNX model on inputs of any shape. One session may be used from several threads.
+
+    It takes the keywords of `compile`, and `device` as `Program.run` does. Each stage of the model keeps
+    its `cache_size` most recent programs. ONNX Runtime's options and providers are accepted and ignored.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Any = None,
+        provider_options: Any = None,
+        *,
+        device: str | None = None,
+        cache_size: int = 32,
+        target: str | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        dims: Mapping[str, int] | None = None,
+        input_strides: Mapping[str, Sequence[int]] | None = None,
+        output_layout: str = "dense",
+        precision: str | None = None,
+        keep_f32: Collection[str] = (),
+        patterns: Iterable[Pattern] = (),
+        tune: bool = False,
+        disabled_optimizers: Any = None,
+        enable_fallback: Any = None,
+    ) -> None:
+        if output_layout != "dense":
+            raise Error(f"a session's outputs are dense; use sw.compile for output_layout={output_layout!r}")
+        if type(cache_size) is not int or cache_size < 1:
+            raise Error(f"`cache_size` must be a number of programs, at least 1, not {cache_size!r}")
+        model = HeldModel(path_or_bytes)
+        self._proto, graph = model.proto, model.proto.graph
+        self._required = {value.name: value for value in inputs.run_time_inputs(graph)}
+        self._declared = {value.name: value for value in graph.input}
+        schemas.opset_versions(self._proto)
+        nodes = ordering.needed_nodes(graph.node, [value.name for value in graph.output])
+        support.require_supported(nodes, support.local_functions(self._proto))
+        for value in self._required.values():
+            signature.require_supported_type(value)
+        self._fix_dimensions(shapes or {}, dims or {}, input_strides or {})
+
+        options = {
+            "precision": precision,
+            "keep_f32": self._kept(keep_f32),
+            "patterns": as_patterns(patterns),
+        }
+        chip = api.choose_target(target or devices.detect_target(device) or chips.DEFAULT)
+        self._engine = Engine(model, chip, device, cache_size, tune, options)
+        # An empty graph finds what is wrong with the options now, and not at the first run.
+        self._engine.compile(Graph())
+        self._densify = Function(self._engine, _copy)
+        # By the initializers that the feeds override.
+        self._schedules: Recent[Schedule] = Recent(cache_size)
+        self._schedule(frozenset())
+
+    def get_inputs(self) -> list[NodeArg]:
+        """Each has a `name`, a `type` such as "tensor(float)", and a `shape` with its symbolic names."""
+        return list(map(signature.described, self._required.values()))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(signature.described, self._proto.graph.output))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default value."""
+        return [signature.described(v) for name, v in self._declared.items() if name not in self._required]
+
+    def get_providers(self) -> list[str]:
+        return [_PROVIDER]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        model, graph = self._proto, self._proto.graph
+        about = model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string
+        return ModelMetadata(*about, model.model_version, {e.key: e.value for e in model.metadata_props})
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The named outputs, or all in the model's order. They are on the GPU if any feed is."""
+        declared = {value.name: value for value in self._proto.graph.output}
+        if isinstance(output_names, str | Mapping):
+            raise Error("the first argument of `run` is a list of output names, or None for all of them")
+        names = list(output_names or [value.name for value in self._proto.graph.output])
+        for name in names:
+            if name not in declared:
+                raise Error(f'there is no output "{name}"; the model\'s outputs are: {_quoted(declared)}')
+        given = self._checked(input_feed)
+        schedule = self._schedule(frozenset(given.keys() - self._required.keys()))
+        results = dict(zip(schedule.outputs, schedule.run(given)))
+
+        fed = [tensor for name, value in given.items() for _, tensor in values.flattened(name, value)]
+        on_gpu = any(isinstance(tensor, GpuArray) for tensor in fed)
+        for name in names:
+            _require_declared_type(name, declared[name].type.tensor_type.elem_type, results[name])
+        return [self._delivered(results[name], on_gpu) for name in names]
+
+    def _fix_dimensions(self, shapes: inputs.Shapes, dims: Mapping[str, int], strides: inputs.Shapes) -> None:
+        symbols = {size: None for value in self.get_inputs() for size in value.shape if isinstance(size, str)}
+        inputs.require_known("shapes", shapes, "input", self._required)
+        inputs.require_known("dims", dims, "symbolic dimension", symbols)
+        # Nothing else is done with them: a GPU array's program is compiled for the strides that it has.
+        inputs.require_known("input_strides", strides, "input", self._required)
+        signature.fix_dimensions(
+            self._proto.graph,
+            {name: graph_arguments.shape(shape) for name, shape in shapes.items()},
+            dict(zip(dims, graph_arguments.shape(list(dims.values())))),
+        )
+
+    def _kept(self, keep_f32: Collection[str]) -> set[str]:
+        """A stage is told only of the names that it has, so the unknown ones are reported here."""
+        kept = {keep_f32} if isinstance(keep_f32, str) else set(keep_f32)
+        nodes = all_nodes(self._proto.graph.node)
+        absent = kept - {word for node in nodes for word in (ordering.label(node), node.op_type)}
+        if absent and not self._proto.functions:
+            warnings.warn(
+                f"keep_f32 has no effect for {sorted(absent)}: no such node or operator", stacklevel=3
+            )
+        return kept
+
+    def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Value]:
+        if not isinstance(feeds, Mapping):
+            raise Error(f"pass a dict from input name to array, not {type(feeds).__name__}")
+        for name in feeds:
+            if name not in self._declared:
+                raise Error(f'there is no input "{name}"; the model\'s inputs are: {_quoted(self._required)}')
+        for name, value in self._required.items():
+            if name not in feeds and not value.type.HasField("optional_type"):
+                raise Error(f'input "{name}" is missing; the model\'s inputs are: {_quoted(self._required)}')
+        return {
+            name: signature.as_value(feeds.get(name), value.type, arguments.input_label(name))
+            for name, value in self._declared.items()
+            if name in feeds or name in self._required
+        }
+
+    def _schedule(self, overridden: frozenset[str]) -> Schedule:
+        if schedule := self._schedules.get(overridden):
+            return schedule
+        with self._engine.compiling:
+            director, fed = HostDirector(self._proto), {*self._required, *overridden}
+            return self._schedules.get(overridden) or self._schedules.put(
+                overridden, Schedule(self._engine, director, self._proto.graph, fed)
+            )
+
+    def _delivered(self, value: Value, on_gpu: bool) -> Any:
+        if isinstance(value, Items):
+            return [self._delivered(item, on_gpu) for item in value.items]
+        return None if value is None else self._dense(value, on_gpu)
+
+    def _dense(self, tensor: Array | Padded, on_gpu: bool) -> Array:
+        array = values.exact(tensor)
+        if isinstance(array, np.ndarray):
+            # It may be a feed, a folded constant, or the memory of another output.
+            return np.array(array, order="C")
+        if not on_gpu:
+            return np.asarray(array, order="C")
+        return array if values.is_dense(array) else self._densify({"x": array})["y"]
+
+
+def _copy(g: Graph, x: Tensor) -> dict[str, Tensor]:
+    return {"y": g.contiguous(x)}
+
+
+def _require_declared_type(name: str, code: int, result: Value) -> None:
+    if code and result is not None and tensors.dtype_for(code) != result.dtype:
+        want, have = dtypes.NAMES[tensors.dtype_for(code)], dtypes.NAMES[result.dtype]
+        raise Error(f'output "{name}" is declared as {want}, but the model computes it as {have}')
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "none"
