@@ -202,6 +202,33 @@ def _scan(op: ops.Scan, x: np.ndarray) -> np.ndarray:
 
 
 @_meaning.register
+def _sort(op: ops.Sort, keys: np.ndarray, order: np.ndarray) -> np.ndarray:
+    # Ranks can be negated, which unsigned keys and NaN cannot.
+    ranks = np.unique(_widen(keys), return_inverse=True)[1].reshape(keys.shape)
+    positions = order.astype(np.uint32)
+    stray = positions >= keys.shape[1]
+    taken = np.where(stray, 0, np.take_along_axis(ranks[:, None], np.where(stray, 0, positions), 2))
+    sorting = np.lexsort((positions, -taken if op.descending else taken, stray))
+    return np.take_along_axis(order, sorting[..., : op.count], 2)
+
+
+@_meaning.register
+def _search(op: ops.Search, x: np.ndarray) -> np.ndarray:
+    return np.reshape([np.searchsorted(row, np.arange(op.count)) for row in x], shape_of(op.result))
+
+
+@_meaning.register
+def _segment_reduce(op: ops.SegmentReduce, x: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    x = _widen(x)
+    total = np.full(shape_of(op.result), elementwise.identity(op.kind, x.dtype), x.dtype)
+    starts, ends = (np.clip(bound, 0, x.shape[1]) for bound in (starts, ends))
+    for step in range((ends - starts).max(initial=0)):
+        rows, _ = unfinished = np.nonzero(starts + step < ends)
+        total[unfinished] = _combiner(op.kind)(total[unfinished], x[rows, starts[unfinished] + step])
+    return total
+
+
+@_meaning.register
 def _matmul(op: ops.Matmul, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return _widen(a) @ _widen(b)
 

@@ -15,6 +15,10 @@ from stridewise.dialects.tensor_type import TensorType
 
 # What `precision` may round the operands of a matmul or convolution to.
 PRECISIONS = ("f16", "bf16", "tf32")
+# A workgroup sorts a row in shared memory.
+LONGEST_SORTED_ROW = 2048
+# Sorts and segments count in i32, with room for padding.
+MOST_POSITIONS = 1 << 30
 
 
 def _dense_attribute(array: np.ndarray) -> ir.Attribute:
@@ -320,6 +324,65 @@ class Pool(Anchor, name="pool"):
         )
 
 
+class Sort(Anchor, name="sort"):
+    """Sorts each row `order[b, r]` of positions in `keys[b]` by key, then by position, and keeps `count`.
+
+    NaN is the greatest key, and a position out of range comes last. With `merge`, both halves of each row
+    must be sorted already.
+    """
+
+    count = op.integer()
+    descending = op.flag()
+    merge = op.flag()
+
+    @staticmethod
+    def infer(
+        keys: TensorType, order: TensorType, *, count: int, descending: bool, merge: bool
+    ) -> TensorType:
+        fits = (len(keys.shape), len(order.shape)) == (2, 3) and keys.shape[0] == order.shape[0]
+        require(
+            fits and keys.shape[1],
+            f"positions of shape {order.shape} are not rows for keys of shape {keys.shape}",
+        )
+        length = order.shape[2]
+        _require_positions(order, keys.shape[1], length // 2)
+        require(0 <= count <= length, f"cannot keep {count} positions of {length}")
+        require(not merge or length % 2 == 0, f"a row of {length} has no two halves to merge")
+        require(
+            merge or length <= LONGEST_SORTED_ROW,
+            f"a row of {length} is longer than {LONGEST_SORTED_ROW}; sort its parts and merge them",
+        )
+        return TensorType.dense(order.dtype, (*order.shape[:2], count))
+
+
+class Search(Anchor, name="search"):
+    """Element i of a row says how many elements of the operand's row, which must ascend, are less than i."""
+
+    count = op.integer()
+
+    @staticmethod
+    def infer(x: TensorType, *, count: int) -> TensorType:
+        require(len(x.shape) == 2, f"search takes a matrix, not shape {x.shape}")
+        _require_positions(x, x.shape[1], count)
+        return TensorType.dense(x.dtype, (x.shape[0], count))
+
+
+class SegmentReduce(Anchor, name="segment_reduce"):
+    """Result `[b, i]` combines, in order, those of the rows `x[b, starts[b, i] : ends[b, i]]` that exist."""
+
+    kind = op.text()
+
+    @staticmethod
+    def infer(x: TensorType, starts: TensorType, ends: TensorType, *, kind: str) -> TensorType:
+        _require_same_shape(starts, ends)
+        fits = (len(x.shape), len(starts.shape)) == (3, 2) and x.shape[0] == starts.shape[0]
+        require(fits, f"bounds of shape {starts.shape} are not segments of shape {x.shape}")
+        _require_positions(starts)
+        _require_positions(ends, x.shape[1])
+        _require_combiner(kind, x)
+        return TensorType.dense(x.dtype, (*starts.shape, x.shape[2]))
+
+
 def is_attention(kernel: Iterable[op.Op]) -> bool:
     """Attention has no op: it is the kernel with two matmuls, so any maps can compute its scores."""
     return sum(isinstance(member, Matmul) for member in kernel) == 2
@@ -357,6 +420,12 @@ def _require_padding(low: Shape, high: Shape) -> None:
 def _require_axes(axes: Shape, rank: int) -> None:
     ascending = list(axes) == sorted(set(axes) & set(range(rank)))
     require(ascending, f"{list(axes)} are not ascending axes of a tensor of rank {rank}")
+
+
+def _require_positions(positions: TensorType, *counts: int) -> None:
+    require(positions.dtype == dtypes.I32, f"positions must be i32, not {dtypes.NAMES[positions.dtype]}")
+    for count in counts:
+        require(0 <= count <= MOST_POSITIONS, f"i32 positions cannot number {count} elements")
 
 
 def _require_same_shape(*operands: TensorType) -> None:

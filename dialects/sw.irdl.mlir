@@ -165,6 +165,35 @@ irdl.dialect @sw {
     irdl.results(result: %result)
     irdl.attributes {"axis" = %axis, "kind" = %kind}
   }
+  irdl.operation @sort {
+    %keys = irdl.base "!builtin.tensor"
+    %order = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %count = irdl.base "#builtin.integer"
+    %descending = irdl.base "#builtin.integer"
+    %merge = irdl.base "#builtin.integer"
+    irdl.operands(keys: %keys, order: %order)
+    irdl.results(result: %result)
+    irdl.attributes {"count" = %count, "descending" = %descending, "merge" = %merge}
+  }
+  irdl.operation @search {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %count = irdl.base "#builtin.integer"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"count" = %count}
+  }
+  irdl.operation @segment_reduce {
+    %input = irdl.base "!builtin.tensor"
+    %starts = irdl.base "!builtin.tensor"
+    %ends = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %kind = irdl.base "#builtin.string"
+    irdl.operands(input: %input, starts: %starts, ends: %ends)
+    irdl.results(result: %result)
+    irdl.attributes {"kind" = %kind}
+  }
   irdl.operation @matmul {
     %lhs = irdl.base "!builtin.tensor"
     %rhs = irdl.base "!builtin.tensor"

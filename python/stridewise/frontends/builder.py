@@ -15,7 +15,7 @@ from stridewise.dialects import elementwise, ops
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import Op
 from stridewise.errors import Error
-from stridewise.frontends import arguments
+from stridewise.frontends import arguments, sorting
 from stridewise.frontends.tensor import Tensor
 
 # A tensor of this graph, a NumPy array or a Python number.
@@ -168,6 +168,23 @@ class Builder(abc.ABC):
         """A running `reduce`. `cumsum` and `cumprod` are also methods."""
         x = self._countable(self.reshape(x, (-1,)) if axis is None else x, kind)
         return self._build(ops.Scan, x, axis=arguments.axis(axis or 0, x.ndim), kind=kind)
+
+    def argsort(self, x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
+        """As i64. Equal elements keep their order in either direction, and NaN is the greatest."""
+        x = self._tensor(x)
+        axis = arguments.axis(axis, x.ndim)
+        return sorting.first_in_order(self, x, axis, x.shape[axis], descending=bool(descending))
+
+    def put_along_axis(
+        self, x: Operand, indices: Operand, values: Operand, axis: int, reduce: str | None = None
+    ) -> Tensor:
+        """A copy of `x` with `values` at `indices`, of which one that is out of range is ignored.
+
+        Of duplicates the last wins, unless `reduce` ("sum", "prod", "max" or "min") combines them with `x`.
+        """
+        x = self._tensor(x)
+        indices, values = self._tensor(indices), self._as(values, x.dtype)
+        return sorting.put_along_axis(self, x, indices, values, arguments.axis(axis, x.ndim), reduce)
 
     def matmul(self, a: Operand, b: Operand) -> Tensor:
         a, b = self._promoted([a, b])

@@ -1,0 +1,154 @@
+"""Sorting positions by their keys: a bitonic network in LDS for short rows, and merging for long ones.
+
+Keys become unsigned integers that compare in the wanted order. A position breaks a tie, so no two entries
+are equal, and any network gives the stable result.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise import dtypes
+from stridewise.codegen import mathlib
+from stridewise.codegen.builder import element_number
+from stridewise.codegen.fused import FusedFunction
+from stridewise.codegen.index import Index, unflatten, within
+from stridewise.codegen.memory import Memory
+from stridewise.codegen.registers import U32, Vec, where
+from stridewise.codegen.templates.pointwise import THREADS
+from stridewise.dialects.tensor_type import dtype_of, shape_of
+
+# One search along the merge path serves this many results.
+_MERGED_BY_A_THREAD = 4
+
+
+class _Entry(NamedTuple):
+    key: Vec
+    position: Vec
+
+    def precedes(self, other: "_Entry") -> Vec:
+        return (self.key < other.key) | (self.key.equals(other.key) & (self.position < other.position))
+
+    def unless(self, condition: Vec, other: "_Entry") -> "_Entry":
+        return _Entry(where(condition, other.key, self.key), where(condition, other.position, self.position))
+
+
+def emit_sort(fused: FusedFunction) -> None:
+    (_merge if fused.anchors[0].merge else _sort_in_shared_memory)(fused)
+
+
+def _sort_in_shared_memory(fused: FusedFunction) -> None:
+    (sort,), builder = fused.anchors, fused.builder
+    batch, runs, length = shape_of(sort.operands[1])
+    levels = max(length - 1, 1).bit_length()
+    padded = 1 << levels
+    tile = max(padded, 2 * THREADS)
+    block, thread = builder.launch(-(-batch * runs * padded // tile), THREADS)
+    keys, positions = (Memory.shared(builder, dtype, tile) for dtype in (_key_dtype(fused), U32))
+
+    def read(slot: Index) -> _Entry:
+        return _Entry(keys.load(slot), positions.load(slot))
+
+    def write(slot: Index, entry: _Entry) -> None:
+        keys.store(slot, entry.key)
+        positions.store(slot, entry.position)
+
+    def fill(number: Index, nothing: list[Vec]) -> list[Vec]:
+        slot = number * THREADS + thread
+        row = unflatten((block * tile + slot) // padded, (batch, runs))
+        write(slot, _entry(fused, *row, builder.emit(slot % padded), length))
+        return nothing
+
+    def exchange(_: Index, carried: list[Vec]) -> list[Vec]:
+        """Sorted runs of `half` are merged in pairs: first mirrored, then at ever shorter distances."""
+        half, distance = carried
+        flipped = where(distance.equals(half), distance * 2 - 1, distance)
+        for first in range(0, tile // 2, THREADS):
+            pair = builder.emit(thread + first)
+            lower = pair * 2 - (pair & (distance - 1))
+            low, high = builder.variable(lower, tile), builder.variable(lower ^ flipped, tile)
+            a, b = read(low), read(high)
+            swapped = b.precedes(a)
+            write(low, a.unless(swapped, b))
+            write(high, b.unless(swapped, a))
+        builder.barrier()
+        merged = distance.equals(1)
+        return [where(merged, half * 2, half), where(merged, half * 2, distance >> 1)]
+
+    def drain(number: Index, nothing: list[Vec]) -> list[Vec]:
+        flat = number * THREADS + thread
+        row, at = block * rows + flat // sort.count, flat % sort.count
+        with builder.only_where(within(flat, rows * sort.count) + within(row, batch * runs)):
+            position = positions.load(flat // sort.count * padded + at).to(dtypes.I32)
+            with fused.at_point(sort.result, position):
+                fused.store((*unflatten(row, (batch, runs)), at))
+        return nothing
+
+    rows = tile // padded
+    builder.loop(tile // THREADS, [], fill)
+    builder.barrier()
+    builder.loop(levels * (levels + 1) // 2, [Vec.constant(1, dtypes.I32)] * 2, exchange)
+    builder.loop(-(-rows * sort.count // THREADS), [], drain)
+
+
+def _merge(fused: FusedFunction) -> None:
+    """A thread bisects for how many of the results before its own come from the first half."""
+    (sort,), builder = fused.anchors, fused.builder
+    batch, runs, length = shape_of(sort.operands[1])
+    half, width = length // 2, math.gcd(sort.count, _MERGED_BY_A_THREAD)
+    shape = (batch, runs, sort.count // width)
+    block, thread = builder.launch(-(-math.prod(shape) // THREADS), THREADS)
+    flat = block * THREADS + thread
+    problem, run, vector = unflatten(flat, shape)
+    before = builder.emit(vector * width).to(dtypes.I32)
+
+    def heads(first: Vec, second: Vec) -> tuple[_Entry, _Entry]:
+        return _entry(fused, problem, run, first, half), _entry(fused, problem, run, second + half, length)
+
+    def bisect(_: Index, carried: list[Vec]) -> list[Vec]:
+        low, high = carried
+        middle = low + ((high - low) >> 1)
+        a, b = heads(middle, before - 1 - middle)
+        further = (low < high) & ~b.precedes(a)
+        return [where(further, middle + 1, low), where(further, high, middle)]
+
+    with builder.only_where(within(flat, math.prod(shape))):
+        bounds = [where(before > half, before - half, 0), where(before < half, before, half)]
+        taken, _ = builder.loop(half.bit_length(), bounds, bisect)
+        results = []
+        for number in range(width):
+            a, b = heads(taken, before + number - taken)
+            from_second = b.precedes(a)
+            results.append(where(from_second, b.position, a.position).to(dtypes.I32))
+            taken = where(from_second, taken, taken + 1)
+        with fused.at_point(sort.result, Vec.join(results)):
+            fused.store((problem, run, vector * width + element_number(width)), width)
+
+
+def _entry(fused: FusedFunction, problem: Index, run: Index, at: Vec, end: int) -> _Entry:
+    """The entry at a place in a row. A place from `end` on holds one that precedes no other."""
+    (sort,), variable = fused.anchors, fused.builder.variable
+    keys, order = sort.operands
+    size, exists = shape_of(keys)[1], at.to(U32) < end
+    given = fused.value_at(order, (problem, run, variable(where(exists, at, 0), end)))
+    position = where(exists, given, -1).to(U32)
+    has_key = position < size
+    value = fused.value_at(keys, (problem, variable(where(has_key, position, 0).to(dtypes.I32), size)))
+    key = _ordered_bits(value.to(dtype_of(keys)).widened(), _key_dtype(fused))
+    return _Entry(where(has_key, ~key if sort.descending else key, np.iinfo(key.dtype).max), position)
+
+
+def _key_dtype(fused: FusedFunction) -> np.dtype:
+    return np.dtype(np.uint64) if dtype_of(fused.anchors[0].input).itemsize == 8 else U32
+
+
+def _ordered_bits(x: Vec, unsigned: np.dtype) -> Vec:
+    """Unsigned integers in the order of `x`, in which both zeros are equal and every NaN is the greatest."""
+    sign = 1 << (8 * unsigned.itemsize - 1)
+    if not dtypes.is_float(x.dtype):
+        return x.to(unsigned) ^ sign if x.dtype.kind == "i" else x.to(unsigned)
+    bits = x.bits_as(unsigned)
+    magnitude = bits & (sign - 1)
+    infinity = mathlib.like(x, math.inf).bits_as(unsigned)
+    return where(magnitude > infinity, 2 * sign - 1, where(bits >= sign, sign - magnitude, magnitude + sign))
