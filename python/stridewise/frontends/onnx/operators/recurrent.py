@@ -1,0 +1,237 @@
+"""RNN, GRU and LSTM, unrolled. One matmul projects all the inputs, and directions are a batch axis."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from stridewise.dialects.op import require
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.operators.control import require_few_steps, stack
+from stridewise.frontends.onnx.operators.named_activations import Activation, named_activations
+from stridewise.frontends.onnx.registry import Node, operator, widened
+from stridewise.frontends.tensor import Tensor
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+# From a step's projected input and the state before it, the state after it. The hidden state comes first.
+Cell = Callable[..., Sequence[Tensor]]
+# Steps share a kernel only if their slices of the projection and the mask are equally aligned.
+_ROW_MULTIPLE = 16
+
+
+class _Layer:
+    """Holds tensors as (direction, batch, feature), in f32 at least."""
+
+    def __init__(
+        self, g: Graph, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, gates: int,
+        direction: Direction, hidden_size: int | None, layout: int, clip: float | None,
+    ) -> None:  # fmt: skip
+        require(x.ndim == r.ndim == 3, f'"X" and "R" must have rank 3, not shapes {x.shape} and {r.shape}')
+        self._g, self._w, self._r, self._batch_first, self._clip = g, w, r, layout, clip
+        self._x = self._swapped(x)
+        self._backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+        self.directions, self.size = len(self._backwards), hidden_size or r.shape[2]
+        width = gates * self.size
+        _require_shape("W", w, self.directions, width, x.shape[2])
+        _require_shape("R", r, self.directions, width, self.size)
+        _require_shape("B", b, self.directions, 2 * width)
+        both = g.constant([[0] * 2 * width] * self.directions, x.dtype) if b is None else b
+        self.input_bias, self.hidden_bias = widened(both[:, None, :width]), widened(both[:, None, width:])
+
+    def activations(
+        self, names: Sequence[str], defaults: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+    ) -> list[Activation]:
+        count, wanted = len(defaults), len(defaults) * self.directions
+        names = names or [*defaults] * self.directions
+        # The default of RNN's attribute has two names, whatever the direction.
+        require(
+            len(names) in (wanted, 2 * count), f'"activations" must have {wanted} names, not {len(names)}'
+        )
+        functions = named_activations(self._g, names[:wanted], alphas, betas)
+        return [functools.partial(self._by_direction, functions[n::count]) for n in range(count)]
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x if self._clip is None else self._g.minimum(self._g.maximum(x, -self._clip), self._clip)
+
+    def gates(self, x: Tensor) -> list[Tensor]:
+        return [x[..., start : start + self.size] for start in range(0, x.shape[-1], self.size)]
+
+    def recurrence(self, h: Tensor, gates: slice = slice(None)) -> Tensor:
+        rows = slice(*(None if gate is None else gate * self.size for gate in (gates.start, gates.stop)))
+        return widened(self._g.cast(h, self._r.dtype) @ self._g.transpose(self._r[:, rows], (0, 2, 1)))
+
+    def run(
+        self, cell: Cell, bias: Tensor, initial: Sequence[Tensor | None], lengths: Tensor | None, node: Node
+    ) -> list[Tensor]:
+        """The hidden states of all steps, then each part of the last state."""
+        g, (steps, batch, features) = self._g, self._x.shape
+        require(steps, "the sequence is empty")
+        require_few_steps(steps)
+        rows = g.reshape(self._in_running_order([self._x] * self.directions), (-1, steps * batch, features))
+        width = self._w.shape[1]
+        padding = [(0, 0), (0, 0), (0, -width % _ROW_MULTIPLE)]
+        weights = g.transpose(self._w, (0, 2, 1))
+        if width % _ROW_MULTIPLE:
+            weights, bias = g.pad(weights, padding), g.pad(bias, padding)
+        projected = widened(rows @ weights) + bias
+        projected = g.reshape(projected, (self.directions, steps, batch, -1))
+        live = self._live(lengths, node)
+        state, hidden = [self._initial(part) for part in initial], []
+        for step in range(steps):
+            updated = list(cell(projected[:, step, :, :width], *state))
+            state = updated if live is None else [g.where(live[:, step], *two) for two in zip(updated, state)]
+            hidden.append(g.cast(state[0], self._x.dtype))
+        y = stack(g, hidden)
+        if live is not None:
+            y = g.where(g.transpose(live, (1, 0, 2, 3)), y, 0)
+            # As in ONNX Runtime, a sequence of no length gives zeros rather than its initial state.
+            state = [g.where(g.reshape(lengths, (batch, 1)) > 0, part, 0) for part in state]
+        y = self._in_running_order([y[:, n] for n in range(self.directions)], axis=1)
+        last = [self._swapped(g.cast(part, y.dtype)) for part in state]
+        return [g.transpose(y, (2, 0, 1, 3)) if self._batch_first else y, *last]
+
+    def _live(self, lengths: Tensor | None, node: Node) -> Tensor | None:
+        """Whether each step is within its sequence. Going backwards, the state waits until one is."""
+        steps, batch, _ = self._x.shape
+        _require_shape("sequence_lens", lengths, batch)
+        known = None if lengths is None else node.constants.cheap_value(lengths)
+        if lengths is None or (known is not None and (known == steps).all()):
+            return None
+        padded = self._g.pad(lengths, [(0, -batch % _ROW_MULTIPLE)])[:, None]
+        within = self._g.iota((steps, *padded.shape), 0, lengths.dtype) < padded
+        return self._in_running_order([within] * self.directions)[:, :, :batch]
+
+    def _initial(self, given: Tensor | None) -> Tensor:
+        shape = (self.directions, self._x.shape[1], self.size)
+        if given is None:
+            return self._g.broadcast(widened(self._g.constant(0, self._x.dtype)), shape)
+        state = self._swapped(given)
+        require(state.shape == shape, f"an initial state of shape {given.shape} does not fit")
+        return widened(state)
+
+    def _in_running_order(self, by_direction: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return stack(
+            self._g, [x[::-1] if back else x for x, back in zip(by_direction, self._backwards)], axis
+        )
+
+    def _swapped(self, x: Tensor) -> Tensor:
+        return self._g.transpose(x, (1, 0, 2)) if self._batch_first else x
+
+    def _by_direction(self, functions: Sequence[Activation], x: Tensor) -> Tensor:
+        if functions[0] == functions[-1]:
+            return functions[0](x)
+        return self._g.where(self._g.iota((2, 1, 1)) < 1, *(function(x) for function in functions))
+
+
+def _require_shape(name: str, x: Tensor | None, *shape: int) -> None:
+    if x is not None:
+        require(x.shape == shape, f'"{name}" must have shape {shape}, not {x.shape}')
+
+
+@operator("RNN")
+def rnn(
+    g: Graph,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    node: Node,
+) -> list[Tensor]:
+    layer = _Layer(g, x, w, r, b, 1, direction, hidden_size, layout, clip)
+    (activation,) = layer.activations(activations, ["Tanh"], activation_alpha, activation_beta)
+
+    def cell(projected: Tensor, h: Tensor) -> list[Tensor]:
+        return [activation(layer.clipped(layer.recurrence(h) + projected))]
+
+    return layer.run(cell, layer.input_bias + layer.hidden_bias, [initial_h], sequence_lens, node)
+
+
+@operator("GRU")
+def gru(
+    g: Graph,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    linear_before_reset: bool = False,
+    node: Node,
+) -> list[Tensor]:
+    layer = _Layer(g, x, w, r, b, 3, direction, hidden_size, layout, clip)
+    gate, squash = layer.activations(activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta)
+
+    def cell(projected: Tensor, h: Tensor) -> list[Tensor]:
+        inputs = layer.gates(projected)
+        if linear_before_reset:
+            recurrent = layer.gates(layer.recurrence(h) + layer.hidden_bias)
+        else:
+            recurrent = layer.gates(layer.recurrence(h, slice(2)))
+        update, reset = (gate(layer.clipped(inputs[n] + recurrent[n])) for n in range(2))
+        remembered = reset * recurrent[2] if linear_before_reset else layer.recurrence(reset * h, slice(2, 3))
+        return [(1 - update) * squash(layer.clipped(remembered + inputs[2])) + update * h]
+
+    bias = layer.input_bias if linear_before_reset else layer.input_bias + layer.hidden_bias
+    return layer.run(cell, bias, [initial_h], sequence_lens, node)
+
+
+@operator("LSTM")
+def lstm(
+    g: Graph,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    p: Tensor | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: bool = False,
+    layout: Literal[0, 1] = 0,
+    node: Node,
+) -> list[Tensor]:
+    layer = _Layer(g, x, w, r, b, 4, direction, hidden_size, layout, clip)
+    defaults = ["Sigmoid", "Tanh", "Tanh"]
+    gate, squash_input, squash_cell = layer.activations(
+        activations, defaults, activation_alpha, activation_beta
+    )
+    _require_shape("P", p, layer.directions, 3 * layer.size)
+    peepholes = [] if p is None else layer.gates(widened(p[:, None]))
+
+    def cell(projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        # In ONNX's order: input, output, forget, candidate.
+        sums = layer.gates(layer.recurrence(h) + projected)
+
+        def opening(n: int, seen: Tensor) -> Tensor:
+            return gate(layer.clipped(sums[n] + peepholes[n] * seen if peepholes else sums[n]))
+
+        admitted = opening(0, c)
+        kept = 1 - admitted if input_forget else opening(2, c)
+        c = kept * c + admitted * squash_input(layer.clipped(sums[3]))
+        return [opening(1, c) * squash_cell(c), c]
+
+    return layer.run(cell, layer.input_bias + layer.hidden_bias, [initial_h, initial_c], sequence_lens, node)

@@ -1,0 +1,99 @@
+"""RNN, GRU and LSTM against ONNX Runtime, and what each step costs."""
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+from stridewise.verification import reference_outputs
+from support.node_models import Draws, Fixed, node_model
+from support.onnx_models import assert_same, interpret, simulate
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+def layer(op_type, steps=5, batch=3, size=4, lengths=None, full=True, dtype=np.float32, **attributes):
+    draw, width = Draws(dtype), GATES[op_type] * size
+    directions = 2 if attributes.get("direction") == "bidirectional" else 1
+    inputs = [draw(steps, batch, 6), *(Fixed(draw(directions, width, n, scale=0.5)) for n in (6, size))]
+    if full:
+        lengths = None if lengths is None else np.array(lengths, np.int32)
+        inputs += [Fixed(draw(directions, 2 * width)), lengths, draw(directions, batch, size)]
+        if op_type == "LSTM":
+            inputs += [draw(directions, batch, size), Fixed(draw(directions, 3 * size))]
+    return node_model(op_type, *inputs, outputs=2 + (op_type == "LSTM"), hidden_size=size, **attributes)
+
+
+def check(model, feeds, run=interpret, **tolerances):
+    assert_same(run(model, feeds), reference_outputs(model, feeds), **tolerances)
+
+
+@pytest.mark.parametrize("op_type", GATES)
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("options", [{"full": False}, {}, {"lengths": [2, 5, 0]}, {"clip": 0.6}], ids=str)
+def test_directions_lengths_and_clipping(op_type, direction, options):
+    check(*layer(op_type, direction=direction, **options))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("GRU", {"linear_before_reset": 1, "clip": 0.9}),
+        ("LSTM", {"input_forget": 1}),
+        ("RNN", {"activations": ["Relu", "Softsign"]}),
+        (
+            "GRU",
+            {
+                "activations": ["HardSigmoid", "Elu", "Sigmoid", "ScaledTanh"],
+                "activation_alpha": [0.3, 0.7, 1.5],
+                "activation_beta": [0.4, 0.6],
+            },
+        ),
+        (
+            "LSTM",
+            {
+                "activations": ["Sigmoid", "LeakyRelu", "Affine", "Sigmoid", "ThresholdedRelu", "Softplus"],
+                "activation_alpha": [0.3, 0.7, 0.1],
+                "activation_beta": [0.2],
+            },
+        ),
+    ],
+)
+def test_attributes(op_type, attributes):
+    check(*layer(op_type, direction="bidirectional", **attributes))
+
+
+@pytest.mark.parametrize("op_type", GATES)
+def test_the_batch_may_come_first(op_type):
+    model, feeds = layer(op_type, direction="bidirectional")
+    want = reference_outputs(model, feeds)
+    model, _ = layer(op_type, direction="bidirectional", layout=1)
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    got = interpret(model, {name: x.swapaxes(0, 1) for name, x in feeds.items()})
+    assert_same(got, {name: np.moveaxis(y, -2, 0) for name, y in want.items()})
+
+
+@pytest.mark.parametrize("op_type", GATES)
+def test_kernels(op_type):
+    check(*layer(op_type, steps=6, direction="bidirectional", lengths=[1, 6, 2]), simulate)
+
+
+def test_f16_keeps_its_types():
+    check(*layer("LSTM", dtype=np.float16), atol=4e-3)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes", "launches"),
+    [("RNN", {}, 1), ("GRU", {"linear_before_reset": 1}, 2), ("GRU", {}, 3), ("LSTM", {}, 2)],
+)
+def test_steps_take_few_launches(op_type, attributes, launches):
+    model, _ = layer(op_type, 32, 1, 10, lengths=[9], direction="bidirectional", **attributes)
+    program = sw.compile(model, target="gfx942")
+    assert len(program.launches) <= 32 * launches + 6
+
+
+def test_weights_of_the_wrong_shape_are_refused():
+    model, _ = layer("GRU")
+    model.graph.node[0].op_type = "LSTM"
+    with pytest.raises(sw.Error, match=r'"W" must have shape \(1, 16, 6\)'):
+        sw.compile(model, target="gfx942")
