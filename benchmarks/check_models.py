@@ -1,90 +1,147 @@
-"""Compiles the reference models with their real weights, runs them, and compares with ONNX Runtime."""
+"""Exports the model suite, compiles it, runs it, and compares with ONNX Runtime."""
 
-import re
+import argparse
+import itertools
+import json
+import os
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
 import models
-from models import TOLERANCES
+import steps
+import suite
+import suite_table
+from models import EXPORTERS, TOLERANCES
+from steps import Record
+from suite import SUITE
 
-import stridewise as sw
-from stridewise import verification
-from stridewise.runtime import code_object
-from stridewise.targets import amd_chips, chips
-
-ROW = "{:<10} {:<9} {:>8} {:>10} {:>8} {:>9}  {}"
-MATRIX_INTRINSIC = re.compile(rb"llvm\.amdgcn\.(mfma|wmma|fdot2)")
-
-
-def code_faults(program: sw.Program, precision: str) -> list[str]:
-    faults = [
-        f"{name} spills or uses scratch memory"
-        for name, kernel in code_object.read_metadata(program.code_object).kernels.items()
-        if kernel.scratch_bytes or kernel.vgpr_spills or kernel.sgpr_spills
-    ]
-    instruction = chips.find_target(program.target).matrix_instructions.get(precision)
-    bitcode = code_object.read_bitcode(program.code_object).values()
-    if instruction and not any(map(MATRIX_INTRINSIC.search, bitcode)):
-        faults.append(f"no kernel uses {instruction.name}")
-    return faults
+# A compilation starts a worker for each core that it may use, which is wasted where all are busy.
+_CORES_FOR_A_JOB = 3
 
 
-def check(name: str, path: Path, reference: models.Feeds, precision: str, target: str, device: str) -> bool:
-    """Prints one row of the table."""
-    feeds = models.MODELS[name].inputs()
+def export(name: str, exporter: str, options: argparse.Namespace) -> Record:
     started = time.perf_counter()
-    program = sw.compile(
-        path,
-        target=target,
-        shapes={key: feed.shape for key, feed in feeds.items()},
-        precision=None if precision == "f32" else precision,
-    )
-    compiled = time.perf_counter()
-    outputs = program.run(feeds, device=device)
-    seconds = f"{compiled - started:.1f}", f"{time.perf_counter() - compiled:.1f}"
+    try:
+        path = suite.onnx_file(name, options.folder, exporter, options.random_weights)
+    except (ImportError, OSError) as error:
+        return {"failure": f'{error}; exporting needs "stridewise[models]", and real weights the network'}
+    return {"file": str(path), "export_s": time.perf_counter() - started}
 
-    errors = {key: verification.relative_error(outputs[key], want) for key, want in reference.items()}
-    faults = [
-        f"{key} is off by {error:.1e}" for key, error in errors.items() if not error < TOLERANCES[precision]
-    ]
-    faults += code_faults(program, precision)
-    figures = len(program.launches), *seconds, f"{max(errors.values()):.1e}"
-    print(ROW.format(name, precision, *figures, "; ".join(faults) or "ok"), flush=True)
-    return not faults
+
+def check(name: str, path: Path, precisions: list[str], target: str, device: str | None) -> Record:
+    from checking import Check
+
+    each = Check(SUITE[name], path, target, device)
+    return {precision: steps.attempt(each.at, precision) for precision in precisions}
+
+
+def confined(
+    cores: list[int], deadline: float | None, step: Callable[..., Record], *arguments: Any
+) -> Record:
+    """Runs in a step's own process. Exporters are talkative, and stdout is for the table."""
+    os.sched_setaffinity(0, cores)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    if deadline is None:
+        return steps.attempt(step, *arguments)
+    with steps.interrupted_at(deadline):
+        return steps.attempt(step, *arguments)
+
+
+def rows_of(name: str, exporter: str, cores: list[int], options: argparse.Namespace) -> list[Record]:
+    """One for each precision."""
+
+    def in_process(step: Callable[..., Record], *arguments: Any) -> Record:
+        if options.deadline is not None and time.monotonic() > options.deadline:
+            return {"failure": "the deadline passed"}
+        return steps.in_process(confined, cores, options.deadline, step, *arguments)
+
+    entry = SUITE[name]
+    precisions = [each for each in entry.precisions if options.precision in (None, each)]
+    if not precisions:
+        return []
+    too_slow = entry.large and options.device.startswith("sim") and name not in options.names
+    device = None if too_slow else options.device
+    published = entry.model.ready_onnx and not options.random_weights
+    row = {
+        "model": name,
+        "weights": "real" if entry.model.repository and not options.random_weights else "random",
+        "exporter": "published" if published else exporter,
+        "target": options.target,
+        "device": device,
+    }
+    row |= in_process(export, name, exporter, options)
+    results = row
+    if "failure" not in row:
+        results = in_process(check, name, Path(row["file"]), precisions, options.target, device)
+    return [row | {"precision": each} | results.get(each, results) for each in precisions]
+
+
+def jobs(options: argparse.Namespace) -> list[tuple[str, str]]:
+    """Models and exporters, with the slowest first so that none is left to finish alone."""
+    found = []
+    for name in sorted(
+        options.names or SUITE, key=lambda name: not (SUITE[name].large or SUITE[name].has_cache)
+    ):
+        entry = SUITE[name]
+        if entry.only_published and options.random_weights:
+            print(f"{name} is left out: it exists only with its real weights", file=sys.stderr)
+            continue
+        exporters = [each for each in EXPORTERS if options.exporter in (each, "both")]
+        published = entry.model.ready_onnx and not options.random_weights
+        found += [(name, each) for each in exporters[: 1 if published else None]]
+    return found
+
+
+def parse_options() -> argparse.Namespace:
+    parser = models.argument_parser(__doc__, list(SUITE), (*EXPORTERS, "both"))
+    parser.set_defaults(names=[])
+    add = parser.add_argument
+    add("--precision", choices=TOLERANCES, help="only this one")
+    add("--target", default="gfx942", metavar="CHIP", help="see `stridewise targets`")
+    add("--device", default="sim", help='"sim" (the default), "sim:check", "hip" or "cuda"')
+    add("--random-weights", action="store_true", help="even where real ones are published; needs no network")
+    add("--jobs", type=int, default=1, help="how many models to export and check at a time")
+    add("--seconds", type=float, help="fail whatever is unfinished after this long")
+    add("--json", type=Path, metavar="FILE", help="write the rows here as they come")
+    add("--show", type=Path, nargs="+", metavar="FILE", help="only print the table of these JSON files")
+    options = parser.parse_args()
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    options.deadline = options.seconds and time.monotonic() + options.seconds
+    return options
+
+
+def run(options: argparse.Namespace) -> list[Record]:
+    cores = sorted(os.sched_getaffinity(0))
+    share = max(len(cores) // options.jobs, _CORES_FOR_A_JOB)
+    turns = itertools.cycle(cores)
+    rows: list[Record] = []
+    pool = ThreadPoolExecutor(options.jobs)
+    try:
+        futures = [
+            pool.submit(rows_of, *job, list(itertools.islice(turns, share)), options) for job in jobs(options)
+        ]
+        for future in as_completed(futures):
+            for row in future.result():
+                print(suite_table.line(row), file=sys.stderr, flush=True)
+                rows.append(row)
+            if options.json:
+                options.json.write_text(json.dumps(rows, indent=1))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return rows
 
 
 def main() -> int:
-    parser = models.argument_parser(__doc__)
-    parser.add_argument("--precision", choices=TOLERANCES, help="only this one")
-    targets = [target.name for target in amd_chips.CHIPS]
-    parser.add_argument(
-        "--target", choices=targets, default=chips.DEFAULT, metavar="CHIP", help="an AMD chip"
-    )
-    parser.add_argument("--device", default="sim", help='"sim" (the default), "sim:check" or "hip"')
-    options = parser.parse_args()
-
-    # Exporters are talkative, so they finish before the table starts.
-    paths: dict[str, Path] = {}
-    for name in options.names:
-        try:
-            paths[name] = models.onnx_file(name, options.folder, options.exporter)
-        except (ImportError, OSError) as error:
-            print(
-                f'cannot get {name}: {error}; it needs the network and "stridewise[models]"', file=sys.stderr
-            )
-    passed = [name in paths for name in options.names]
-
-    print(ROW.format("model", "precision", "launches", "compile s", "run s", "error", "result"))
-    for name, path in paths.items():
-        reference = verification.reference_outputs(path, models.MODELS[name].inputs())
-        for precision in [options.precision] if options.precision else TOLERANCES:
-            try:
-                passed.append(check(name, path, reference, precision, options.target, options.device))
-            except sw.Error as error:
-                print(ROW.format(name, precision, *"----", error), flush=True)
-                passed.append(False)
-    return 0 if all(passed) else 1
+    options = parse_options()
+    shown = [row for file in options.show or () for row in json.loads(file.read_text())]
+    rows = shown if options.show else run(options)
+    print(suite_table.table(rows))
+    return 0 if rows and not any(map(suite_table.faults, rows)) else 1
 
 
 if __name__ == "__main__":

@@ -25,14 +25,17 @@ Feeds = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Model:
-    repository: str
-    # The class in `transformers`, and its configuration for when there is no network.
+    # Where the real weights are, if they are published.
+    repository: str | None
+    # The class in `transformers`, or any `module:function`, and its argument for when there is no network.
     architecture: str
     config: Callable[[Any], Any]
     inputs: Callable[[], Feeds]
     outputs: tuple[str, ...]
     # A file in the repository that saves exporting.
     ready_onnx: str | None = None
+    # The class in networks.py that takes the network, where its arguments are not just the inputs.
+    adapter: str | None = None
 
 
 def tokens(length: int = 128, batch: int = 1, padding: int = 19) -> Feeds:
@@ -92,10 +95,16 @@ MODELS = {
 
 
 def onnx_file(
-    name: str, folder: Path = DEFAULT_FOLDER, exporter: str = "dynamo", *, random_weights: bool = False
+    name: str,
+    folder: Path = DEFAULT_FOLDER,
+    exporter: str = "dynamo",
+    *,
+    random_weights: bool = False,
+    model: Model | None = None,
 ) -> Path:
     """Downloads or exports the model, unless the folder already has it."""
-    model = MODELS[name]
+    model = model or MODELS[name]
+    random_weights = random_weights or not model.repository
     ready_onnx = None if random_weights else model.ready_onnx
     variant = ["random"] * random_weights + [exporter] * (exporter != EXPORTERS[0] and not ready_onnx)
     path = folder / f"{'-'.join([name, *variant])}.onnx"
@@ -141,26 +150,26 @@ def export(module: Any, feeds: Feeds, outputs: Sequence[str], path: Path, export
 
 def torch_module(model: Model, *, random_weights: bool = False) -> Any:
     """A module from the model's inputs, in order, to a tuple of its outputs. Random weights are seeded."""
+    import networks
     import torch
     import transformers
 
     feeds = model.inputs()
-    architecture = pkgutil.resolve_name(f"transformers.{model.architecture}")
-
-    class Positional(torch.nn.Module):
-        def __init__(self, network: Any) -> None:
-            super().__init__()
-            self.network = network
-
-        def forward(self, *inputs: Any) -> tuple[Any, ...]:
-            results = self.network(**dict(zip(feeds, inputs)))
-            return tuple(results[output] for output in model.outputs)
-
-    if not random_weights:
-        return Positional(architecture.from_pretrained(model.repository)).eval().requires_grad_(False)
+    in_transformers = ":" not in model.architecture
+    architecture = pkgutil.resolve_name("transformers." * in_transformers + model.architecture)
     torch.manual_seed(0)
-    module = Positional(architecture(model.config(transformers))).eval().requires_grad_(False)
-    _randomize(module, [torch.from_numpy(feed) for feed in feeds.values()])
+    module = (
+        architecture(model.config(transformers))
+        if random_weights
+        else architecture.from_pretrained(model.repository, dtype=torch.float32)
+    )
+    if model.adapter:
+        module = getattr(networks, model.adapter)(module)
+    elif in_transformers:
+        module = networks.Positional(module, list(feeds), model.outputs)
+    module.eval().requires_grad_(False)
+    if random_weights:
+        _randomize(module, [torch.from_numpy(feed) for feed in feeds.values()])
     return module
 
 
@@ -176,19 +185,21 @@ def _randomize(module: Any, inputs: list[Any]) -> None:
         norm.running_var.uniform_(0.8, 1.25).mul_(variance)
 
     hooks = []
+    tables = {id(layer.weight) for layer in module.modules() if isinstance(layer, torch.nn.Embedding)}
     for name, layer in module.named_modules():
         is_batch_norm = hasattr(layer, "running_var")
         if is_batch_norm:
             hooks.append(layer.register_forward_pre_hook(calibrate))
-        if is_batch_norm or isinstance(layer, torch.nn.LayerNorm):
+        if is_batch_norm or type(layer).__name__.endswith(("LayerNorm", "RMSNorm")):
             layer.weight.uniform_(0.7, 1.3)
+        elif id(getattr(layer, "weight", None)) in tables:
+            # Also a head that is tied to an embedding, which would otherwise shrink it.
+            layer.weight.normal_()
         elif isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d):
             gain = 1.6 if name.endswith(("query", "key", "q_proj", "k_proj")) else 0.7
             layer.weight.normal_(0, gain * layer.weight[0].numel() ** -0.5)
         elif isinstance(layer, TransposedLinear):
             layer.weight.normal_(0, len(layer.weight) ** -0.5)
-        elif isinstance(layer, torch.nn.Embedding):
-            layer.weight.normal_()
         if isinstance(getattr(layer, "bias", None), torch.Tensor):
             layer.bias.normal_(0, 0.05)
     if hooks:
@@ -197,17 +208,19 @@ def _randomize(module: Any, inputs: list[Any]) -> None:
         hook.remove()
 
 
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
+def argument_parser(
+    description: str | None, names: Sequence[str] = tuple(MODELS), exporters: Sequence[str] = EXPORTERS
+) -> argparse.ArgumentParser:
     """The options that the scripts in this folder share."""
 
     def known(name: str) -> str:
-        if name not in MODELS:
-            raise argparse.ArgumentTypeError(f"choose from {', '.join(MODELS)}")
+        if name not in names:
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(names)}")
         return name
 
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("names", nargs="*", type=known, default=list(MODELS), help=", ".join(MODELS))
-    parser.add_argument("--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="PyTorch's exporter")
+    parser.add_argument("names", nargs="*", type=known, default=list(names), help=", ".join(names))
+    parser.add_argument("--exporter", choices=exporters, default=EXPORTERS[0], help="PyTorch's exporter")
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where the ONNX files are kept")
     return parser
 
