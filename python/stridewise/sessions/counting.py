@@ -1,1 +1,97 @@
-COUNTING: dict = {}
+"""Runs the operators whose results have as many elements as the data decides.
+
+Kernels write each result at its largest, and the host reads back one number: how much of it counts.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.frontends import arguments
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.operators import selection
+from stridewise.frontends.tensor import Tensor
+from stridewise.sessions import values
+from stridewise.sessions.engine import Engine, Function
+from stridewise.sessions.values import Array, Padded
+
+Operand = Array | Padded
+
+
+class NonZero:
+    def __init__(self, engine: Engine, attributes: Mapping[str, Any]) -> None:
+        self._function = Function(engine, _nonzero)
+
+    def apply(self, x: Operand) -> list[Operand]:
+        return _trimmed(self._function(_with_sizes("x", x)), [1])
+
+
+class Compress:
+    def __init__(self, engine: Engine, attributes: Mapping[str, Any]) -> None:
+        self._function, self._axis = Function(engine, _compress), attributes.get("axis")
+
+    def apply(self, x: Operand, condition: Operand) -> list[Operand]:
+        axis = 0 if self._axis is None else arguments.axis(self._axis, len(x.shape))
+        data = values.bucketed(x)
+        padded_axes = {a for a, size in enumerate(data.shape) if size != x.shape[a]}
+        # Padding must not move an element that can be taken, or be taken itself.
+        reach = math.prod(x.shape) if self._axis is None else x.shape[axis]
+        if not (padded_axes <= {axis} and condition.shape <= (reach,)):
+            data = values.exact(x)
+        results = self._function({"x": data, **_with_sizes("condition", condition)}, axis=self._axis)
+        return _trimmed(results, [axis])
+
+
+class Unique:
+    def __init__(self, engine: Engine, attributes: Mapping[str, Any]) -> None:
+        self._function = Function(engine, _unique)
+        self._axis, self._is_sorted = attributes.get("axis"), bool(attributes.get("sorted", 1))
+
+    def apply(self, x: Operand) -> list[Operand]:
+        axis = 0 if self._axis is None else arguments.axis(self._axis, len(x.shape))
+        results = self._function({"x": values.exact(x)}, axis=self._axis, is_sorted=self._is_sorted)
+        return _trimmed(results, [axis, 0, None, 0])
+
+
+def _nonzero(g: Graph, x: Tensor, sizes: Tensor | None = None) -> dict[str, Tensor]:
+    return _named(*selection.nonzero_of(g, _masked(g, x, sizes)))
+
+
+def _compress(
+    g: Graph, x: Tensor, condition: Tensor, axis: int | None, sizes: Tensor | None = None
+) -> dict[str, Tensor]:
+    return _named(*selection.compress_of(g, x, _masked(g, condition, sizes), axis))
+
+
+def _unique(g: Graph, x: Tensor, axis: int | None, is_sorted: bool) -> dict[str, Tensor]:
+    return _named(*selection.unique_of(g, x, axis, is_sorted))
+
+
+def _with_sizes(name: str, tensor: Operand) -> dict[str, Array]:
+    """A padded tensor's true shape as data, so that one program serves every count in its bucket."""
+    sizes = {"sizes": np.array(tensor.shape, np.int32)} if isinstance(tensor, Padded) else {}
+    return {name: values.bucketed(tensor), **sizes}
+
+
+def _masked(g: Graph, x: Tensor, sizes: Tensor | None) -> Tensor:
+    """With zeros in the padding."""
+    if sizes is None:
+        return x
+    for axis in range(x.ndim):
+        x = g.where(g.iota(x.shape, axis, sizes.dtype) < sizes[axis], x, g.constant(0, x.dtype))
+    return x
+
+
+def _named(results: list[selection.Counted], count: Tensor) -> dict[str, Tensor]:
+    return {"count": count, **{f"result{n}": result.tensor for n, result in enumerate(results)}}
+
+
+def _trimmed(results: Mapping[str, Array], axes: Sequence[int | None]) -> list[Operand]:
+    count = int(values.single(results["count"], "the count"))
+    arrays = [results[f"result{n}"] for n in range(len(axes))]
+    return [
+        values.padded(array, tuple(count if a == axis else size for a, size in enumerate(array.shape)))
+        for array, axis in zip(arrays, axes)
+    ]

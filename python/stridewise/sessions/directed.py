@@ -13,16 +13,27 @@ from onnx import NodeProto
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx import ordering, support, tensors
+from stridewise.frontends.onnx import ordering, schemas, support, tensors
 from stridewise.frontends.tensor import Tensor
 from stridewise.sessions import values
-from stridewise.sessions.counting import COUNTING
+from stridewise.sessions.counting import Compress, NonZero, Unique
 from stridewise.sessions.engine import Function
 from stridewise.sessions.schedule import Schedule
+from stridewise.sessions.suppression import NonMaxSuppression
 from stridewise.sessions.values import Value
 
 # Takes the node's inputs and every value known so far, and gives the node's outputs.
 Action = Callable[[list[Value], Mapping[str, Value]], Sequence[Value]]
+
+_COUNTING: dict[str, Any] = {each.__name__: each for each in (Compress, NonMaxSuppression, NonZero, Unique)}
+# If these inputs of an operator are static, it can be part of a stage.
+_DECIDING = {
+    "Compress": slice(1, 2),
+    "If": slice(1),
+    "Loop": slice(2),
+    "NonZero": slice(1),
+    "Unique": slice(1),
+}
 
 
 class HostDirector:
@@ -33,10 +44,7 @@ class HostDirector:
         if support.function_key(node) in self._functions:
             return False
         name = support.qualified_name(node.domain, node.op_type)
-        deciding = {"If": 1, "Loop": 2}.get(name)
-        if deciding is not None:
-            return not all(is_static[:deciding])
-        return name in COUNTING and COUNTING[name].needs_host(is_static)
+        return name == "NonMaxSuppression" or (name in _DECIDING and not all(is_static[_DECIDING[name]]))
 
     def can_step_into(self, node: NodeProto) -> bool:
         name = support.qualified_name(node.domain, node.op_type)
@@ -50,10 +58,8 @@ class HostDirector:
         if support.function_key(node) in self._functions:
             body = schedule.nested(self._inlined(node))
             return lambda inputs, known: body.run(known)
-        attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-        if node.op_type in COUNTING:
-            operator = COUNTING[node.op_type](schedule.engine)
-            return lambda inputs, known: operator.apply(node, inputs, attributes)
+        if node.op_type in _COUNTING:
+            return self._counting(node, schedule)
         graphs = {a.name: a.g for a in node.attribute if a.HasField("g")}
         wanted = ["then_branch", "else_branch"] if node.op_type == "If" else ["body"]
         require(set(graphs) == set(wanted), f"it must have the graphs {' and '.join(wanted)}")
@@ -61,6 +67,25 @@ class HostDirector:
             then, otherwise = (schedule.nested(graphs[name]) for name in wanted)
             return functools.partial(_branch, then, otherwise)
         return _Loop(schedule, graphs["body"])
+
+    def _counting(self, node: NodeProto, schedule: Schedule) -> Action:
+        _, schema = support.definition(node, schemas.opset_versions(self._model))
+        assert schema is not None
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        operator = _COUNTING[node.op_type](schedule.engine, {name: a.i for name, a in attributes.items()})
+
+        @functools.cache
+        def check(*types: np.dtype | None) -> None:
+            with schedule.engine.compiling:
+                g = Graph()
+                schemas.check(schema, [None if t is None else g.constant(0, t) for t in types], attributes)
+
+        def apply(inputs: list[Value], known: Mapping[str, Value]) -> Sequence[Value]:
+            operands = [x if x is None else values.as_tensor(x, "each input") for x in inputs]
+            check(*(None if x is None else x.dtype for x in operands))
+            return operator.apply(*operands)
+
+        return apply
 
     def _inlined(self, call: NodeProto) -> onnx.GraphProto:
         """A graph that computes the call's outputs from the values around it."""
