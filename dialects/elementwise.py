@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from stridewise import dtypes
+
 FLOATS = "floats"
 INTEGERS = "integers"
 NUMBERS = "numbers"
@@ -110,6 +112,8 @@ COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum
 
 
 def admits(accepts: str, dtype: np.dtype) -> bool:
+    if dtypes.is_narrow(dtype):
+        return accepts == ANY
     is_bool, is_integer = dtype.kind == "b", dtype.kind in "iu"
     return {
         FLOATS: not (is_bool or is_integer),

@@ -14,7 +14,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise import dtypes
+from stridewise import dtypes, packing
 from stridewise.dialects import elementwise, ops
 from stridewise.dialects import module as modules
 from stridewise.dialects.op import Op
@@ -72,6 +72,10 @@ def _widen(x: np.ndarray) -> np.ndarray:
     return x.astype(np.float64) if dtypes.is_float(x.dtype) else x
 
 
+def _factor(op: ops.Contraction, x: np.ndarray) -> np.ndarray:
+    return _widen(x.astype(op.dtype, copy=False))
+
+
 def _combiner(kind: str) -> Any:
     return elementwise.KINDS[elementwise.COMBINERS[kind]].numpy
 
@@ -90,10 +94,10 @@ def _constant(op: ops.Constant) -> np.ndarray:
 def _weight(op: ops.Weight) -> np.ndarray:
     count = math.prod(op.shape)
     try:
-        mapped = np.memmap(Path(op.file), np.uint8, "r", op.offset, (count * op.dtype.itemsize,))
+        mapped = np.memmap(Path(op.file), np.uint8, "r", op.offset, (packing.nbytes(count, op.dtype),))
     except (OSError, ValueError) as error:
         raise Error(f"cannot read {count} weights at offset {op.offset} of {op.file}: {error}") from None
-    return mapped.view(op.dtype).reshape(op.shape)
+    return packing.unpack(mapped, count, op.dtype).reshape(op.shape)
 
 
 @_meaning.register
@@ -129,16 +133,22 @@ def _where(op: ops.Where, condition: np.ndarray, x: np.ndarray, y: np.ndarray) -
 
 @_meaning.register
 def _cast(op: ops.Cast, x: np.ndarray) -> np.ndarray:
+    x = x.astype(dtypes.wider(x.dtype), copy=False)
     if op.saturate:
         limit = dtypes.largest_finite(op.dtype)
         if x.size and not max(x.max(), -x.min()) <= limit:
             return np.where(np.isinf(x), x, np.clip(_widen(x), -limit, limit))
-    if dtypes.is_float(x.dtype) and dtypes.is_integer(op.dtype):
+    if dtypes.is_float(x.dtype) and dtypes.is_integer(dtypes.wider(op.dtype)):
         # Like the kernels: truncate and saturate to an integer of 32 bits or more, then wrap.
         wide = np.iinfo(op.dtype if op.dtype.itemsize >= 4 else np.int32)
         x = np.nan_to_num(_widen(x))
-        return np.where(x >= wide.max, wide.max, np.maximum(x, wide.min).astype(wide.dtype))
-    return x
+        x = np.where(x >= wide.max, wide.max, np.maximum(x, wide.min).astype(wide.dtype))
+    return x.astype(dtypes.wider(op.dtype), copy=False)
+
+
+@_meaning.register
+def _bitcast(op: ops.Bitcast, x: np.ndarray) -> np.ndarray:
+    return x.view(op.dtype)
 
 
 @_meaning.register
@@ -230,12 +240,12 @@ def _segment_reduce(op: ops.SegmentReduce, x: np.ndarray, starts: np.ndarray, en
 
 @_meaning.register
 def _matmul(op: ops.Matmul, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return _widen(a) @ _widen(b)
+    return _factor(op, a) @ _factor(op, b)
 
 
 @_meaning.register
 def _conv(op: ops.Conv, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    x, weight, shape = _widen(x), _widen(weight), shape_of(op.result)
+    x, weight, shape = _factor(op, x), _factor(op, weight), shape_of(op.result)
     filters = weight.reshape(op.groups, shape[1] // op.groups, *weight.shape[1:])
     grouped = (shape[0], op.groups, weight.shape[1], math.prod(shape[2:]))
     products = (

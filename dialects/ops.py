@@ -1,6 +1,7 @@
 """The ops of the `sw` dialect, each with its type rule. `sw.irdl.mlir` registers them with MLIR."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,14 +22,20 @@ LONGEST_SORTED_ROW = 2048
 MOST_POSITIONS = 1 << 30
 
 
+def _written_as(dtype: np.dtype) -> np.dtype:
+    """The bindings cannot pass bf16 or a narrow type through a buffer, and a wider one holds it exactly."""
+    return dtypes.F32 if dtype == dtypes.BF16 else dtypes.wider(dtype)
+
+
 def _dense_attribute(array: np.ndarray) -> ir.Attribute:
-    # The bindings cannot pass bf16 through a buffer, and f32 holds it exactly.
-    array = np.require(array, dtypes.F32 if array.dtype == dtypes.BF16 else array.dtype, ["C", "ALIGNED"])
+    array = np.require(array, _written_as(array.dtype), ["C", "ALIGNED"])
     return ir.DenseElementsAttr.get(array, signless=array.dtype.kind != "u")
 
 
 def _read_dense_attribute(attribute: ir.Attribute) -> np.ndarray:
     require(str(attribute.type.element_type) != "bf16", "a bf16 constant must be written as f32 values")
+    is_narrow = re.fullmatch(r"f[468]E.*|u?i[24]", str(attribute.type.element_type))
+    require(not is_narrow, "a constant of a narrow type must be written as f32, i8 or ui8 values")
     if attribute.is_splat and str(attribute.type.element_type) == "i1":
         # The bindings would unpack only the first eight.
         return np.full(attribute.type.shape, bool(attribute.get_splat_value().value))
@@ -41,13 +48,13 @@ class Constant(Literal, name="constant"):
 
     @staticmethod
     def infer(*, value: np.ndarray, dtype: np.dtype) -> TensorType:
-        held = (dtype, dtypes.F32) if dtype == dtypes.BF16 else (dtype,)
+        held = (dtype, _written_as(dtype))
         require(value.dtype in held, f"a constant of {dtype} cannot hold {value.dtype} values")
         return TensorType.dense(dtype, value.shape)
 
 
 class Weight(Literal, name="weight"):
-    """Little-endian data at a byte offset in a file, mapped when it is needed."""
+    """Little-endian data at a byte offset in a file, mapped when it is needed. Under a byte, packed."""
 
     file = op.text()
     offset = op.integer()
@@ -117,7 +124,7 @@ class Elementwise(Pointwise):
         require(row and row.arity == len(operands), f'"{kind}" is not a kind with {len(operands)} operands')
         assert row
         _require_same_shape(*operands)
-        _require_dtype(kind, row.accepts, *operands)
+        _require_arithmetic(kind, row.accepts, *operands)
         return TensorType.dense(dtypes.BOOL if row.predicate else operands[0].dtype, operands[0].shape)
 
 
@@ -148,6 +155,19 @@ class Cast(Pointwise, name="cast"):
     def infer(x: TensorType, *, dtype: np.dtype, saturate: bool | None = None) -> TensorType:
         between_floats = dtypes.is_float(x.dtype) and dtypes.is_float(dtype)
         require(between_floats or not saturate, "only a cast between floats can saturate")
+        require(dtype != dtypes.E8M0, "there are several ways to round to f8e8m0fnu; bitcast an exponent")
+        return TensorType.dense(dtype, x.shape)
+
+
+class Bitcast(Pointwise, name="bitcast"):
+    """Each element's bits, read as another type of the same width."""
+
+    dtype = op.result_dtype()
+
+    @staticmethod
+    def infer(x: TensorType, *, dtype: np.dtype) -> TensorType:
+        fits = dtypes.bit_width(x.dtype) == dtypes.bit_width(dtype) and dtypes.BOOL not in (x.dtype, dtype)
+        require(fits, f"cannot bitcast {dtypes.NAMES[x.dtype]} to {dtypes.NAMES[dtype]}")
         return TensorType.dense(dtype, x.shape)
 
 
@@ -269,18 +289,24 @@ class Scan(Anchor, name="scan"):
 
 
 class Contraction(Anchor):
-    """Sums products. With `precision`, f32 operands may first be rounded to that type."""
+    """Sums products. With `precision`, f32 operands may first be rounded to that type.
+
+    The result has the operands' type, except that it may be i32 where they are i8.
+    """
 
     precision = op.text()
+    dtype = op.result_dtype()
 
 
 class Matmul(Contraction, name="matmul"):
     @staticmethod
-    def infer(a: TensorType, b: TensorType, *, precision: str | None = None) -> TensorType:
+    def infer(
+        a: TensorType, b: TensorType, *, precision: str | None = None, dtype: np.dtype | None = None
+    ) -> TensorType:
         fits = len(a.shape) == len(b.shape) >= 2 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
         require(fits, f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
         _require_factors("matmul", precision, a, b)
-        return TensorType.dense(a.dtype, a.shape[:-1] + b.shape[-1:])
+        return TensorType.dense(_summed_in(a.dtype, dtype), a.shape[:-1] + b.shape[-1:])
 
 
 class Conv(Contraction, name="conv"):
@@ -294,14 +320,20 @@ class Conv(Contraction, name="conv"):
 
     @staticmethod
     def infer(
-        x: TensorType, weight: TensorType, *, groups: int, precision: str | None = None, **sliding: Any
+        x: TensorType,
+        weight: TensorType,
+        *,
+        groups: int,
+        precision: str | None = None,
+        dtype: np.dtype | None = None,
+        **sliding: Any,
     ) -> TensorType:
         fits = len(x.shape) == len(weight.shape) >= 3 and groups > 0
         fits = fits and x.shape[1] == weight.shape[1] * groups and weight.shape[0] % groups == 0
         require(fits, f"a weight of shape {weight.shape} in {groups} groups does not fit input {x.shape}")
         _require_factors("conv", precision, x, weight)
         positions = _window_positions(x.shape[2:], weight.shape[2:], **sliding)
-        return TensorType.dense(x.dtype, (x.shape[0], weight.shape[0], *positions))
+        return TensorType.dense(_summed_in(x.dtype, dtype), (x.shape[0], weight.shape[0], *positions))
 
 
 class Pool(Anchor, name="pool"):
@@ -388,6 +420,10 @@ def is_attention(kernel: Iterable[op.Op]) -> bool:
     return sum(isinstance(member, Matmul) for member in kernel) == 2
 
 
+def _summed_in(operand: np.dtype, wanted: np.dtype | None) -> np.dtype:
+    return dtypes.I32 if operand == dtypes.I8 and wanted == dtypes.I32 else operand
+
+
 def _normalized(name: str, x: TensorType, axes: Shape) -> TensorType:
     _require_axes(axes, len(x.shape))
     _require_dtype(name, elementwise.FLOATS, x)
@@ -439,9 +475,15 @@ def _require_dtype(name: str, accepts: str, *operands: TensorType) -> None:
     require(elementwise.admits(accepts, operands[0].dtype), f"{name} takes {accepts}, not {names[0]}")
 
 
+def _require_arithmetic(name: str, accepts: str, *operands: TensorType) -> None:
+    dtype = operands[0].dtype
+    require(not dtypes.is_narrow(dtype), f"{name} cannot compute in {dtypes.NAMES[dtype]}; cast it first")
+    _require_dtype(name, accepts, *operands)
+
+
 def _require_combiner(kind: str, x: TensorType) -> None:
     require(kind in elementwise.COMBINERS, f'"{kind}" is not one of {", ".join(elementwise.COMBINERS)}')
-    _require_dtype(kind, elementwise.KINDS[elementwise.COMBINERS[kind]].accepts, x)
+    _require_arithmetic(kind, elementwise.KINDS[elementwise.COMBINERS[kind]].accepts, x)
 
 
 def _require_factors(name: str, precision: str | None, a: TensorType, b: TensorType) -> None:

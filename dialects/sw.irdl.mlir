@@ -87,6 +87,12 @@ irdl.dialect @sw {
     irdl.operands(input: %input)
     irdl.results(result: %result)
   }
+  irdl.operation @bitcast {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+  }
   irdl.operation @contiguous {
     %input = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"

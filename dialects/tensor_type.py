@@ -12,8 +12,9 @@ from stridewise.dialects.layout import Layout, Shape
 from stridewise.errors import Error
 
 _ELEMENT_TEXT = {
-    dtype: "i1" if name == "bool" else name.replace("u", "ui") for dtype, name in dtypes.NAMES.items()
-}
+    dtype: name.upper().replace("F", "f", 1) if name[0] == "f" else name.replace("u", "ui")
+    for dtype, name in dtypes.NAMES.items()
+} | {dtypes.BOOL: "i1"}
 _ELEMENT_DTYPE = {text: dtype for dtype, text in _ELEMENT_TEXT.items()}
 _TYPE_TEXT = re.compile(r"tensor<((?:\d+x)*)(\w+), #sw\.strides<\[([-\d, ]*)\]>>")
 

@@ -11,8 +11,10 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.op import Compute
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
-from stridewise.passes.compile_time import compile_time_values
+from stridewise.passes.cleanup import erase_dead_ops
+from stridewise.passes.compile_time import compile_time_values, decoded_weights
 from stridewise.passes.copy_cost import repays_a_copy
+from stridewise.passes.quantized_weights import decoded_in_order
 from stridewise.passes.relayout import relayout
 
 _CHANNELS_IN_A_VECTOR = 8
@@ -20,7 +22,7 @@ _CHANNELS_IN_A_VECTOR = 8
 
 def choose_layouts(graph: func.FuncOp) -> None:
     """Runs convolutions channels-last, has other ops follow their operands, and packs constant factors."""
-    constants = compile_time_values(graph)
+    constants = compile_time_values(graph) | decoded_weights(graph)
     pinned = {views.storage(value) for value in modules.returned(graph)}
 
     def choose(op: Compute) -> Layout:
@@ -32,20 +34,23 @@ def choose_layouts(graph: func.FuncOp) -> None:
         if isinstance(op, ops.Conv) and op.input not in constants and repays_a_copy(op):
             with ir.InsertionPoint(op), op.location:
                 _widen_loads(op, constants)
-    constants = compile_time_values(graph)
+    constants, decoded = compile_time_values(graph), decoded_weights(graph)
     for op in modules.body(graph):
         if isinstance(op, ops.Contraction) and op.result not in constants:
             for position, operand in enumerate(op.operands):
-                if operand in constants:
+                if operand in constants or operand in decoded:
                     with ir.InsertionPoint(op), op.location:
-                        op.operands[position] = _packed(operand, _wanted_order(op, position))
+                        order = _wanted_order(op, position)
+                        op.operands[position] = decoded_in_order(operand, order, decoded, _packed)
+    erase_dead_ops(graph)
 
 
 def _widen_loads(conv: ops.Conv, constants: set[ir.Value]) -> None:
     """Gives a convolution whole vectors of channels: an image's three become eight, the rest being zero."""
     x, weight = conv.operands
     shape = shape_of(x)
-    missing = -shape[1] % _CHANNELS_IN_A_VECTOR if weight in constants else 0
+    vector = _CHANNELS_IN_A_VECTOR * (2 if dtype_of(x).itemsize == 1 else 1)
+    missing = -shape[1] % vector if weight in constants else 0
     layout = Layout.dense((shape[0], shape[1] + missing, *shape[2:]), _channels_last(len(shape)))
     if missing:
         zero = ops.Constant.build(value=np.zeros((), dtype_of(x)), dtype=dtype_of(x))

@@ -6,25 +6,66 @@ Large ones stay ops until the program is assembled, so no intermediate copy of a
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise import dtypes
 from stridewise.dialects import module as modules
-from stridewise.dialects import views
-from stridewise.dialects.op import Compute, Op
-from stridewise.dialects.tensor_type import layout_of
+from stridewise.dialects import ops, views
+from stridewise.dialects.op import Compute, Map, Op, View
+from stridewise.dialects.tensor_type import dtype_of, layout_of
 
 # A result larger than this and than its operands is cheaper to compute than to store.
 _LARGEST_EXPANSION = 1 << 20
+# Up to this many quantised elements are stored as what they stand for.
+_LARGEST_WIDENED = 1024
 
 
 def compile_time_values(graph: func.FuncOp) -> set[ir.Value]:
+    return _classify(graph)[0]
+
+
+def decoded_weights(graph: func.FuncOp) -> set[ir.Value]:
+    """The values that depend on no input, but are left to kernels since they widen a quantised weight."""
+    return _classify(graph)[1]
+
+
+def widens_codes(op: ir.OpView) -> bool:
+    if not isinstance(op, ops.Cast) or not dtypes.is_code(source := dtype_of(op.input)):
+        return False
+    return dtypes.bit_width(op.dtype) > dtypes.bit_width(source)
+
+
+def _classify(graph: func.FuncOp) -> tuple[set[ir.Value], set[ir.Value]]:
     # The caller owns what is returned and may write to it, so a kernel has to fill it on every run.
     returned = {views.storage(value) for value in modules.returned(graph)}
     known: set[ir.Value] = set()
+    decoded: set[ir.Value] = set()
+    folded = []
     for op in modules.body(graph):
-        if not isinstance(op, Op) or not all(operand in known for operand in op.operands):
+        if not isinstance(op, Op) or not all(x in known or x in decoded for x in op.operands):
             continue
-        if isinstance(op, Compute):
-            stored = sum(layout_of(operand).span for operand in op.operands)
-            if op.result in returned or layout_of(op.result).size > max(stored, _LARGEST_EXPANSION):
-                continue
-        known.add(op.result)
-    return known
+        if op.result in returned and isinstance(op, Compute):
+            continue
+        if _decodes(op, decoded):
+            decoded.add(op.result)
+        elif not isinstance(op, Compute) or not _expands(op):
+            known.add(op.result)
+            folded += [operand for operand in op.operands if operand in decoded]
+    # What a constant is computed from, such as the terms of a weight's column sums, is constant too.
+    for value in folded:
+        if value in decoded:
+            decoded.remove(value)
+            known.add(value)
+            folded += value.owner.operands
+    return known, decoded
+
+
+def _decodes(op: Op, decoded: set[ir.Value]) -> bool:
+    if widens_codes(op) and layout_of(op.input).span > _LARGEST_WIDENED:
+        return True
+    narrows = isinstance(op, ops.Cast) and op.dtype.itemsize == 1
+    return isinstance(op, View | Map) and not narrows and any(operand in decoded for operand in op.operands)
+
+
+def _expands(op: Compute) -> bool:
+    stored = sum(layout_of(operand).span for operand in op.operands)
+    # Padding a weight to whole blocks or vectors adds little.
+    return layout_of(op.result).size > max(stored * (2 if isinstance(op, ops.Pad) else 1), _LARGEST_EXPANSION)

@@ -4,8 +4,9 @@ import math
 
 from mlir import ir
 
+from stridewise import dtypes
 from stridewise.dialects import ops, views
-from stridewise.dialects.tensor_type import layout_of, shape_of
+from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 
 # From this many uses of each element on, gathering it once costs less than doing so for every tile.
 _USES_THAT_REPAY_A_COPY = 512
@@ -37,7 +38,7 @@ def copy_pays(copy: ops.Contiguous) -> bool:
 
 def is_free_in_loads(op: ir.OpView) -> bool:
     """Whether a contraction should compute an op as it loads, rather than read its stored result."""
-    if isinstance(op, ops.Binary) and op.kind == "multiply":
+    if isinstance(op, ops.Binary) and op.kind in ("multiply", "bitwise_xor"):
         return any(views.uniform_constant(operand) is not None for operand in op.operands)
     if isinstance(op, ops.Pad):
         # Channels are padded for the sake of wide loads, which only the stored result allows.
@@ -45,4 +46,7 @@ def is_free_in_loads(op: ir.OpView) -> bool:
         return not any(
             isinstance(r, ops.Conv) and op.high[1:2] > (0,) and repays_a_copy(r, at) for r, at in readers
         )
-    return not copy_pays(op) if isinstance(op, ops.Contiguous) else isinstance(op, ops.Cast)
+    if isinstance(op, ops.Cast):
+        # Quantising in the loads would have them read several times the bytes.
+        return not dtypes.is_code(op.dtype) or dtype_of(op.input).itemsize == 1
+    return isinstance(op, ops.Contiguous) and not copy_pays(op)

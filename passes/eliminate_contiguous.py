@@ -7,7 +7,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.op import Compute
 from stridewise.dialects.tensor_type import layout_of
-from stridewise.passes.compile_time import compile_time_values
+from stridewise.passes.compile_time import compile_time_values, decoded_weights
 from stridewise.passes.copy_cost import copy_pays
 from stridewise.passes.rewrite import Pattern, apply_patterns, pattern
 
@@ -15,7 +15,8 @@ from stridewise.passes.rewrite import Pattern, apply_patterns, pattern
 def eliminate_contiguous(graph: func.FuncOp) -> None:
     """Drops a copy, reads through it, or has its producer store in the wanted layout."""
     # Copying a constant costs nothing at run time, and is how a weight gets the layout that suits it.
-    packed = {value for value in compile_time_values(graph) if _packs_a_factor(value)}
+    decoded = decoded_weights(graph)
+    packed = {value for value in compile_time_values(graph) if _packs_a_factor(value, decoded)}
     apply_patterns(graph, [drop_redundant_copy, read_through_copies(packed), store_in_copied_layout])
     constants = compile_time_values(graph)
     for op in modules.body(graph):
@@ -37,7 +38,7 @@ def read_through_copies(kept: set[ir.Value]) -> Pattern:
             copy = base.owner
             if not isinstance(copy, ops.Contiguous):
                 continue
-            if isinstance(consumer, ops.Contraction) and (base in kept or copy_pays(copy)):
+            if base in kept or (isinstance(consumer, ops.Contraction) and copy_pays(copy)):
                 continue
             if views.derive(chain, layout_of(copy.input)) is not None:
                 operands = list(consumer.operands)
@@ -72,8 +73,9 @@ def _why_kept(copy: ops.Contiguous) -> str:
     return f"with strides {source.strides}, the reshape that follows would not be a view"
 
 
-def _packs_a_factor(value: ir.Value) -> bool:
+def _packs_a_factor(value: ir.Value, decoded: set[ir.Value]) -> bool:
     copy = value.owner
     if not isinstance(copy, ops.Contiguous) or layout_of(copy.input).repeated_axes:
         return False
-    return any(isinstance(reader, ops.Contraction) for reader, _ in views.readers(value))
+    readers = (reader for reader, _ in views.readers(value) if isinstance(reader, Compute))
+    return any(isinstance(reader, ops.Contraction) or reader.result in decoded for reader in readers)

@@ -17,11 +17,13 @@ from stridewise.passes.cleanup import erase_dead_ops
 from stridewise.passes.compile_time import compile_time_values
 from stridewise.passes.grouping import Grouping
 from stridewise.passes.outline import outline
+from stridewise.passes.quantized_weights import decode_for_each_reader
 from stridewise.passes.rewrite import respell
 
 
 def fuse_kernels(graph: func.FuncOp) -> None:
     """Groups every op that runs on the device into a kernel."""
+    decode_for_each_reader(graph)
     erase_dead_ops(graph)
     _copy_returned_literals(graph)
     softmaxes = [op for op in modules.body(graph) if isinstance(op, ops.Softmax)]

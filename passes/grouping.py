@@ -18,7 +18,7 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import Compute, Map, Pointwise, View
 from stridewise.dialects.tensor_type import layout_of, shape_of
-from stridewise.passes.compile_time import compile_time_values
+from stridewise.passes.compile_time import compile_time_values, decoded_weights, widens_codes
 from stridewise.passes.copy_cost import is_free_in_loads
 from stridewise.passes.placement import Placement
 from stridewise.passes.schedule_graph import ScheduleGraph
@@ -65,6 +65,7 @@ class Group:
 class Grouping:
     def __init__(self, graph: func.FuncOp) -> None:
         constants = compile_time_values(graph)
+        self._decoded = decoded_weights(graph)
         self.groups: list[Group] = []
         self._position: dict[ir.OpView, int] = {}
         self._schedule = ScheduleGraph[ir.OpView]()
@@ -137,7 +138,7 @@ class Grouping:
         copies = sum(group.inlined.get(reader, 1) for reader, _, _ in sites)
         in_loads = any(isinstance(r, ops.Contraction) or r in group.feeds_contraction for r, _ in inside)
         affordable = (
-            is_free_in_loads(op) if in_loads else isinstance(op, Map)
+            is_free_in_loads(op) or op.result in self._decoded if in_loads else isinstance(op, Map)
         ) and copies <= _MOST_RECOMPUTATIONS
         if len(inside) < len(reads) or not affordable or not self._join(group, op):
             return False
@@ -175,6 +176,8 @@ class _Queue:
 
 def _as_consumer(group: Group, op: Compute) -> Placement | None:
     """Where an op would be placed, if all that it reads from the group lines up, at any operand position."""
+    if widens_codes(op) and layout_of(op.result).size > 1 and _is_better_stored(views.storage(op.input), op):
+        return None
     placements: set[Placement | None] = set()
     for operand in op.operands:
         base, chain = views.trace(operand)
@@ -188,6 +191,17 @@ def _as_consumer(group: Group, op: Compute) -> Placement | None:
     if isinstance(op, ops.Reduce):
         return group.per_row() if _shares_rows(group, op, agreed, as_consumer=True) else None
     return agreed if isinstance(op, Pointwise) or _shares_rows(group, op, agreed) else None
+
+
+def _is_better_stored(codes: ir.Value, cast: Compute) -> bool:
+    """Whether another kernel is going to read these codes, or else what is dequantised from them."""
+    if any(reader != cast for reader, _ in views.readers(codes)):
+        return True
+    readers = [cast]
+    for _ in ("cast", "less the zero point", "times the scale"):
+        if len(readers) == 1 and isinstance(readers[0], Pointwise):
+            readers = [reader for reader, _ in views.readers(readers[0].result)]
+    return any(isinstance(reader, ops.Pool | ops.Contraction) for reader in readers)
 
 
 def _spread_over_rows(group: Group, placement: Placement, view: View) -> Placement | None:

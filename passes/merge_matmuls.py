@@ -17,10 +17,10 @@ from stridewise.passes.copy_cost import is_free_in_loads
 def merge_matmuls(graph: func.FuncOp) -> None:
     """Merges matmuls of one operand by constant weights, with their biases, where other matmuls read them."""
     constants = compile_time_values(graph)
-    siblings: dict[ir.Value, list[ops.Matmul]] = {}
+    siblings: dict[tuple[ir.Value, object], list[ops.Matmul]] = {}
     for op in modules.body(graph):
         if isinstance(op, ops.Matmul) and op.input not in constants and op.operands[1] in constants:
-            siblings.setdefault(op.input, []).append(op)
+            siblings.setdefault((op.input, op.dtype), []).append(op)
     for matmuls in siblings.values():
         for biased in (True, False):
             chosen = [op for op in matmuls if _is_worth_merging(op, constants, biased=biased)]
@@ -55,7 +55,8 @@ def _bias_add(op: ops.Matmul, constants: set[ir.Value]) -> ops.Binary | None:
 
 
 def _merge(matmuls: Sequence[ops.Matmul], constants: set[ir.Value]) -> None:
-    merged = matmuls[0].build(matmuls[0].input, _side_by_side([op.operands[1] for op in matmuls]))
+    weights = _side_by_side([op.operands[1] for op in matmuls])
+    merged = ops.Matmul.build(matmuls[0].input, weights, dtype=matmuls[0].dtype)
     ends = [_bias_add(op, constants) or op for op in matmuls]
     if ends[0] != matmuls[0]:
         biases = [operand for add in ends for operand in add.operands if operand in constants]

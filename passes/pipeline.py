@@ -20,6 +20,7 @@ from stridewise.passes.narrow_precision import narrow_precision
 from stridewise.passes.outline import inline_kernels
 from stridewise.passes.plan_memory import plan_memory
 from stridewise.passes.preserve_output_layout import Policy, preserve_output_layout
+from stridewise.passes.raise_integer_products import raise_integer_products
 from stridewise.passes.raise_layernorm import raise_layernorm
 from stridewise.passes.set_input_strides import set_input_strides
 from stridewise.passes.simplify import simplify
@@ -54,6 +55,7 @@ PASSES = {
             preserve_output_layout,
             simplify,
             raise_layernorm,
+            raise_integer_products,
             merge_matmuls,
             choose_layouts,
             eliminate_contiguous,
@@ -82,6 +84,7 @@ def default_pipeline(
         *user_passes,
         Pass(simplify),
         Pass(raise_layernorm),
+        Pass(raise_integer_products),
         Pass(merge_matmuls),
         Pass(choose_layouts),
         Pass(eliminate_contiguous),

@@ -197,6 +197,11 @@ def _cast(op: ops.Cast, fused: FusedFunction, index: Indices, width: int) -> Vec
 
 
 @_emit.register
+def _bitcast(op: ops.Bitcast, fused: FusedFunction, index: Indices, width: int) -> Vec:
+    return fused.value_at(op.input, index, width).to(dtype_of(op.input)).bits_as(op.dtype)
+
+
+@_emit.register
 def _contiguous(op: ops.Contiguous, fused: FusedFunction, index: Indices, width: int) -> Vec:
     return fused.value_at(op.input, index, width)
 

@@ -8,6 +8,7 @@ from mlir import ir
 from mlir.dialects import arith, vector
 
 from stridewise import dtypes
+from stridewise.codegen import narrow_types
 from stridewise.targets.primitives import call_intrinsic, register_type
 
 U32 = np.dtype(np.uint32)
@@ -44,6 +45,9 @@ class Vec:
     @staticmethod
     def constant(number: float, dtype: np.dtype) -> "Vec":
         scalar = register_type(dtype)
+        if dtypes.is_narrow(dtype):
+            code = np.array(number, dtypes.wider(dtype)).astype(dtype).view(np.uint8)
+            return Vec.constant(code.item(), dtypes.U8).bits_as(dtype)
         if dtypes.is_float(dtype):
             attribute = ir.FloatAttr.get(scalar, float(number))
         else:
@@ -86,6 +90,10 @@ class Vec:
         old = self.dtype
         if dtype == old:
             return self
+        if dtypes.is_narrow(old):
+            return narrow_types.decode(self).to(dtype)
+        if dtypes.is_narrow(dtype):
+            return narrow_types.encode(self.to(dtypes.wider(dtype)), dtype)
         if dtype == dtypes.BOOL:
             return self.widened().differs(0)
         if dtypes.F32 not in (old, dtype) and (
@@ -111,6 +119,9 @@ class Vec:
 
     def bits_as(self, dtype: np.dtype) -> "Vec":
         return self._convert(arith.BitcastOp, dtype)
+
+    def choose(self, if_true: "Vec | float", if_false: "Vec | float") -> "Vec":
+        return where(self, if_true, if_false)
 
     def intrinsic(self, name: str, *others: "Vec | float") -> "Vec":
         """Calls an LLVM intrinsic whose operands and result have one type."""

@@ -17,9 +17,12 @@ HOST_DEVICE_TYPES = (CPU, CUDA_PINNED, ROCM_PINNED)
 _VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2
 _CODE_OF_KIND = {"i": 0, "u": 1, "f": 2, "b": 6}
-_BFLOAT_CODE = 4
+_CODE_OF_NAME = {"bf16": 4, "f8e4m3fn": 10, "f8e4m3fnuz": 11, "f8e5m2": 12, "f8e5m2fnuz": 13, "f8e8m0fnu": 14}
+# DLPack packs the types under a byte, and our arrays do not.
 _CODES = {
-    dtype: _BFLOAT_CODE if dtype == dtypes.BF16 else _CODE_OF_KIND[dtype.kind] for dtype in dtypes.NAMES
+    dtype: _CODE_OF_NAME[name] if name in _CODE_OF_NAME else _CODE_OF_KIND[dtype.kind]
+    for name, dtype in dtypes.BY_NAME.items()
+    if dtypes.bit_width(dtype) >= 8
 }
 _DTYPES = {(code, 8 * dtype.itemsize): dtype for dtype, code in _CODES.items()}
 
@@ -96,7 +99,7 @@ def borrow(value: Any, stream: int | None, label: str) -> Borrowed:
     if dtype is None or tensor.lanes != 1:
         raise Error(
             f"{label} has an unsupported element type (DLPack code {tensor.code}, {tensor.bits} bits); "
-            f"use one of {', '.join(dtypes.BY_NAME)}"
+            f"use one of {', '.join(map(dtypes.NAMES.__getitem__, _CODES))}"
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else spans.dense_strides(shape)
@@ -108,6 +111,8 @@ def lend(
     address: int, spec: TensorSpec, device: tuple[int, int], owner: object, read_only: bool, versioned: bool
 ) -> object:
     """A capsule that keeps `owner` alive until its consumer is done."""
+    if spec.dtype not in _CODES:
+        raise Error(f"DLPack cannot share an array of {dtypes.NAMES[spec.dtype]}; copy it to the host")
     # NumPy builds the capsule and we relabel it. Its deleter is C, and so is safe to call from any
     # thread, during an exception and after the interpreter has shut down; a ctypes callback is not.
     bits = TensorSpec(np.dtype(f"u{spec.dtype.itemsize}"), spec.shape, spec.strides)

@@ -89,15 +89,15 @@ def converted(values: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
     if values.dtype == dtype:
         return values
     wanted = dtypes.NAMES[dtype]
-    if values.dtype.kind not in "biuf" and values.dtype != dtypes.BF16:
+    if values.dtype.kind not in "biuf" and values.dtype not in dtypes.NAMES:
         raise Error(f"{label} has dtype {values.dtype}, but the program takes {wanted}; pass real numbers")
     # A double holds every value of the narrower types, but not every 64-bit integer.
     wide = any(t.itemsize >= 8 and t != dtypes.F64 for t in (values.dtype, dtype))
     exact = np.longdouble if wide else np.float64
     with np.errstate(all="ignore"):
-        before = values.astype(exact)
-        after = before.astype(dtype)
-        unchanged = np.array_equal(before, after.astype(exact), equal_nan=True)
+        before = values.astype(dtypes.wider(values.dtype)).astype(exact)
+        after = before.astype(dtypes.wider(dtype)).astype(dtype, copy=False)
+        unchanged = np.array_equal(before, after.astype(dtypes.wider(dtype)).astype(exact), equal_nan=True)
     if not unchanged:
         raise Error(
             f"{label} has dtype {values.dtype}, and converting it to the program's {wanted} would change "

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
-from stridewise.dtypes import BF16, F16, F32
-from stridewise.targets.amd_instructions import mfma, packed_dot, rdna3_wmma, rdna4_wmma
+from stridewise.dtypes import BF16, F16, F32, I8
+from stridewise.targets.amd_instructions import byte_dot, mfma, packed_dot, rdna3_wmma, rdna4_wmma
 from stridewise.targets.amdgpu import AmdGpu
 from stridewise.targets.target import Capacity, Target
 
-_MFMA = {"f32": mfma(F32, 4), "f16": mfma(F16, 16), "bf16": mfma(BF16, 16)}
+_MFMA = {"f32": mfma(F32, 4), "f16": mfma(F16, 16), "bf16": mfma(BF16, 16), "i8": mfma(I8, 16)}
 
 _CDNA = Capacity(waves=8, vector_registers=512, granule=8, scalar_registers=800, shared_bytes=64 << 10)
 _RDNA = Capacity(waves=16, vector_registers=1024, granule=16, scalar_registers=2048, shared_bytes=128 << 10)
@@ -23,21 +23,31 @@ _cdna1 = partial(
     capacity=replace(_CDNA, waves=10, vector_registers=256, granule=4),
 )
 _cdna3 = partial(
-    _cdna2, matrix_instructions=_MFMA | {"tf32": mfma(F32, 8, reduced_precision=True)}, chiplets=8
+    _cdna2,
+    matrix_instructions=_MFMA | {"tf32": mfma(F32, 8, reduced_precision=True), "i8": mfma(I8, 32)},
+    chiplets=8,
 )
 _cdna4 = partial(
     _cdna2,
-    matrix_instructions=_MFMA | {"f16": mfma(F16, 32), "bf16": mfma(BF16, 32)},
+    matrix_instructions=_MFMA | {"f16": mfma(F16, 32), "bf16": mfma(BF16, 32), "i8": mfma(I8, 64)},
     shared_bytes=160 << 10,
     chiplets=8,
     capacity=replace(_CDNA, shared_bytes=160 << 10),
 )
 _rdna2 = partial(
-    _amd, wave_size=32, matrix_instructions={"f16": packed_dot(32)}, registers=256, capacity=_RDNA
+    _amd,
+    wave_size=32,
+    matrix_instructions={"f16": packed_dot(32), "i8": byte_dot(32)},
+    registers=256,
+    capacity=_RDNA,
 )
-_rdna3 = partial(_rdna2, matrix_instructions={"f16": rdna3_wmma(F16), "bf16": rdna3_wmma(BF16)})
+_rdna3 = partial(
+    _rdna2, matrix_instructions={"f16": rdna3_wmma(F16), "bf16": rdna3_wmma(BF16), "i8": rdna3_wmma(I8)}
+)
 _rdna4 = partial(
-    _rdna2, matrix_instructions={"f16": rdna4_wmma(F16), "bf16": rdna4_wmma(BF16)}, capacity=_LARGE_RDNA
+    _rdna2,
+    matrix_instructions={"f16": rdna4_wmma(F16), "bf16": rdna4_wmma(BF16), "i8": rdna4_wmma(I8)},
+    capacity=_LARGE_RDNA,
 )
 
 # RDNA gives a workgroup to a pair of compute units, and HIP counts those pairs.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import amdgpu, arith, vector
+from mlir.dialects import amdgpu, arith, llvm, vector
 
 from stridewise import dtypes
 from stridewise.targets.primitives import call_intrinsic, compute_by_now, pieces, register_type
@@ -23,7 +23,7 @@ def mfma(operand: np.dtype, depth: int, *, reduced_precision: bool = False) -> M
     return MatrixInstruction(
         name=f"MFMA 16x16x{depth}",
         operand=operand,
-        accumulator=dtypes.F32,
+        accumulator=_accumulator(operand),
         rows=16,
         columns=16,
         vectors_deep=4,
@@ -38,10 +38,16 @@ def mfma(operand: np.dtype, depth: int, *, reduced_precision: bool = False) -> M
 
 def rdna4_wmma(operand: np.dtype) -> MatrixInstruction:
     """16 × 16 × 16, in which each half of the wave holds half of K."""
+
+    def multiply(left: Sequence[ir.Value], right: Sequence[ir.Value], total: ir.Value) -> ir.Value:
+        for a, b in zip(pieces(left[0], 8), pieces(right[0], 8)):
+            total = amdgpu.wmma(16, 16, 16, b, a, total)
+        return total
+
     return MatrixInstruction(
         name="WMMA 16x16x16",
         operand=operand,
-        accumulator=dtypes.F32,
+        accumulator=_accumulator(operand),
         rows=16,
         columns=16,
         vectors_deep=2,
@@ -50,15 +56,16 @@ def rdna4_wmma(operand: np.dtype) -> MatrixInstruction:
         right_rows=lambda lane: [lane % 16],
         results=lambda lane: [(lane % 16, lane // 16 * 8)],
         results_per_lane=8,
-        multiply=lambda left, right, total: amdgpu.wmma(16, 16, 16, right[0], left[0], total),
+        multiply=multiply,
     )
 
 
 def rdna3_wmma(operand: np.dtype) -> MatrixInstruction:
     """As on RDNA4, except that both halves of the wave hold all of K."""
+    vectors = range(operand.itemsize)
 
     def multiply(left: Sequence[ir.Value], right: Sequence[ir.Value], total: ir.Value) -> ir.Value:
-        a, b = (vector.shuffle(low, high, list(range(16))) for low, high in (left, right))
+        a, b = (vector.shuffle(row[0], row[-1], list(range(16))) for row in (left, right))
         total = amdgpu.wmma(16, 16, 16, b, a, total)
         # An operand takes eight registers, and LLVM would read so many of them ahead that it spills.
         compute_by_now([total])
@@ -66,7 +73,8 @@ def rdna3_wmma(operand: np.dtype) -> MatrixInstruction:
 
     return dataclasses.replace(
         rdna4_wmma(operand),
-        vectors=lambda lane: [0, 1],
+        vectors_deep=len(vectors),
+        vectors=lambda lane: list(vectors),
         # The hardware deals columns to the two halves in turn. Interleaving them first undoes that.
         right_rows=lambda lane: [lane % 2 * 8 + lane % 16 // 2],
         multiply=multiply,
@@ -81,3 +89,18 @@ def packed_dot(wave_size: int) -> MatrixInstruction:
         return call_intrinsic("llvm.amdgcn.fdot2", total.type, a, b, total, clamp)
 
     return lane_by_lane("packed dot", dtypes.F16, dtypes.F32, wave_size, 2, add_product)
+
+
+def byte_dot(wave_size: int) -> MatrixInstruction:
+    """Four i8 products and an i32 sum in one instruction."""
+
+    def add_product(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+        words = (llvm.bitcast(total.type, x) for x in (a, b))
+        clamp = arith.constant(register_type(dtypes.BOOL), 0)
+        return call_intrinsic("llvm.amdgcn.sdot4", total.type, *words, total, clamp)
+
+    return lane_by_lane("packed dot", dtypes.I8, dtypes.I32, wave_size, 4, add_product)
+
+
+def _accumulator(operand: np.dtype) -> np.dtype:
+    return dtypes.I32 if operand == dtypes.I8 else dtypes.F32

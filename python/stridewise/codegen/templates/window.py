@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from stridewise.codegen.fused import FusedFunction, combiner, identity
 from stridewise.codegen.index import Index, Indices, Mask, unflatten, within
-from stridewise.codegen.registers import Vec
+from stridewise.codegen.registers import Vec, arithmetic_dtype
 from stridewise.codegen.templates.pointwise import one_vector_per_thread
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
@@ -29,12 +29,13 @@ def emit_direct_conv(fused: FusedFunction) -> None:
     (conv,) = fused.anchors
     x, weight = conv.operands
     filters, channels = shape_of(weight)[:2]
+    summed = arithmetic_dtype(conv.dtype)
 
     def tap_value(index: Indices, tap: Indices, width: int) -> tuple[Vec, Mask]:
         seen, mask = slide(conv, index[2:], tap[1:])
         channel = index[1] // (filters // conv.groups) * channels + tap[0]
-        pixel = fused.value_at(x, (index[0], channel, *seen), width).widened()
-        return pixel * fused.value_at(weight, (index[1], *tap), width).widened(), mask
+        pixel = fused.value_at(x, (index[0], channel, *seen), width).to(summed)
+        return pixel * fused.value_at(weight, (index[1], *tap), width).to(summed), mask
 
     _combine_taps(fused, "sum", shape_of(weight)[1:], tap_value)
 

@@ -129,8 +129,7 @@ def _widen(module: HostModule, call: Call, operand: Value) -> Value:
 
 def _packed_dot(module: HostModule, call: Call) -> Value:
     a, b, total, clamp = call.arguments
-    if clamp.name != "false":
-        raise Error(f"the clamp modifier of {call.callee} cannot be simulated")
+    _require_unclamped(call, clamp)
     products = module.compute(
         "<2 x float>", f"fmul {_widen(module, call, a)}, {_widen(module, call, b).name}"
     )
@@ -146,12 +145,53 @@ def _multiply(module: HostModule, call: Call, resolver: str) -> Value:
     return module.result_of_meeting(call.type)
 
 
+def _widen_bytes(module: HostModule, packed: Value, *, signed: bool = True) -> Value:
+    count = bit_width(packed.type) // 8
+    unpacked = module.cast("bitcast", packed, f"<{count} x i8>")
+    return module.cast("sext" if signed else "zext", unpacked, f"<{count} x i32>")
+
+
+def _multiply_bytes(module: HostModule, call: Call, resolver: str, a: Value, b: Value, total: Value) -> Value:
+    """One instruction's products sum to under 2²⁴, so f32 holds them exactly."""
+    floats = with_element(call.type, "float")
+    factors = (module.cast("sitofp", x, with_element(x.type, "float")) for x in (a, b))
+    module.meet(call.callee, resolver, *factors, Value(floats, "zeroinitializer"))
+    products = module.cast("fptosi", module.result_of_meeting(floats), call.type)
+    return module.compute(call.type, f"add {total}, {products.name}")
+
+
+def _byte_dot(module: HostModule, call: Call) -> Value:
+    *factors, total, clamp = call.arguments
+    _require_unclamped(call, clamp)
+    a, b = (_widen_bytes(module, x) for x in factors)
+    products = module.compute(a.type, f"mul {a}, {b.name}")
+    for position in range(4):
+        product = module.compute("i32", f"extractelement {products}, i32 {position}")
+        total = module.compute("i32", f"add {total}, {product.name}")
+    return total
+
+
+def _require_unclamped(call: Call, clamp: Value) -> None:
+    if clamp.name != "false":
+        raise Error(f"the clamp modifier of {call.callee} cannot be simulated")
+
+
 def _mfma(module: HostModule, call: Call) -> Value:
     if any(modifier.name != "0" for modifier in call.arguments[3:]):
         raise Error(f"the cbsz, abid and blgp modifiers of {call.callee} cannot be simulated")
-    side = int(call.callee.split(".")[4].partition("x")[0])
-    depth = vector_shape(call.arguments[0].type)[0] * 64 // side
-    return _multiply(module, call, f"sw_mfma_{side}x{side}x{depth}")
+    resolver = "sw_mfma_" + re.findall(r"\d+x\d+x\d+", call.callee)[0]
+    if not call.callee.endswith("i8"):
+        return _multiply(module, call, resolver)
+    a, b = (_widen_bytes(module, x) for x in call.arguments[:2])
+    return _multiply_bytes(module, call, resolver, a, b, call.arguments[2])
+
+
+def _wmma_of_bytes(module: HostModule, call: Call) -> Value:
+    a_signed, a, b_signed, b, total, clamp = call.arguments
+    _require_unclamped(call, clamp)
+    resolver = "sw_wmma_gfx11" if bit_width(a.type) == 128 else "sw_wmma_gfx12_bytes"
+    a, b = (_widen_bytes(module, x, signed=s.name == "true") for x, s in ((a, a_signed), (b, b_signed)))
+    return _multiply_bytes(module, call, resolver, a, b, total)
 
 
 def _wmma(module: HostModule, call: Call) -> Value:
@@ -174,7 +214,10 @@ _HANDLERS: dict[str, Handler] = {
     r"amdgcn\.mfma\.f32\.(16x16x8|32x32x4)(\.xf32|bf16)": _mfma,
     r"amdgcn\.mfma\.f32\.(16x16x32|32x32x16)\.b?f16": _mfma,
     r"amdgcn\.wmma\.f32\.16x16x16\.b?f16\.v8f32\..+": _wmma,
+    r"amdgcn\.mfma\.i32\.16x16x(16|32\.|64\.)i8": _mfma,
+    r"amdgcn\.wmma\.i32\.16x16x16\.iu8\.v8i32\..+": _wmma_of_bytes,
     r"amdgcn\.fdot2": _packed_dot,
+    r"amdgcn\.sdot4": _byte_dot,
     r"amdgcn\.(rcp|rsq|sqrt|exp2|log|fmed3)\.f(16|32)": _float_instruction,
     r"masked\.(load|gather)\..+": memory.masked_load,
     r"masked\.(store|scatter)\..+": memory.masked_store,

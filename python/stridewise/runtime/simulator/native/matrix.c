@@ -8,9 +8,9 @@
 #define INLINE [[gnu::always_inline]] static inline
 #define UNROLLED _Pragma("clang loop unroll(full)")
 
-enum { MAX_SIDE = 32, MAX_DEPTH = 32 };
+enum { MAX_SIDE = 32, MAX_DEPTH = 64 };
 
-typedef enum { MFMA, WMMA_GFX11, WMMA_GFX12 } Family;
+typedef enum { MFMA, WMMA_GFX11, WMMA_GFX12, WMMA_GFX12_BYTES } Family;
 
 // The instruction multiplies side × depth by depth × side.
 typedef struct {
@@ -29,7 +29,8 @@ INLINE int outputs_per_lane(Shape shape) { return shape.side * shape.side / wave
 // For A, m = l % side. `group` is l / side.
 INLINE int input_k(Shape shape, int group, int e) {
   switch (shape.family) {
-    case MFMA: return inputs_per_lane(shape) * group + e;
+    case MFMA:
+    case WMMA_GFX12_BYTES: return inputs_per_lane(shape) * group + e;
     case WMMA_GFX11: return e;
     case WMMA_GFX12: return 8 * (e / 4) + 4 * group + e % 4;
   }
@@ -40,7 +41,8 @@ INLINE int output_m(Shape shape, int group, int e) {
   switch (shape.family) {
     case MFMA: return 4 * group + e % 4 + (256 / shape.side) * (e / 4);
     case WMMA_GFX11: return 2 * e + group;
-    case WMMA_GFX12: return 8 * group + e;
+    case WMMA_GFX12:
+    case WMMA_GFX12_BYTES: return 8 * group + e;
   }
 }
 
@@ -92,9 +94,11 @@ void sw_mfma_16x16x4(Worker *worker) { multiply(worker, (Shape){MFMA, 16, 4}); }
 void sw_mfma_16x16x8(Worker *worker) { multiply(worker, (Shape){MFMA, 16, 8}); }
 void sw_mfma_16x16x16(Worker *worker) { multiply(worker, (Shape){MFMA, 16, 16}); }
 void sw_mfma_16x16x32(Worker *worker) { multiply(worker, (Shape){MFMA, 16, 32}); }
+void sw_mfma_16x16x64(Worker *worker) { multiply(worker, (Shape){MFMA, 16, 64}); }
 void sw_mfma_32x32x2(Worker *worker) { multiply(worker, (Shape){MFMA, 32, 2}); }
 void sw_mfma_32x32x4(Worker *worker) { multiply(worker, (Shape){MFMA, 32, 4}); }
 void sw_mfma_32x32x8(Worker *worker) { multiply(worker, (Shape){MFMA, 32, 8}); }
 void sw_mfma_32x32x16(Worker *worker) { multiply(worker, (Shape){MFMA, 32, 16}); }
 void sw_wmma_gfx11(Worker *worker) { multiply(worker, (Shape){WMMA_GFX11, 16, 16}); }
 void sw_wmma_gfx12(Worker *worker) { multiply(worker, (Shape){WMMA_GFX12, 16, 16}); }
+void sw_wmma_gfx12_bytes(Worker *worker) { multiply(worker, (Shape){WMMA_GFX12_BYTES, 16, 16}); }

@@ -1,0 +1,57 @@
+"""Keeps quantised weights narrow: each kernel that reads one decodes it as it loads."""
+
+from collections.abc import Callable
+
+from mlir import ir
+from mlir.dialects import func
+
+from stridewise.dialects import module as modules
+from stridewise.dialects import ops
+from stridewise.dialects.layout import Layout, Shape
+from stridewise.dialects.op import Compute, Pointwise, View
+from stridewise.dialects.tensor_type import layout_of, shape_of
+from stridewise.passes.compile_time import decoded_weights
+
+
+def decode_for_each_reader(graph: func.FuncOp) -> None:
+    """Gives every reader its own copy of the decoding ops, since shared ones would store their result."""
+    decoded = decoded_weights(graph)
+
+    def copied(value: ir.Value, copies: dict[ir.Value, ir.Value]) -> ir.Value:
+        if value in decoded and value not in copies:
+            op = value.owner
+            copies[value] = op.rebuild([copied(x, copies) for x in op.operands], layout_of(value))
+        return copies.get(value, value)
+
+    for op in modules.body(graph):
+        if isinstance(op, Compute) and op.result not in decoded:
+            for position, operand in enumerate(op.operands):
+                if operand in decoded:
+                    with ir.InsertionPoint(op):
+                        op.operands[position] = copied(operand, {})
+
+
+def decoded_in_order(
+    value: ir.Value, order: Shape, decoded: set[ir.Value], pack: Callable[[ir.Value, Shape], ir.Value]
+) -> ir.Value:
+    """Builds the same value from constants that `pack` has laid out to suit this order of its axes."""
+    if value not in decoded:
+        return pack(value, order)
+    op, wanted = value.owner, Layout.dense(shape_of(value), order)
+    if isinstance(op, Pointwise):
+        return op.rebuild([decoded_in_order(x, order, decoded, pack) for x in op.operands], wanted)
+    inner = _operand_order(op, wanted) if isinstance(op, View) else None
+    if inner is None:
+        return value
+    operand = decoded_in_order(op.input, inner, decoded, pack)
+    return value if op.derive(layout_of(operand)) is None else op.rebuild([operand])
+
+
+def _operand_order(view: View, wanted: Layout) -> Shape | None:
+    if isinstance(view, ops.Transpose):
+        return tuple(view.permutation[axis] for axis in wanted.order)
+    if isinstance(view, ops.Reshape):
+        source = wanted.reshape(shape_of(view.input))
+        return None if source is None else source.order
+    added = wanted.rank - len(shape_of(view.input))
+    return tuple(axis - added for axis in wanted.order if axis >= added)
