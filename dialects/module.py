@@ -23,6 +23,8 @@ ARENA_BYTES = "sw.arena_bytes"
 SCHEDULE = "sw.schedule"
 # On a kernel: the positions of the arguments that every call fills with constants.
 CONSTANTS = "sw.constants"
+# On a kernel: the positions of the arguments that some call stores its result over.
+OVERWRITTEN = "sw.overwritten"
 # On a fused function whose code has been generated: the `gpu.func` that took the place of its body.
 KERNEL = "sw.kernel"
 
@@ -101,6 +103,10 @@ def calls(graph: func.FuncOp) -> list[func.CallOp]:
 
 def constant_arguments(kernel: func.FuncOp) -> list[int]:
     return list(kernel.attributes[CONSTANTS]) if CONSTANTS in kernel.attributes else []
+
+
+def overwritten_arguments(kernel: func.FuncOp) -> list[int]:
+    return list(kernel.attributes[OVERWRITTEN]) if OVERWRITTEN in kernel.attributes else []
 
 
 def terminator(function: func.FuncOp) -> func.ReturnOp:

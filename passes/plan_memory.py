@@ -8,9 +8,13 @@ from mlir.dialects import func
 
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
+from stridewise.dialects.op import Pointwise
 from stridewise.dialects.tensor_type import type_of
 from stridewise.passes.compile_time import compile_time_values
 from stridewise.runtime.plan import aligned
+
+# Storing over an operand keeps a kernel from loading ahead of its stores, so it must save this many bytes.
+_SMALLEST_OVERWRITTEN = 16 << 20
 
 
 @dataclass(eq=False)
@@ -33,20 +37,56 @@ def plan_memory(graph: func.FuncOp) -> None:
     owners = {result: views.enclosure(result)[0] for call in calls for result in call.results}
     returned = {views.storage(value) for value in modules.returned(graph)}
     allocations: dict[ir.Value, Allocation] = {}
+    callees = modules.kernels(graph)
     for result, owner in owners.items():
         if owner not in returned:
             first = calls[result.owner]
+            if (spent := _spent_operand(result, owners, allocations, first, callees)) is not None:
+                allocations[result] = allocations[spent]
             allocation = allocations.setdefault(
                 owner, Allocation(first, first, aligned(type_of(owner).nbytes))
             )
             allocation.last = max(allocation.last, first, *_read_times(result, calls))
-    arena_bytes = place(list(allocations.values()))
+    arena_bytes = place(list(dict.fromkeys(allocations.values())))
     for call in calls:
         homes = [allocations.get(owners[result]) for result in call.results]
         offsets = [home.offset if home else modules.RETURNED for home in homes]
         call.attributes[modules.OFFSETS] = ir.DenseI64ArrayAttr.get(offsets)
     _mark_constant_arguments(graph)
     graph.attributes[modules.ARENA_BYTES] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), arena_bytes)
+
+
+def _spent_operand(
+    result: ir.Value,
+    owners: dict[ir.Value, ir.Value],
+    allocations: dict[ir.Value, Allocation],
+    now: int,
+    callees: dict[str, func.FuncOp],
+) -> ir.Value | None:
+    """An operand that the result can be stored over, which is then marked on the kernel."""
+    call = result.owner
+    if len(call.results) > 1 or owners[result] != result or type_of(result).nbytes < _SMALLEST_OVERWRITTEN:
+        return None
+    kernel = callees[call.callee.value]
+    homes = [allocations.get(views.enclosure(views.storage(operand))[0]) for operand in call.operands]
+    for position, (operand, home) in enumerate(zip(call.operands, homes)):
+        is_spent = home and home.last == now and homes.count(home) == 1 and owners.get(operand) == operand
+        if is_spent and operand.type == result.type and _is_read_only_in_place(kernel, position):
+            marked = sorted({position, *modules.overwritten_arguments(kernel)})
+            kernel.attributes[modules.OVERWRITTEN] = ir.DenseI64ArrayAttr.get(marked)
+            return operand
+    return None
+
+
+def _is_read_only_in_place(kernel: func.FuncOp, position: int) -> bool:
+    """Whether each element serves only the result's element of the same index."""
+    reached = {kernel.arguments[position]}
+    for op in modules.body(kernel):
+        if not reached.isdisjoint(op.operands):
+            if not isinstance(op, Pointwise):
+                return False
+            reached.add(op.result)
+    return True
 
 
 def _mark_constant_arguments(graph: func.FuncOp) -> None:

@@ -7,7 +7,7 @@ func.func private @step(%a: !x, %b: !x) -> !x {
   return %0 : !x
 }
 
-// A kernel's result never shares with its own operand. What is returned (-1) is not in the arena.
+// A small result does not share with its own operand. What is returned (-1) is not in the arena.
 // CHECK-LABEL: @a_chain_alternates_between_two_buffers
 // CHECK-SAME: sw.arena_bytes = 1024
 // CHECK-NEXT: array<i64: 0>
@@ -58,4 +58,33 @@ func.func private @spread(%x: !x) -> !gapped {
 func.func @a_buffer_is_as_large_as_its_span(%x: !x) {
   %0 = call @spread(%x) : (!x) -> !gapped
   return
+}
+
+// 16 MiB.
+!large = tensor<2048x2048xf32, #sw.strides<[2048, 1]>>
+!turned = tensor<2048x2048xf32, #sw.strides<[1, 2048]>>
+// CHECK-LABEL: @add_turned
+// CHECK-SAME: sw.overwritten = array<i64: 0>
+func.func private @add_turned(%a: !large, %b: !large) -> !large {
+  %0 = "sw.transpose"(%b) {permutation = array<i64: 1, 0>} : (!large) -> !turned
+  %1 = "sw.binary"(%a, %0) {kind = "add"} : (!large, !turned) -> !large
+  return %1 : !large
+}
+
+// A large result takes the place of an operand that is read for the last time, and only at its own index.
+// CHECK-LABEL: @in_place
+// CHECK-NEXT: array<i64: 0>
+// CHECK-NEXT: array<i64: 0>
+// CHECK-NEXT: array<i64: 16777216>
+// CHECK-NEXT: array<i64: 0>
+// CHECK-NEXT: array<i64: 16777216>
+// CHECK-NEXT: array<i64: -1>
+func.func @in_place(%x: !large) -> !large {
+  %0 = call @add_turned(%x, %x) : (!large, !large) -> !large
+  %over_0 = call @add_turned(%0, %x) : (!large, !large) -> !large
+  %reads_it_turned = call @add_turned(%x, %over_0) : (!large, !large) -> !large
+  %reads_it_twice = call @add_turned(%reads_it_turned, %reads_it_turned) : (!large, !large) -> !large
+  %not_the_last = call @add_turned(%reads_it_twice, %x) : (!large, !large) -> !large
+  %y = call @add_turned(%not_the_last, %reads_it_twice) : (!large, !large) -> !large
+  return %y : !large
 }
