@@ -15,7 +15,9 @@ from stridewise.runtime.program import Program, load
 
 # Programs hold their weights, so only the most recently used are kept.
 MOST_BYTES = 2 << 30
-_PROGRAMS, _SOURCES = "programs", "program-sources"
+_PROGRAMS, _SOURCES, _DIGESTS = "programs", "program-sources", "file-digests"
+# A file written this recently could change again without its times changing.
+_COARSEST_TICK_NS = 2 * 10**9
 
 
 class CachedProgram:
@@ -70,11 +72,21 @@ class CachedProgram:
 
 
 def _contents(path: Path) -> str:
+    """A digest, which is remembered until the file's status changes."""
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            status = os.fstat(file.fileno())
+            stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            key = cache.digest(os.fsencode(path.resolve()), str(stamp))
+            if remembered := cache.read(_DIGESTS, key):
+                return remembered.decode()
+            is_settled = time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) > _COARSEST_TICK_NS
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return "unreadable"
+    if is_settled:
+        cache.write(_DIGESTS, key, digest.encode())
+    return digest
 
 
 def _evict(folder: Path) -> None:
