@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 from mlir import ir
 
+import stridewise as sw
 from stridewise import Program
+from stridewise.codegen import library
 from stridewise.codegen.assemble import assemble
+from stridewise.codegen.kernel import compile_kernel
+from stridewise.codegen.templates import gemm
+from stridewise.codegen.templates.gemm_streamed import streams
 from stridewise.dialects import module as modules
 from stridewise.frontends.reader import read_model
 from stridewise.passes.pipeline import default_pipeline, run_passes
@@ -197,3 +202,55 @@ def test_a_small_product_with_a_long_sum_is_split_among_waves():
         small_integers((50, 4100), "f16", 1),
     )
     assert program.launches[0].grid == (4, 1, 1)
+
+
+def test_a_residual_is_updated_in_place(monkeypatch):
+    monkeypatch.setattr("stridewise.passes.plan_memory._SMALLEST_OVERWRITTEN", 0)
+    narrow, widen = small_integers((72, 8), seed=1), small_integers((8, 72), seed=2)
+
+    def blocks(g, x):
+        stream = g.maximum(x @ widen, 0)
+        for _ in range(2):
+            stream = g.remainder(stream @ narrow, 3) @ widen + stream
+        return stream @ narrow
+
+    program = check(blocks, small_integers((150, 8)), tolerance=0)
+    assert program._plan.arena_bytes < 1.2 * 150 * 72 * 4
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("sizes", [(700, 264, 416), (1100, 200, 32)])
+def test_every_streamed_schedule(monkeypatch, dtype, sizes):
+    """Six compute units, so that each takes several tiles, and the last round leaves some of them idle."""
+    target = replace(find_target(checks.TARGET), compute_units=6)
+    if not target.tile_engine:
+        pytest.skip(f"{target.name} does not copy whole tiles")
+    monkeypatch.setattr(gemm, "ranked_schedules", lambda *problem: list(streams(*problem)))
+
+    def compile_here(job):
+        source = modules.parse(job.source)
+        return compile_kernel(modules.functions(source)[0], target)
+
+    monkeypatch.setattr(library, "_cached", compile_here)
+    rows, depth, columns = sizes
+    a, b = small_integers((rows, depth + 16), dtype), small_integers((columns, depth), dtype, seed=1)
+    residual = small_integers((rows, columns), dtype, seed=2)
+    g, feeds = checks.build(lambda g, a, b, c: a[:, 8:-8] @ g.transpose(b) + c, a, b, residual)
+    module, (want,) = fused(g), checks.interpret(g, feeds)
+    for rank in range(20):
+        program = Program(assemble(with_schedule(modules.main_graph(module), rank), target))
+        assert program.launches[0].tile_maps
+        checks.assert_close(program.run(feeds, device=checks.DEVICE)["y0"], want)
+
+
+def test_a_large_product_streams_on_hopper_and_its_tile_maps_are_saved(tmp_path):
+    g = sw.Graph()
+    g.output("y", g.input("x", (4096, 1024), "f16") @ g.transpose(g.input("w", (2048, 1024), "f16")))
+    program = sw.compile(g, target="sm_90")
+    assert b"cp.async.bulk.tensor" in program.code_object and b"multicast" in program.code_object
+    left, right = program.launches[0].tile_maps
+    assert (left.argument, left.shape, left.strides) == (0, (1024, 4096), (1, 1024))
+    assert (right.argument, np.prod(right.shape)) == (1, 2048 * 1024)
+    program.save(tmp_path / "p.swx")
+    assert b'"requires":["tile_maps"]' in (tmp_path / "p.swx").read_bytes()
+    assert sw.load(tmp_path / "p.swx").launches == program.launches

@@ -28,16 +28,13 @@ def assemble(graph: func.FuncOp, target: Target) -> Plan:
         arguments = [buffers.argument(value, written=False) for value in call.operands]
         arguments += [buffers.argument(value, written=True) for value in call.results]
         nodes = tuple(dict.fromkeys(node.name for node in nodes_of(call.location)))
-        grid, block = (kernel.blocks, 1, 1), (kernel.threads, 1, 1)
         launches.append(
             Launch(
                 source.name,
-                grid,
-                block,
-                tuple(arguments),
-                kernel.dynamic_shared_bytes,
-                nodes,
+                arguments=tuple(arguments),
+                nodes=nodes,
                 starts_early=target.overlap is not None,
+                **kernel.launch_fields(),
             )
         )
     objects = [kernel.code for kernel in kernels.values()]

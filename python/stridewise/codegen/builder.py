@@ -17,6 +17,7 @@ from stridewise import dtypes
 from stridewise.codegen.index import Derived, Index, Indices, Mask, Term, Variable, as_index, unflatten
 from stridewise.codegen.registers import U32, Vec
 from stridewise.errors import Error
+from stridewise.runtime.plan import TileMap
 from stridewise.targets.primitives import GLOBAL_MEMORY, SHARED_MEMORY, pointer_type
 from stridewise.targets.target import Target
 
@@ -30,17 +31,25 @@ class KernelBuilder:
     """Create it with the insertion point in a `gpu.module`, then build inside `body()`."""
 
     def __init__(
-        self, name: str, target: Target, inputs: int, outputs: int, constants: Collection[int] = ()
+        self,
+        name: str,
+        target: Target,
+        inputs: int,
+        outputs: int,
+        constants: Collection[int] = (),
+        overwritten: Collection[int] = (),
     ) -> None:
         self.target, self.name = target, name
         self.blocks = self.threads = self.dynamic_shared_bytes = 0
+        self.tile_maps: list[TileMap] = []
         self._serials = itertools.count(1)
         self._scopes: collections.ChainMap[Hashable, Any] = collections.ChainMap()
         pointers = [pointer_type(GLOBAL_MEMORY)] * (inputs + outputs)
         self._function = gpu.GPUFuncOp(ir.FunctionType.get(pointers, []), sym_name=name, kernel=True)
         unit = ir.UnitAttr.get()
         reads, writes = {"llvm.noalias": unit, "llvm.readonly": unit}, {"llvm.noalias": unit}
-        promises = [reads] * inputs + [writes] * outputs
+        promises = [{} if position in overwritten else reads for position in range(inputs)]
+        promises += [{} if overwritten else writes] * outputs
         if target.overlap:
             # An earlier kernel may still be writing, and these promises would let a load pass the wait.
             promises = [reads if position in constants else {} for position in range(inputs + outputs)]
@@ -79,11 +88,7 @@ class KernelBuilder:
             block = self.variable(
                 self.emit(block % chiplets * share + block // chiplets) + longer_runs, self.blocks
             )
-        # Down a band of rows first, so that tiles running together form a patch and not a line.
-        batches, down, across = counts
-        band = math.gcd(down, _TILES_IN_A_BAND)
-        batch, upper, column, lower = unflatten(block, (batches, down // band, across, band))
-        return (batch, upper * band + lower, column), thread
+        return banded(block, counts), thread
 
     def variable(self, value: Vec, size: int) -> Index:
         """An index for a value that is known to lie in [0, size)."""
@@ -99,6 +104,21 @@ class KernelBuilder:
         """Sized by the launch, which allows more than a kernel can declare. A kernel has one such block."""
         self.dynamic_shared_bytes = nbytes
         return self._shared_variable(0, "external", alignment=1024)
+
+    def tile_map(self, tiles: TileMap) -> ir.Value:
+        """Adds a parameter, which the runtime fills in from this description."""
+        assert self.target.tile_engine
+        self.tile_maps.append(tiles)
+        parameter = self._block.add_argument(pointer_type(0), ir.Location.current)
+        types = [argument.type for argument in self._block.arguments]
+        attributes = self._function.attributes
+        attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
+        attributes["arg_attrs"] += [self.target.tile_engine.map_attributes()]
+        return parameter
+
+    def annotate(self, attributes: dict[str, ir.Attribute]) -> None:
+        for name, attribute in attributes.items():
+            self._function.attributes[name] = attribute
 
     def await_earlier_kernels(self) -> None:
         """Comes before any access to memory that kernels write."""
@@ -162,6 +182,13 @@ class KernelBuilder:
             yield
             scf.YieldOp([])
 
+    def either(self, mask: Mask, inside: Callable[[], None], outside: Callable[[], None]) -> None:
+        branch = scf.IfOp(self.holds(mask).value, has_else=True)
+        for block, build in ((branch.then_block, inside), (branch.else_block, outside)):
+            with self._region(block):
+                build()
+                scf.YieldOp([])
+
     def holds(self, mask: Mask, width: int = 1) -> Vec:
         tests = (self.emit(bound, width) < 0 for bound in mask)
         return functools.reduce(operator.and_, tests) if mask else Vec.constant(True, dtypes.BOOL)
@@ -210,6 +237,14 @@ class KernelBuilder:
     def _region(self, block: ir.Block) -> Iterator[None]:
         with self.forgetting(), ir.InsertionPoint(block):
             yield
+
+
+def banded(number: Index, counts: tuple[int, int, int]) -> Indices:
+    """The (batch, row, column) of a tile. Going down a band of rows first forms a patch, not a line."""
+    batches, down, across = counts
+    band = math.gcd(down, _TILES_IN_A_BAND)
+    batch, upper, column, lower = unflatten(number, (batches, down // band, across, band))
+    return batch, upper * band + lower, column
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """From one fused function to machine code: picks its template, lowers it, and runs the back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from mlir import ir, passmanager
 from mlir.dialects import func, gpu, llvm
@@ -17,6 +18,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.errors import Error
+from stridewise.runtime.plan import TileMap
 from stridewise.targets.target import Target
 
 _FEWEST_FILTERS_FOR_MATRIX_CORES = 8
@@ -30,6 +32,17 @@ class CompiledKernel:
     code: bytes
     bitcode: bytes = b""
     dynamic_shared_bytes: int = 0
+    # The fields of each `TileMap`, which the cache gives back as plain tuples.
+    tile_maps: Sequence[Sequence[Any]] = ()
+
+    def launch_fields(self) -> dict[str, Any]:
+        """Those of a `Launch` that the kernel decides."""
+        return {
+            "grid": (self.blocks, 1, 1),
+            "block": (self.threads, 1, 1),
+            "dynamic_shared_bytes": self.dynamic_shared_bytes,
+            "tile_maps": tuple(TileMap(*fields) for fields in self.tile_maps),
+        }
 
 
 def compile_kernel(function: func.FuncOp, target: Target, stage: str | None = None) -> CompiledKernel:
@@ -45,6 +58,7 @@ def compile_kernel(function: func.FuncOp, target: Target, stage: str | None = No
                 len(function.arguments),
                 len(function.type.results),
                 modules.constant_arguments(function),
+                modules.overwritten_arguments(function),
             )
         with builder.body():
             fused = FusedFunction(function, builder)
@@ -57,6 +71,7 @@ def compile_kernel(function: func.FuncOp, target: Target, stage: str | None = No
                 code.encode() if isinstance(code, str) else code,
                 bitcode,
                 builder.dynamic_shared_bytes,
+                tuple(builder.tile_maps),
             )
 
         if stage == "gpu":

@@ -65,7 +65,7 @@ def compile_kernels(
 def _cached(job: Job) -> CompiledKernel:
     key = cache.digest(cache.compiler_fingerprint(), *map(str, dataclasses.astuple(job)))
     if stored := cache.read("kernels", key):
-        return CompiledKernel(*msgpack.unpackb(stored))
+        return CompiledKernel(*msgpack.unpackb(stored, use_list=False))
     kernel = compile_in_worker(job)
     cache.write("kernels", key, msgpack.packb(dataclasses.astuple(kernel)))
     return kernel

@@ -29,7 +29,7 @@ class Memory:
         *,
         written_by_kernels: bool = False,
     ) -> None:
-        self._builder, self._pointer, self._size = builder, pointer, size
+        self._builder, self.pointer, self._size = builder, pointer, size
         self.dtype, self.written_by_kernels = dtype, written_by_kernels
         self._stored = _BYTE if dtype == dtypes.BOOL else dtype
 
@@ -58,7 +58,7 @@ class Memory:
         with self._builder.only_where(tuple(bound for bound in mask if not bound.varies)):
             for position, start, run in _runs(offset, width, 1 if ragged else width):
                 with self._builder.only_where(tuple(bound.element(position) for bound in ragged)):
-                    address = self._element(self._pointer, start)
+                    address = self._element(self.pointer, start)
                     llvm.StoreOp(value.part(position, run).value, address, alignment=self._alignment(run))
 
     def is_one_vector(self, offset: Index, width: int) -> bool:
@@ -69,10 +69,10 @@ class Memory:
         self._await_writers()
         last = self._size - run
         if start.low >= 0 and start.high <= last:
-            return self._element(self._pointer, start)
+            return self._element(self.pointer, start)
         offset = self._builder.emit(start).to(dtypes.I64) if last >> 31 else self._builder.emit(start)
         # Unsigned, so one comparison also catches negative offsets.
-        return self._advance(self._pointer, offset.combine(arith.MinUIOp, last))
+        return self._advance(self.pointer, offset.combine(arith.MinUIOp, last))
 
     def _await_writers(self) -> None:
         if self.written_by_kernels:

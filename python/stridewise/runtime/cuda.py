@@ -8,7 +8,7 @@ from typing import Any
 from stridewise.errors import Error
 from stridewise.runtime import dlpack
 from stridewise.runtime.driver import Driver, DriverAbsent
-from stridewise.runtime.plan import Launch, Plan
+from stridewise.runtime.plan import TILE_MAP_ITEMSIZE, Launch, Plan, TileMap
 
 _JIT_LOG_BYTES = 4096
 _NAME_BYTES = 256
@@ -104,7 +104,9 @@ class CudaDriver(Driver):
         return kernel
 
     def launch(self, kernel: Any, launch: Launch, addresses: Sequence[int], stream: int) -> None:
-        parameters = (tuple(addresses), (ctypes.c_void_p,) * len(addresses)) if addresses else 0
+        maps = [self._tensor_map(each, addresses[each.argument]) for each in launch.tile_maps]
+        types = (ctypes.c_void_p,) * len(addresses) + (None,) * len(maps)
+        parameters = ((*addresses, *maps), types) if types else 0
         config = self._cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
@@ -121,6 +123,22 @@ class CudaDriver(Driver):
         if status and status != self._cuda.CUresult.CUDA_ERROR_NOT_READY:
             raise self._failure("cuEventQuery", status)
         return not status
+
+    def _tensor_map(self, tiles: TileMap, address: int) -> Any:
+        cuda = self._cuda
+        return self._checked(cuda.cuTensorMapEncodeTiled)(
+            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(tiles.shape),
+            address + tiles.offset * TILE_MAP_ITEMSIZE,
+            [cuda.cuuint64_t(size) for size in tiles.shape],
+            [cuda.cuuint64_t(stride * TILE_MAP_ITEMSIZE) for stride in tiles.strides[1:]],
+            [cuda.cuuint32_t(size) for size in tiles.tile],
+            [cuda.cuuint32_t(1) for _ in tiles.tile],
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
 
     def _attribute(self, index: int, name: str) -> int:
         attribute = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

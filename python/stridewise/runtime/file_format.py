@@ -24,8 +24,6 @@ _IDENTITY = struct.Struct("<8sII")
 _LENGTHS = struct.Struct("<QQ")
 _HEADER_START = _IDENTITY.size + _LENGTHS.size
 _SECTION_ALIGNMENT = 256
-# The features that a header's "requires" may name for this release to read the file.
-_KNOWN_FEATURES: frozenset[str] = frozenset()
 
 
 def write(plan: Plan, path: str | os.PathLike[str]) -> None:
@@ -80,7 +78,7 @@ def from_bytes(content: bytes | mmap.mmap, label: str) -> Plan:
     header_end = _HEADER_START + header_bytes
     try:
         header = json.loads(bytes(data[_HEADER_START:header_end]))
-        if unknown := set(header["requires"]) - _KNOWN_FEATURES:
+        if unknown := set(header["requires"]) - file_header.KNOWN_FEATURES:
             raise _too_new(label, f"features that this release lacks ({', '.join(sorted(unknown))})")
         body = data[header_end + _padding(header_end) :]
         code_object = bytes(_section(body, header["sections"]["code_object"]))
@@ -99,7 +97,7 @@ def to_pieces(plan: Plan) -> list[bytes | memoryview]:
         table[name] = {"offset": body_bytes + padding, "nbytes": content.nbytes}
         body += [bytes(padding), content]
         body_bytes += padding + content.nbytes
-    fields = {"requires": [], "sections": table, **file_header.encode(plan)}
+    fields = {"sections": table, **file_header.encode(plan)}
     header = json.dumps(fields, separators=(",", ":")).encode()
     padding = _padding(_HEADER_START + len(header))
     lengths = _LENGTHS.pack(_HEADER_START + len(header) + padding + body_bytes, len(header))

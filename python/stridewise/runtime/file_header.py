@@ -1,19 +1,24 @@
 """A plan as JSON. The keys are spelled out here, so that changing a class cannot change the format."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stridewise import dtypes
 from stridewise.runtime import spans
-from stridewise.runtime.plan import Argument, Buffer, Launch, Output, Plan, Space, TensorSpec
+from stridewise.runtime.plan import Argument, Buffer, Launch, Output, Plan, Space, TensorSpec, TileMap
 
 Json = dict[str, Any]
+_TILE_MAPS = "tile_maps"
+# What a header's "requires" may name for this release to read the file.
+KNOWN_FEATURES = frozenset({_TILE_MAPS})
 
 
 def encode(plan: Plan) -> Json:
     return {
+        "requires": [_TILE_MAPS] if any(launch.tile_maps for launch in plan.launches) else [],
         "target": plan.target,
         "arena_bytes": int(plan.arena_bytes),
         "result_bytes": _plain(plan.result_bytes),
@@ -59,7 +64,7 @@ def _typed(value: Any, kind: type) -> Any:
     return value
 
 
-def _plain(numbers: tuple[int, ...]) -> list[int]:
+def _plain(numbers: Sequence[int]) -> list[int]:
     return [int(number) for number in numbers]
 
 
@@ -95,6 +100,7 @@ def _encode_launch(launch: Launch) -> Json:
         "dynamic_shared_bytes": int(launch.dynamic_shared_bytes),
         "nodes": list(launch.nodes),
         "starts_early": bool(launch.starts_early),
+        "tile_maps": [_encode_tile_map(each) for each in launch.tile_maps],
         "arguments": [
             {
                 **_encode_spec(a.spec),
@@ -124,7 +130,25 @@ def _decode_launch(entry: Json) -> Launch:
         dynamic_shared_bytes=count(entry["dynamic_shared_bytes"], bits=31),
         nodes=tuple(_typed(node, str) for node in entry["nodes"]),
         starts_early=_typed(entry.get("starts_early", False), bool),
+        tile_maps=tuple(map(_decode_tile_map, entry.get("tile_maps", ()))),
     )
+
+
+def _encode_tile_map(tiles: TileMap) -> Json:
+    return {
+        "argument": int(tiles.argument),
+        "offset": int(tiles.offset),
+        "strides": _plain(tiles.strides),
+        "shape": _plain(tiles.shape),
+        "tile": _plain(tiles.tile),
+    }
+
+
+def _decode_tile_map(entry: Json) -> TileMap:
+    strides, shape, tile = (tuple(map(count, entry[key])) for key in ("strides", "shape", "tile"))
+    if not len(strides) == len(shape) == len(tile):
+        raise ValueError("a tile map has axes that do not match")
+    return TileMap(count(entry["argument"]), count(entry["offset"]), strides, shape, tile)
 
 
 def _decode_extent(entry: list[Any]) -> tuple[int, int, int]:
@@ -144,6 +168,8 @@ def _check_bounds(plan: Plan) -> None:
     arguments = [argument for launch in plan.launches for argument in launch.arguments]
     if any(argument.offset > argument.buffer.nbytes for argument in arguments):
         raise ValueError("an argument starts outside its buffer")
+    if any(each.argument >= len(launch.arguments) for launch in plan.launches for each in launch.tile_maps):
+        raise ValueError("a tile map is of no argument")
     buffers = [argument.buffer for argument in arguments]
     for buffer in buffers + [output.buffer for output in plan.outputs.values()]:
         if buffer.space in totals:

@@ -1,7 +1,9 @@
 """What the compiler hands to the runtime: buffers, launches and code, as plain data."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from stridewise import dtypes
 BUFFER_ALIGNMENT = 256
 # Kernels assume this of every pointer that they are given.
 POINTER_ALIGNMENT = 16
+TILE_MAP_ITEMSIZE = 2
 
 
 def aligned(nbytes: int) -> int:
@@ -56,6 +59,18 @@ class Argument:
     offset: int = 0
 
 
+class TileMap(NamedTuple):
+    """A kernel parameter that describes an argument to a copy engine, as 16-bit elements. Innermost first."""
+
+    argument: int
+    # These two count elements, and the offset is from the argument's pointer.
+    offset: int
+    strides: Sequence[int]
+    shape: Sequence[int]
+    # What one copy takes.
+    tile: Sequence[int]
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: str
@@ -67,6 +82,8 @@ class Launch:
     nodes: tuple[str, ...] = ()
     # The kernel itself waits for the launch before it, so it may start before that one has ended.
     starts_early: bool = False
+    # They follow the pointers.
+    tile_maps: tuple[TileMap, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -23,16 +23,18 @@ class Wgmma(TilePipeline):
     rows, threads, shared_bytes = 64, 128, 227 << 10
 
     def copy(self, destination: ir.Value, source: ir.Value, nbytes: ir.Value) -> None:
-        _assembly(
-            "cp.async.cg.shared.global [$0], [$1], 16, $2;", "r,l,r", [_address(destination), source, nbytes]
+        assembly(
+            "cp.async.cg.shared.global [$0], [$1], 16, $2;",
+            "r,l,r",
+            [shared_address(destination), source, nbytes],
         )
 
     def end_batch(self) -> None:
-        _assembly("cp.async.commit_group;")
+        assembly("cp.async.commit_group;")
 
     def await_batches(self, still_running: int) -> None:
         # wgmma reads shared memory by another path than the copies write it.
-        _assembly(f"cp.async.wait_group {still_running}; fence.proxy.async.shared::cta;")
+        assembly(f"cp.async.wait_group {still_running}; fence.proxy.async.shared::cta;")
 
     def multiply(
         self, operand: np.dtype, left: ir.Value, right: ir.Value, sums: Sequence[ir.Value]
@@ -56,14 +58,36 @@ class Wgmma(TilePipeline):
         top, left = thread // 32 * 16 + thread % 32 // 4, thread % 4 * 2
         return [(top + down, left + across) for across in range(0, columns, 8) for down in (0, 8)]
 
+    def interleaving(self, columns: int) -> list[tuple[int, int]]:
+        pairs = _pairs_in_a_run(columns)
+        return [(2, 1), (4, 2 * pairs), (pairs, 2)]
+
+    def interleaved_results(self, thread: Any, columns: int) -> list[tuple[Any, Any, list[int]]]:
+        pairs = _pairs_in_a_run(columns)
+        top, left = thread // 32 * 16 + thread % 32 // 4, thread % 4 * 2 * pairs
+        return [
+            (
+                top + down,
+                left + across,
+                [across // 2 + down // 4 + n // 2 * 4 + n % 2 for n in range(2 * pairs)],
+            )
+            for down in (0, 8)
+            for across in range(0, columns, 8 * pairs)
+        ]
+
 
 class DependentLaunch(Overlap):
     def await_earlier_kernels(self) -> None:
         # Letting the next kernel start only now keeps a long chain of waiting kernels off the chip.
-        _assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+        assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
 
-def _assembly(
+def _pairs_in_a_run(columns: int) -> int:
+    """Four pairs of 16-bit results fill a vector."""
+    return min(columns // 8, 4)
+
+
+def assembly(
     text: str, constraints: str = "", operands: Sequence[ir.Value] = (), result: ir.Type | None = None
 ) -> ir.OpView:
     clobbers = ",".join(filter(None, [constraints, "~{memory}"]))
@@ -88,7 +112,7 @@ def _updating(text: str, sums: Sequence[ir.Value], *integers: ir.Value) -> list[
     f32, count = register_type(dtypes.F32), len(sums)
     kinds = ["l" if integer.type.width == 64 else "r" for integer in integers]
     constraints = ",".join(["=f"] * count + [str(n) for n in range(count)] + kinds)
-    updated = _assembly(
+    updated = assembly(
         text, constraints, [*sums, *integers], llvm.StructType.get_literal([f32] * count)
     ).result
     return [llvm.extractvalue(f32, updated, [n]) for n in range(count)]
@@ -98,10 +122,10 @@ def _descriptor(slab: ir.Value, offset: int) -> ir.Value:
     """It counts in 16 bytes, and keeps 14 bits of that."""
     i32, i64 = register_type(dtypes.I32), register_type(dtypes.I64)
     start = arith.andi(
-        arith.shrui(_address(slab), arith.constant(i32, 4)), arith.constant(i32, (1 << 14) - 1)
+        arith.shrui(shared_address(slab), arith.constant(i32, 4)), arith.constant(i32, (1 << 14) - 1)
     )
     return arith.addi(arith.extui(i64, start), arith.constant(i64, _SWIZZLED_SLAB + (offset >> 4)))
 
 
-def _address(shared: ir.Value) -> ir.Value:
+def shared_address(shared: ir.Value) -> ir.Value:
     return llvm.ptrtoint(register_type(dtypes.I32), shared)

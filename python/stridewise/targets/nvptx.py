@@ -11,6 +11,7 @@ from mlir.dialects import llvm as llvm_dialect
 
 from stridewise import dtypes
 from stridewise.targets.hopper import DependentLaunch, Wgmma
+from stridewise.targets.hopper_tma import Tma, with_maps_by_value
 from stridewise.targets.primitives import call_intrinsic, pieces, register_type
 from stridewise.targets.target import Backend, MatrixInstruction, Target
 
@@ -33,6 +34,9 @@ class NvPtx(Backend):
 
     def most_blocks(self, threads: int) -> int:
         return (1 << 31) - 1
+
+    def optimize(self, llvm_ir: str, chip: str) -> llvm.ModuleRef:
+        return super().optimize(with_maps_by_value(llvm_ir), chip)
 
     def machine(self, chip: str) -> llvm.TargetMachine:
         # wgmma exists only in the variant that no later chip runs.
@@ -103,5 +107,7 @@ CHIPS = [
     _nvidia("sm_80", compute_units=108),  # A100
     _nvidia("sm_86", compute_units=84),  # A40
     _nvidia("sm_89", compute_units=128),  # RTX 4090
-    _nvidia("sm_90", compute_units=132, tile_pipeline=Wgmma(), overlap=DependentLaunch()),  # H100
+    _nvidia(
+        "sm_90", compute_units=132, tile_pipeline=Wgmma(), tile_engine=Tma(), overlap=DependentLaunch()
+    ),  # H100
 ]

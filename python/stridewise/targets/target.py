@@ -12,6 +12,7 @@ from mlir.dialects import arith, vector
 
 from stridewise import dtypes
 from stridewise.targets.primitives import call_intrinsic, compute_by_now, pieces, register_type
+from stridewise.targets.tile_engine import TileEngine
 
 # The widest load or store.
 VECTOR_BYTES = 16
@@ -87,6 +88,17 @@ class TilePipeline(abc.ABC):
     @abc.abstractmethod
     def results(self, thread: Any, columns: int) -> list[tuple[Any, Any]]:
         """Where each of a thread's runs of consecutive columns starts, as (row, column)."""
+
+    @abc.abstractmethod
+    def interleaving(self, columns: int) -> list[tuple[int, int]]:
+        """An order for each group of the right factor's rows that gives threads longer runs.
+
+        It is a (size, stride) for each axis of the group, innermost first.
+        """
+
+    @abc.abstractmethod
+    def interleaved_results(self, thread: Any, columns: int) -> list[tuple[Any, Any, list[int]]]:
+        """`results` in that order, each with the positions of its sums."""
 
 
 class Overlap(abc.ABC):
@@ -175,6 +187,7 @@ class Target:
     # How many dies, each with an L2 cache of its own, take workgroups in turn.
     chiplets: int = 1
     tile_pipeline: TilePipeline | None = None
+    tile_engine: TileEngine | None = None
     overlap: Overlap | None = None
 
     def instruction(self, operand: str) -> MatrixInstruction:

@@ -104,7 +104,10 @@ def _fastest_ranks(
     plan = assemble(graph, target)
     defaults = {launch.kernel: launch for launch in plan.launches}
     launches = {
-        source: [_launch(defaults[source.name], each.name, kernels[each.name]) for each in sources]
+        source: [
+            replace(defaults[source.name], kernel=each.name, **kernels[each.name].launch_fields())
+            for each in sources
+        ]
         for source, sources in candidates.items()
     }
 
@@ -120,12 +123,6 @@ def _fastest_ranks(
             operands = Operands(gpu, rivals[0])
             seconds = [operands.seconds(loaded[source], launch) for launch in rivals]
         yield source, seconds.index(min(seconds)) if min(seconds) < seconds[0] * (1 - _LEAST_GAIN) else 0
-
-
-def _launch(default: Launch, name: str, kernel: CompiledKernel) -> Launch:
-    grid, block = (kernel.blocks, 1, 1), (kernel.threads, 1, 1)
-    shared_bytes = kernel.dynamic_shared_bytes
-    return replace(default, kernel=name, grid=grid, block=block, dynamic_shared_bytes=shared_bytes)
 
 
 def _plan_of(

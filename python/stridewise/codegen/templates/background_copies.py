@@ -1,16 +1,22 @@
 """Slabs that a `TilePipeline` copies from global into shared memory."""
 
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
 import numpy as np
 from mlir import ir
 
 from stridewise import dtypes
 from stridewise.codegen.builder import element_number
 from stridewise.codegen.fused import FusedFunction
-from stridewise.codegen.index import Index, Variable, as_index, unflatten, within
+from stridewise.codegen.index import ZERO, Index, Variable, as_index, unflatten, within
 from stridewise.codegen.memory import Memory
 from stridewise.codegen.registers import Vec
 from stridewise.codegen.templates.staging import SLAB_BYTES, SLAB_VECTORS, Factor
-from stridewise.targets.target import VECTOR_BYTES
+from stridewise.targets.target import VECTOR_BYTES, TilePipeline
+
+# A tile's corner, which may lie past the edge, has 32-bit coordinates.
+_LARGEST_SIDE = 1 << 30
 
 
 def can_be_copied(fused: FusedFunction, factor: Factor, operand: str) -> bool:
@@ -27,6 +33,39 @@ def can_be_copied(fused: FusedFunction, factor: Factor, operand: str) -> bool:
         return False
     memory, offset = found
     return memory.dtype == dtype and memory.is_one_vector(offset, width)
+
+
+class Matrix(NamedTuple):
+    """Rows `pitch` elements apart, from `offset` elements into one of the kernel's arguments."""
+
+    argument: int
+    offset: int
+    pitch: int
+
+
+def as_matrix(fused: FusedFunction, factor: Factor, operand: str) -> Matrix | None:
+    """A factor with no batch, if it can be copied and its rows are evenly spaced."""
+    if not (can_be_copied(fused, factor, operand) and min(factor.rows, factor.depth) > 1):
+        return None
+    row, k = Variable(-100, factor.rows), Variable(-101, factor.depth)
+    index, mask = factor.locate(ZERO, Index({row: 1}), Index({k: 1}))
+    found = fused.place_of(factor.value, index)
+    if found is None or mask or max(factor.rows, factor.depth) > _LARGEST_SIDE:
+        return None
+    memory, offset = found
+    pitch = offset.terms.get(row, 0)
+    is_plain = offset.terms == {row: pitch, k: 1} and pitch >= factor.depth
+    return Matrix(fused.builder.pointers.index(memory.pointer), offset.constant, pitch) if is_plain else None
+
+
+def interleaved_points(
+    pipeline: TilePipeline, thread: Index, top: Index, leftmost: Index, sums: list[Vec]
+) -> Iterator[tuple[Index, Index, Vec]]:
+    """What `Problem.store` takes, from one product whose right factor was interleaved."""
+    columns = len(sums) * pipeline.threads // pipeline.rows
+    for down, across, positions in pipeline.interleaved_results(thread % pipeline.threads, columns):
+        run = Vec.join([sums[position] for position in positions])
+        yield top + down, leftmost + across + element_number(run.width), run
 
 
 class Slabs:
@@ -49,20 +88,32 @@ class Slabs:
         batch: Index,
         first_row: Index,
         first_k: Index | int,
+        order: Sequence[tuple[int, int]] = (),
     ) -> None:
-        """Starts to copy one slab of some rows of a factor. `to_row` is a multiple of 8."""
+        """Starts to copy one slab of some rows of a factor. `to_row` is a multiple of 8.
+
+        `order` is a pipeline's `interleaving`.
+        """
         builder = self._fused.builder
         assert builder.target.tile_pipeline
         for first in range(0, rows * SLAB_VECTORS, builder.threads):
             row, vector = unflatten(builder.thread + first, (rows, SLAB_VECTORS))
             k = vector * self._width + first_k
-            index, inside = factor.locate(batch, first_row + row, k)
+            source = first_row + _reordered(row, order)
+            index, inside = factor.locate(batch, source, k)
             found = self._fused.place_of(factor.value, index)
             assert found
             # Rows past the edge are not read: they would all ask for one line of the cache, and queue for it.
-            inside += within(k, factor.depth) + within(first_row + row, factor.rows)
+            inside += within(k, factor.depth) + within(source, factor.rows)
             nbytes = self._fused.select(inside, Vec.constant(VECTOR_BYTES, dtypes.I32), 0, 1)
             destination = self.pointer(row + to_row, vector ^ (row % SLAB_VECTORS))
             builder.target.tile_pipeline.copy(
                 destination, found[0].address(found[1], self._width), nbytes.value
             )
+
+
+def _reordered(row: Index, order: Sequence[tuple[int, int]]) -> Index:
+    within_group, group = ZERO, 1
+    for size, stride in order:
+        within_group, group = within_group + row // group % size * stride, group * size
+    return row // group * group + within_group

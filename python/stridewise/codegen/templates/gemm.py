@@ -13,6 +13,7 @@ from stridewise.codegen.templates.gemm_cost import ranked_schedules
 from stridewise.codegen.templates.gemm_pipelined import Pipelined, emit_pipelined
 from stridewise.codegen.templates.gemm_problems import Problem, conv_problem, matmul_problem
 from stridewise.codegen.templates.gemm_split import Split, emit_split
+from stridewise.codegen.templates.gemm_streamed import Streamed, StreamedGemm
 from stridewise.codegen.templates.gemm_tiling import Tiling
 from stridewise.codegen.templates.staging import SLAB_VECTORS, Commit, SharedTile, multiply, runs
 from stridewise.dialects import ops
@@ -29,6 +30,8 @@ def emit_gemm(fused: FusedFunction) -> None:
     schedule = fused.choose(ranked_schedules(fused, problem, operand))
     if isinstance(schedule, Pipelined):
         emit_pipelined(fused, problem, operand, schedule)
+    elif isinstance(schedule, Streamed):
+        StreamedGemm(fused, problem, operand, schedule).emit()
     elif isinstance(schedule, Split):
         emit_split(fused, problem, instruction, schedule)
     else:

@@ -11,11 +11,12 @@ from stridewise.codegen.fused import FusedFunction
 from stridewise.codegen.templates.gemm_pipelined import Pipelined, pipelines
 from stridewise.codegen.templates.gemm_problems import Problem
 from stridewise.codegen.templates.gemm_split import Split, splits
+from stridewise.codegen.templates.gemm_streamed import Streamed, streams
 from stridewise.codegen.templates.gemm_tiling import Tiling, tilings
 from stridewise.codegen.templates.staging import SLAB_BYTES, Factor
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 
-Schedule = Tiling | Split | Pipelined
+Schedule = Tiling | Split | Pipelined | Streamed
 
 
 class _Rates(NamedTuple):
@@ -36,8 +37,11 @@ class _Rates(NamedTuple):
 _RATES = {
     Tiling: _Rates(210, 370, 2.4, 0.2, 2.1, 0.015, 0.26),
     Split: _Rates(1200, 180, 1.7, 0.01, 1.8, 0.002, 0.08),
-    Pipelined: _Rates(870, 380, 0.63, 0.02, 1.3, 0.0, 0.16),
+    Pipelined: _Rates(1200, 260, 0.47, 0.0, 1.5, 0.0, 0.11),
 }
+# Nanoseconds for a streamed GEMM: to start, to store a result, for one result's slab of products, and for a
+# slab row to leave the cache that all compute units share, and to enter one of them.
+_STREAM_START, _STREAM_STORE, _STREAM_MULTIPLY, _STREAM_FETCH, _STREAM_RECEIVE = 870, 0.11, 0.015, 1.4, 1.0
 # What a slab of products costs without matrix cores, and how much more a row costs that loads piecemeal.
 _MULTIPLY_ADD = 0.25
 _PIECEMEAL = 4
@@ -63,12 +67,15 @@ def ranked_schedules(fused: FusedFunction, problem: Problem, operand: str) -> li
         *tilings(problem, instruction, target),
         *splits(problem, instruction, target),
         *pipelines(fused, problem, operand),
+        *streams(fused, problem, operand),
     ]
     return sorted(schedules, key=lambda schedule: _cost(schedule, problem, instruction, target))
 
 
 def _cost(schedule: Schedule, problem: Problem, instruction: MatrixInstruction, target: Target) -> float:
     """The busiest compute unit's time, which is near the longer of its waiting and its queueing."""
+    if isinstance(schedule, Streamed):
+        return _streamed_cost(schedule, problem, instruction, target)
     rates, group = _RATES[type(schedule)], _workgroup(schedule, problem, instruction, target)
     sides = (schedule.rows, problem.left), (schedule.columns, problem.right)
     loads = group.slabs * sum(rows * _load_cost(factor, schedule, instruction) for rows, factor in sides)
@@ -92,8 +99,23 @@ def _cost(schedule: Schedule, problem: Problem, instruction: MatrixInstruction, 
     return math.hypot(-(-per_unit // max(resident, 1)) * alone, per_unit * queued)
 
 
+def _streamed_cost(
+    schedule: Streamed, problem: Problem, instruction: MatrixInstruction, target: Target
+) -> float:
+    """Multiplying, fetching and receiving overlap, so their time is a little over the longest."""
+    slabs = -(-problem.depth * instruction.operand.itemsize // SLAB_BYTES)
+    tiles_per_unit = math.prod(schedule.blocks(problem)) * schedule.cluster / target.compute_units
+    rounds, results = math.ceil(tiles_per_unit), schedule.rows * schedule.columns
+    overlapping = (
+        _STREAM_MULTIPLY * rounds * results,
+        _STREAM_FETCH * tiles_per_unit * (schedule.rows + schedule.columns / schedule.cluster),
+        _STREAM_RECEIVE * rounds * (schedule.rows + schedule.columns),
+    )
+    return _STREAM_START + _STREAM_STORE * rounds * results + slabs * sum(t**4 for t in overlapping) ** 0.25
+
+
 def _workgroup(
-    schedule: Schedule, problem: Problem, instruction: MatrixInstruction, target: Target
+    schedule: Tiling | Split | Pipelined, problem: Problem, instruction: MatrixInstruction, target: Target
 ) -> _Workgroup:
     results, rows = schedule.rows * schedule.columns, schedule.rows + schedule.columns
     slabs = -(-problem.depth * instruction.operand.itemsize // SLAB_BYTES)

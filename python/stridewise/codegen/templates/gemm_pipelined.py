@@ -1,7 +1,7 @@
 """A GEMM for chips that copy tiles into shared memory, and multiply them there, in the background.
 
-Several slabs of K are in flight at once. The result goes back through shared memory, so that the epilogue
-reads and writes whole vectors.
+Several slabs of K are in flight at once. The right factor's rows are interleaved on the way, so that each
+thread ends up with whole vectors of the result.
 """
 
 import itertools
@@ -11,21 +11,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from stridewise import dtypes
-from stridewise.codegen.builder import element_number
 from stridewise.codegen.fused import FusedFunction
-from stridewise.codegen.index import Index, as_index, unflatten, within
-from stridewise.codegen.memory import Memory
+from stridewise.codegen.index import Index, as_index, within
 from stridewise.codegen.registers import Vec
-from stridewise.codegen.templates.background_copies import Slabs, can_be_copied
+from stridewise.codegen.templates.background_copies import Slabs, can_be_copied, interleaved_points
 from stridewise.codegen.templates.gemm_problems import Problem
 from stridewise.codegen.templates.staging import SLAB_BYTES, SLAB_VECTORS
 from stridewise.targets.target import TilePipeline
 
 _COLUMNS = (16, 32, 64, 128, 256)
 _MOST_STAGES = 12
-_RESULT_WIDTH = 8
-# Spreads the rows of the result's tile over the banks.
-_PADDING = 8
+# So short a sum leaves nothing to overlap within a workgroup. Only its neighbours can hide its waits.
+_SHORT_SUM_STEPS, _LARGEST_SHORT_SUM_TILE = 2, 64 * 128
 
 
 @dataclass(frozen=True)
@@ -50,8 +47,7 @@ class Pipelined:
 
     @property
     def shared_bytes(self) -> int:
-        staged = self.stages * (self.rows + self.columns) * SLAB_BYTES
-        return max(staged, self.rows * (self.columns + _PADDING) * dtypes.F32.itemsize)
+        return self.stages * (self.rows + self.columns) * SLAB_BYTES
 
 
 def pipelines(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Pipelined]:
@@ -63,6 +59,8 @@ def pipelines(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[
     steps = -(-problem.depth * dtype.itemsize // SLAB_BYTES)
     for teams, columns in itertools.product((1, 2), _COLUMNS):
         rows = teams * pipeline.rows
+        if steps <= _SHORT_SUM_STEPS and rows * columns > _LARGEST_SHORT_SUM_TILE:
+            continue
         if columns * SLAB_VECTORS % (teams * pipeline.threads) == 0:
             # As deep as leaves room for one, two or four workgroups on a compute unit.
             room = (
@@ -99,7 +97,11 @@ class _PipelinedGemm:
 
     def emit(self) -> None:
         self._start()
-        self._store(self._multiply())
+        top, leftmost = self.corner
+        points = interleaved_points(
+            self.pipeline, self.thread, top + self.team_top, leftmost, self._multiply()
+        )
+        self.problem.store(self.fused, self.batch, points)
 
     def _start(self) -> None:
         """Weights go first: they can load before the kernel ahead of this one has finished."""
@@ -141,27 +143,10 @@ class _PipelinedGemm:
                 (self.problem.right, self.schedule.columns),
             )[side]
             to_row = self._stage(step) + side * self.schedule.rows
-            self.slabs.copy(to_row, rows, factor, self.batch, self.corner[side], step * self.slabs.depth)
+            order = self.pipeline.interleaving(rows) if side else ()
+            self.slabs.copy(
+                to_row, rows, factor, self.batch, self.corner[side], step * self.slabs.depth, order
+            )
 
     def _stage(self, step: Index) -> Index:
         return step % self.schedule.stages * (self.schedule.rows + self.schedule.columns)
-
-    def _store(self, sums: list[Vec]) -> None:
-        (top, leftmost), rows, columns = self.corner, self.schedule.rows, self.schedule.columns
-        pitch = columns + _PADDING
-        tile = Memory(self.builder, self.slabs.start, dtypes.F32, rows * pitch)
-        self.builder.barrier()
-        runs = self.pipeline.results(self.thread % self.pipeline.threads, columns)
-        run = len(sums) // len(runs)
-        for number, (down, across) in enumerate(runs):
-            offset = (self.team_top + down) * pitch + across + element_number(run)
-            tile.store(offset, Vec.join(sums[number * run : (number + 1) * run]), run)
-        self.builder.barrier()
-
-        def point(first: int) -> tuple[Index, Index, Vec]:
-            flat = (self.thread + first) * _RESULT_WIDTH + element_number(_RESULT_WIDTH)
-            down, across = unflatten(flat, (rows, columns))
-            return top + down, leftmost + across, tile.load(down * pitch + across, _RESULT_WIDTH)
-
-        firsts = range(0, rows * columns // _RESULT_WIDTH, self.builder.threads)
-        self.problem.store(self.fused, self.batch, map(point, firsts))

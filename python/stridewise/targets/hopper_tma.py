@@ -1,0 +1,70 @@
+"""Hopper's tensor memory accelerator, with its mbarriers and clusters."""
+
+from collections.abc import Sequence
+
+from mlir import ir
+
+from stridewise.targets.hopper import assembly, shared_address
+from stridewise.targets.tile_engine import TileEngine
+
+# With 128 threads in each of three teams, these fill a multiprocessor's 65,536.
+_COPYING_REGISTERS, _MULTIPLYING_REGISTERS = 40, 232
+
+
+def with_maps_by_value(llvm_ir: str) -> str:
+    """A tensor map is a constant parameter, which MLIR cannot say of a `gpu.func`'s. Alignment marks it."""
+    return llvm_ir.replace("ptr align 64 %", 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %')
+
+
+class Tma(TileEngine):
+    signal_bytes = 8
+
+    def map_attributes(self) -> ir.DictAttr:
+        return ir.Attribute.parse("{llvm.align = 64}")
+
+    def kernel_attributes(self, cluster: int) -> dict[str, ir.Attribute]:
+        return {
+            "nvvm.minctasm": ir.Attribute.parse("1 : i32"),
+            "nvvm.cluster_dim": ir.DenseI32ArrayAttr.get([cluster, 1, 1]),
+        }
+
+    def make_signal(self, signal: ir.Value, arrivals: int) -> None:
+        text = f"mbarrier.init.shared::cta.b64 [$0], {arrivals};"
+        assembly(text, "r", [shared_address(signal)])
+
+    def meet(self) -> None:
+        assembly("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
+    def arrive(self, signal: ir.Value, member: ir.Value, wanted: ir.Value) -> None:
+        text = (
+            "{ .reg .b32 theirs; @$2 mapa.shared::cluster.u32 theirs, $0, $1;"
+            " @$2 mbarrier.arrive.shared::cluster.b64 _, [theirs]; }"
+        )
+        assembly(text, "r,r,b", [shared_address(signal), member, wanted])
+
+    def expect(self, signal: ir.Value, nbytes: int) -> None:
+        text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {nbytes};"
+        assembly(text, "r", [shared_address(signal)])
+
+    def wait(self, signal: ir.Value, parity: ir.Value) -> None:
+        text = (
+            "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [$0], $1;"
+            " @!ended bra again; }"
+        )
+        assembly(text, "r,r", [shared_address(signal), parity])
+
+    def copy(
+        self, slab: ir.Value, tiles: ir.Value, corner: Sequence[ir.Value], signal: ir.Value, members: int
+    ) -> None:
+        places = ", ".join(f"${3 + axis}" for axis in range(len(corner)))
+        to_all, mask = (".multicast::cluster", f", {(1 << members) - 1}") if members > 1 else ("", "")
+        text = (
+            f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes{to_all}"
+            f" [$0], [$1, {{{places}}}], [$2]{mask};"
+        )
+        operands = [shared_address(slab), tiles, shared_address(signal), *corner]
+        assembly(text, "r,l,r" + ",r" * len(corner), operands)
+
+    def take_role(self, multiplies: bool) -> None:
+        change, count = ("inc", _MULTIPLYING_REGISTERS) if multiplies else ("dec", _COPYING_REGISTERS)
+        assembly(f"setmaxnreg.{change}.sync.aligned.u32 {count};")
