@@ -1,5 +1,7 @@
 """Turns a fused and planned graph into the plan that the runtime executes."""
 
+import dataclasses
+
 import numpy as np
 from mlir import ir
 from mlir.dialects import func
@@ -20,6 +22,16 @@ _BLOCK = 32
 
 
 def assemble(graph: func.FuncOp, target: Target) -> Plan:
+    plan, constants = assemble_without_constants(graph, target)
+    ends = (position + aligned(type_of(value).nbytes) for position, value in constants.items())
+    packed, packer = np.zeros(max(ends, default=0), np.uint8), ConstantPacker()
+    for position, value in constants.items():
+        packer.pack(value, packed[position:])
+    return dataclasses.replace(plan, constants=packed)
+
+
+def assemble_without_constants(graph: func.FuncOp, target: Target) -> tuple[Plan, dict[int, ir.Value]]:
+    """With the constants that have any bytes, still as ops, by the position that their buffers name."""
     sources, kernels = compile_calls(graph, target)
     buffers = _Buffers(graph)
     launches = []
@@ -40,16 +52,18 @@ def assemble(graph: func.FuncOp, target: Target) -> Plan:
     objects = [kernel.code for kernel in kernels.values()]
     bitcode = {name: kernel.bitcode for name, kernel in kernels.items()}
     outputs = dict(zip(modules.output_names(graph), map(buffers.output, modules.returned(graph))))
-    return Plan(
+    plan = Plan(
         target=target.name,
         code_object=target.backend.link(objects, bitcode, target.name),
         inputs=dict(zip(modules.input_names(graph), map(_spec, graph.arguments))),
         outputs=outputs,
         launches=tuple(launches),
-        constants=buffers.packed_constants(),
+        constants=np.zeros(0, np.uint8),
         arena_bytes=graph.attributes[modules.ARENA_BYTES].value,
         result_bytes=tuple(buffers.result_bytes),
     )
+    stored = (pair for pair in buffers.of.items() if pair[1].space is Space.CONSTANT and pair[1].nbytes)
+    return plan, {buffer.position: value for value, buffer in stored}
 
 
 def compile_calls(
@@ -92,26 +106,23 @@ class _Buffers:
             return Output(_spec(value), self._result(0), 0)
         return Output(_spec(value), self.of[views.storage(value)], views.first_element(value))
 
-    def packed_constants(self) -> np.ndarray:
-        """Evaluates the constants one at a time, each straight into its place."""
-        packed = np.zeros(self._constant_bytes, np.uint8)
-        # Small results are kept, since many constants may share the ops behind them.
-        known: dict[ir.Value, np.ndarray] = {}
-        for value, buffer in self.of.items():
-            if buffer.space is Space.CONSTANT and buffer.nbytes:
-                place = host_arrays.view(
-                    packed[buffer.position :],
-                    _spec(value),
-                    layout_of(value).origin * dtype_of(value).itemsize,
-                )
-                with blame(value.owner.location):
-                    _copy_in_blocks(place, interpreter.constant_value(value, known))
-                known = {v: array for v, array in known.items() if array.size <= _LARGEST_REMEMBERED}
-        return packed
-
     def _result(self, nbytes: int) -> Buffer:
         self.result_bytes.append(nbytes)
         return Buffer(Space.RESULT, len(self.result_bytes) - 1, nbytes)
+
+
+class ConstantPacker:
+    """Evaluates constants one at a time, each straight into its place."""
+
+    def __init__(self) -> None:
+        # Small results are kept, since many constants may share the ops behind them.
+        self._known: dict[ir.Value, np.ndarray] = {}
+
+    def pack(self, value: ir.Value, image: np.ndarray) -> None:
+        place = host_arrays.view(image, _spec(value), layout_of(value).origin * dtype_of(value).itemsize)
+        with blame(value.owner.location):
+            _copy_in_blocks(place, interpreter.constant_value(value, self._known))
+        self._known = {v: array for v, array in self._known.items() if array.size <= _LARGEST_REMEMBERED}
 
 
 def _copy_in_blocks(destination: np.ndarray, source: np.ndarray | None) -> None:

@@ -14,14 +14,17 @@ from stridewise.runtime.execution import Execution
 from stridewise.runtime.gpu import GpuDevice
 from stridewise.runtime.listing import listing
 from stridewise.runtime.plan import Launch, Plan, TensorSpec
+from stridewise.runtime.shared_constant import SharedConstant
 from stridewise.runtime.workspace import LoadedPlan, Workspace
 
 
 class Program:
     """Made by `compile` or `load`. One program may be run from several threads and on several streams."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, shared: Mapping[int, SharedConstant] | None = None) -> None:
         self._plan = plan
+        # By position, the constants that a session's programs have in place of their plans' own.
+        self._shared = shared or {}
         self._lock = threading.RLock()
         # By the name asked for and the GPU that holds the arrays.
         self._devices: dict[tuple[str | None, int | None], Device] = {}
@@ -148,7 +151,7 @@ class Program:
     def _load(self, device: Device) -> LoadedPlan:
         with self._lock:
             if device not in self._loaded:
-                self._loaded[device] = LoadedPlan(self._plan, device)
+                self._loaded[device] = LoadedPlan(self._plan, device, self._shared)
             return self._loaded[device]
 
     def _shared_workspace(self, device: Device) -> Workspace:

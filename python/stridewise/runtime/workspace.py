@@ -10,6 +10,7 @@ from stridewise.errors import Error
 from stridewise.runtime.device import Call, Device, Event, Memory, Stream
 from stridewise.runtime.gpu import GpuDevice
 from stridewise.runtime.plan import Buffer, Plan, Space
+from stridewise.runtime.shared_constant import SharedConstant
 
 # An input or result buffer: its space and position.
 Slot = tuple[Space, int]
@@ -26,11 +27,13 @@ def slot_of(buffer: Buffer) -> Slot:
 class LoadedPlan:
     """A plan's kernels and weights on one device, which all its workspaces share."""
 
-    def __init__(self, plan: Plan, device: Device) -> None:
+    def __init__(self, plan: Plan, device: Device, shared: Mapping[int, SharedConstant]) -> None:
         self.plan = plan
         self.device = device
         self.module = device.load(plan) if plan.launches else None
-        self.constants = device.place_constants(plan.constants, device.create_stream())
+        stream = device.create_stream()
+        self.constants = device.place_constants(plan.constants, stream)
+        self.shared = {position: constant.on(device, stream) for position, constant in shared.items()}
         buffers = (argument.buffer for launch in plan.launches for argument in launch.arguments)
         # The inputs and results that some kernel is given.
         self.kernel_slots = tuple({slot_of(b): 0 for b in buffers if b.space in (Space.INPUT, Space.RESULT)})
@@ -120,6 +123,8 @@ class Workspace:
         bases = {Space.ARENA: self.arena.address, Space.CONSTANT: self.loaded.constants.address}
 
         def address(buffer: Buffer) -> int:
+            if buffer.space is Space.CONSTANT and buffer.position in self.loaded.shared:
+                return self.loaded.shared[buffer.position].address
             base = bases.get(buffer.space)
             return addresses[slot_of(buffer)] if base is None else base + buffer.position
 

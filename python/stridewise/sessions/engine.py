@@ -7,17 +7,18 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
 from stridewise import api
-from stridewise.codegen.assemble import assemble
+from stridewise.codegen.assemble import assemble_without_constants
 from stridewise.dialects import module as modules
 from stridewise.dialects.locations import nodes_of
 from stridewise.frontends.graph import Graph
 from stridewise.passes.pipeline import run_passes
-from stridewise.runtime import arguments, devices
+from stridewise.runtime import devices
 from stridewise.runtime.device import DEFAULT_STREAM, Device, Stream
 from stridewise.runtime.program import Program
 from stridewise.sessions import values
 from stridewise.sessions.model import HeldModel
 from stridewise.sessions.values import Array
+from stridewise.sessions.weights import Weights
 from stridewise.targets.target import Target
 from stridewise.timing.tuning import tune_kernels
 
@@ -58,11 +59,15 @@ class Engine:
         tune: bool,
         options: Mapping[str, Any],
     ) -> None:
-        self.model, self.cache_size, self.device_name = model, cache_size, device
+        self.model, self.cache_size = model, cache_size
         self._target, self._tune, self._options = target, tune, options
         # Held while anything is imported or compiled.
         self.compiling = threading.RLock()
-        self._devices: dict[int | None, Device] = {}
+        self._weights = Weights()
+        self._device_name = None if device is None else str(device)
+        self._device: Device | None = None
+        # This finds what is wrong with the options now, and not at the first run.
+        self._empty = self.compile(Graph())
 
     def compile(self, graph: Graph, *, as_written: bool = False) -> Program:
         """Uses the graph up. Precision and patterns are for the model's nodes, not for one `as_written`."""
@@ -75,18 +80,22 @@ class Engine:
         run_passes(module, api.pipeline(output_layout="dense", **options))
         if self._tune:
             tune_kernels(function, self._target)
-        plan = assemble(function, self._target)
+        plan, constants = assemble_without_constants(function, self._target)
+        program = Program(plan, self._weights.share(constants))
         self.model.require_unchanged()
-        return Program(plan)
+        return program
+
+    def choose_device(self, array_index: int | None) -> None:
+        """The first run decides for good, since results pass from one program to the next."""
+        if self._device is None:
+            with self.compiling:
+                self._device = self._device or self._empty._device(
+                    devices.requested_name(self._device_name), array_index
+                )
 
     def run(self, program: Program, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        # Once a GPU has been chosen, a step whose inputs are all on the host must use it too.
-        index = arguments.gpu_index(inputs.values())
-        if index not in self._devices:
-            with self.compiling:
-                name = devices.requested_name(self.device_name)
-                self._devices.setdefault(index, program._device(name, index))
-        return program._run(inputs, {}, self._devices[index], STREAM, resident=True)
+        assert self._device
+        return program._run(inputs, {}, self._device, STREAM, resident=True)
 
 
 class Function:

@@ -15,7 +15,6 @@ from stridewise.frontends.onnx import inputs, ordering, schemas, support, tensor
 from stridewise.frontends.tensor import Tensor
 from stridewise.patterns.definition import Pattern, as_patterns
 from stridewise.runtime import arguments, devices
-from stridewise.runtime.gpu_array import GpuArray
 from stridewise.sessions import signature, values
 from stridewise.sessions.directed import HostDirector
 from stridewise.sessions.engine import Engine, Function, Recent
@@ -89,8 +88,6 @@ class InferenceSession:
         }
         chip = api.choose_target(target or devices.detect_target(device) or chips.DEFAULT)
         self._engine = Engine(model, chip, device, cache_size, tune, options)
-        # An empty graph finds what is wrong with the options now, and not at the first run.
-        self._engine.compile(Graph())
         self._densify = Function(self._engine, _copy)
         # By the initializers that the feeds override.
         self._schedules: Recent[Schedule] = Recent(cache_size)
@@ -127,14 +124,15 @@ class InferenceSession:
             if name not in declared:
                 raise Error(f'there is no output "{name}"; the model\'s outputs are: {_quoted(declared)}')
         given = self._checked(input_feed)
+        gpu = arguments.gpu_index(
+            x for name, value in given.items() for _, x in values.flattened(name, value)
+        )
+        self._engine.choose_device(gpu)
         schedule = self._schedule(frozenset(given.keys() - self._required.keys()))
         results = dict(zip(schedule.outputs, schedule.run(given)))
-
-        fed = [tensor for name, value in given.items() for _, tensor in values.flattened(name, value)]
-        on_gpu = any(isinstance(tensor, GpuArray) for tensor in fed)
         for name in names:
             _require_declared_type(name, declared[name].type.tensor_type.elem_type, results[name])
-        return [self._delivered(results[name], on_gpu) for name in names]
+        return [self._delivered(results[name], gpu is not None) for name in names]
 
     def _fix_dimensions(self, shapes: inputs.Shapes, dims: Mapping[str, int], strides: inputs.Shapes) -> None:
         symbols = {size: None for value in self.get_inputs() for size in value.shape if isinstance(size, str)}

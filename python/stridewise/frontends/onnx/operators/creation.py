@@ -3,12 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from stridewise import dtypes
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph, Operand
-from stridewise.frontends.onnx.registry import Ints, operator
+from stridewise.frontends.onnx.registry import Ints, Node, operator
 from stridewise.frontends.onnx.tensors import dtype_for
 from stridewise.frontends.tensor import Tensor
 
@@ -48,16 +46,21 @@ def size(g: Graph, x: Tensor) -> Tensor:
 
 @operator("Range")
 def range_(
-    g: Graph, start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int = 1
+    g: Graph, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, node: Node
 ) -> Tensor:
-    dtype = start.dtype
-    first, last, step = (bound.item() for bound in (start, limit, delta))
+    dtype, bounds = start.dtype, {"start": start, "limit": limit, "delta": delta}
+    first, last, step = (node.constants.required_value(x, name).item() for name, x in bounds.items())
     require(step != 0, '"delta" is zero')
     if dtypes.is_integer(dtype):
         count, wide = len(range(first, last, step)), dtype
     else:
         count, wide = math.ceil((last - first) / step), dtypes.F64 if dtype == dtypes.F64 else dtypes.F32
     steps = g.iota([max(count, 0)], dtype=wide)
+    # In a session, inputs may have decided the count. The elements are still a kernel's to compute.
+    first, step = (
+        known if node.constants.is_constant(x) else g.cast(g.reshape(x, ()), wide)
+        for known, x in ((first, start), (step, delta))
+    )
     return g.cast(steps if (first, step) == (0, 1) else steps * step + first, dtype)
 
 

@@ -1,0 +1,51 @@
+"""One packed copy of each constant, for all the programs of a session."""
+
+import hashlib
+import weakref
+from collections.abc import Mapping
+
+import numpy as np
+from mlir import ir
+
+from stridewise import cache
+from stridewise.codegen.assemble import ConstantPacker
+from stridewise.dialects import ops
+from stridewise.dialects.tensor_type import type_of
+from stridewise.runtime.host_arrays import aligned_bytes
+from stridewise.runtime.shared_constant import SharedConstant
+
+
+class Weights:
+    def __init__(self) -> None:
+        # A recipe is the ops that compute a constant. One that is known costs no reading of the weights.
+        self._by_recipe: weakref.WeakValueDictionary[str, SharedConstant] = weakref.WeakValueDictionary()
+        # Another shape may reach the same bytes by other ops.
+        self._by_content: weakref.WeakValueDictionary[bytes, SharedConstant] = weakref.WeakValueDictionary()
+
+    def share(self, constants: Mapping[int, ir.Value]) -> dict[int, SharedConstant]:
+        packer, shared = ConstantPacker(), {}
+        recipes: dict[ir.Value, str] = {}
+        for position, value in constants.items():
+            recipe = _recipe(value, recipes)
+            constant = self._by_recipe.get(recipe)
+            if constant is None:
+                image = aligned_bytes(type_of(value).nbytes)
+                packer.pack(value, image)
+                constant = self._by_content.setdefault(
+                    hashlib.sha256(image.data).digest(), SharedConstant(image)
+                )
+            shared[position] = self._by_recipe[recipe] = constant
+        return shared
+
+
+def _recipe(value: ir.Value, known: dict[ir.Value, str]) -> str:
+    pending = [value]
+    while pending:
+        op = pending[-1].owner
+        if unknown := [operand for operand in op.operands if operand not in known]:
+            pending += unknown
+            continue
+        details = np.asarray(op.value).tobytes() if isinstance(op, ops.Constant) else repr(op.parameters)
+        operands = (known[operand] for operand in op.operands)
+        known[pending.pop()] = cache.digest(op.OPERATION_NAME, str(op.result.type), details, *operands)
+    return known[value]

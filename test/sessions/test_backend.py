@@ -1,0 +1,44 @@
+import unittest
+import warnings
+
+import numpy as np
+import onnx.backend.test
+import pytest
+from onnx import helper
+
+import stridewise as sw
+from stridewise import backend
+from support.onnx_models import normal, parse_model
+
+
+@pytest.fixture(autouse=True)
+def _simulated(monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_DEVICE", "sim")
+
+
+def test_takes_inputs_in_any_form():
+    model, x = parse_model("(float[N] x) => (float[N] y) { y = Neg(x) }"), normal(3)
+    prepared = backend.prepare(model)
+    for results in (prepared.run(x), prepared.run({"x": x}), backend.run_model(model, [x])):
+        np.testing.assert_array_equal(results[0], -x)
+        assert results["y"] is results[0]
+    with pytest.raises(sw.Error, match="1 inputs, but 2"):
+        prepared.run([x, x])
+
+
+def test_runs_a_node():
+    (y,) = backend.run_node(helper.make_node("Clip", ["x", "", "top"], ["y"]), [normal(3), np.float32(0)])
+    np.testing.assert_array_equal(y, np.minimum(normal(3), 0))
+
+
+def test_devices():
+    assert all(map(backend.supports_device, ["CPU", "sim"]))
+    assert not any(map(backend.supports_device, ["CUDA:99", "abacus"]))
+
+
+def test_onnxs_own_runner():
+    with warnings.catch_warnings(action="ignore"):
+        tests = onnx.backend.test.BackendTest(backend, __name__).tests
+    result = unittest.TestResult()
+    unittest.TestSuite(map(tests, ["test_relu_cpu", "test_reshape_zero_dim_cpu"])).run(result)
+    assert (result.testsRun, result.failures, result.errors, result.skipped) == (2, [], [], [])
