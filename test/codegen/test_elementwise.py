@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import stridewise as sw
 from stridewise import dtypes
 from stridewise.dialects.elementwise import KINDS, admits
 from support.checks import build, check, compile_and_run, interpret, normal
@@ -102,9 +101,14 @@ def test_arithmetic_in_other_floats(name):
     check(lambda g, x, y: [x * y, x / y, g.exp(x), g.tanh(x), g.log(abs(x)), g.maximum(x, y), x < y], x, y)
 
 
-def test_f64_without_a_kernel_is_refused():
-    with pytest.raises(sw.Error, match="erf cannot be computed in f64"):
-        check(lambda g, x: g.erf(x), normal(4, "f64"))
+@pytest.mark.parametrize("kind", ["erf", "sin", "cos", "tan", "arcsin", "arccos", "arctan"])
+def test_f64_functions_are_accurate_everywhere(kind):
+    any_size = np.random.default_rng(0).integers(0, 1 << 64, 3001, np.uint64).view(np.float64)
+    quarter_turns = np.arange(-200, 200) * (np.pi / 2)
+    x = np.concatenate([any_size, quarter_turns, normal(3000, "f64") * 2, np.float64([*SPECIAL, 5e-324])])
+    g, feeds = build(lambda g, x: g.elementwise(kind, x), x)
+    _, (got,) = compile_and_run(g, feeds)
+    np.testing.assert_allclose(got, interpret(g, feeds)[0], rtol=16 * 2.0**-53, atol=0)
 
 
 def test_int64_stays_exact():

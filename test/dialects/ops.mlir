@@ -73,3 +73,19 @@ func.func @anchors(%x: !x, %t: !transposed, %signal: !signal, %filters: !filters
                            low = array<i64: 1>, high = array<i64: 1>} : (!signal) -> !signal
   return
 }
+
+!keys = tensor<1x8xf32, #sw.strides<[8, 1]>>
+!order = tensor<1x1x8xi32, #sw.strides<[8, 8, 1]>>
+!bounds = tensor<1x8xi32, #sw.strides<[8, 1]>>
+!rows = tensor<1x8x2xf32, #sw.strides<[16, 2, 1]>>
+
+// CHECK-LABEL: @by_index
+func.func @by_index(%keys: !keys, %order: !order, %bounds: !bounds, %rows: !rows) {
+  // CHECK: "sw.sort"
+  %0 = "sw.sort"(%keys, %order) {count = 8, descending = true, merge = false} : (!keys, !order) -> !order
+  // CHECK: "sw.search"
+  %1 = "sw.search"(%bounds) {count = 8} : (!bounds) -> !bounds
+  // CHECK: "sw.segment_reduce"
+  %2 = "sw.segment_reduce"(%rows, %1, %bounds) {kind = "max"} : (!rows, !bounds, !bounds) -> !rows
+  return
+}

@@ -173,12 +173,12 @@ def test_a_constant_condition_picks_a_branch():
         short = Less(size, three)
         y = If(short) <
             then_branch = a () => (float[] t) <float k = {2}> { t = Mul(doubled, k) },
-            else_branch = b () => (float[] e) { e = Det(x) }
+            else_branch = b () => (float[] e) { e = StringNormalizer(x) }
         >
         doubled = Add(x, x)
     }""")
     assert_same(interpret(model, {"x": normal(2)}), {"y": 4 * normal(2)})
-    with pytest.raises(Error, match=r"\(If\): unsupported operator: Det"):
+    with pytest.raises(Error, match=r"\(If\): unsupported operator: StringNormalizer"):
         import_model(model, dims={"n": 3})
 
 
@@ -206,11 +206,13 @@ def test_ops_from_onnx_function_bodies_belong_to_the_models_node():
 
 def test_all_unsupported_operators_are_named_at_once():
     model = parse_model("""(float[n] x) => (float[] y) {
-        [one] a = Det(x)
-        b = Det(a)
+        [one] a = StringNormalizer(x)
+        b = StringNormalizer(a)
         [two] y = local.Mystery(b)
     }""")
-    with pytest.raises(Error, match=re.escape('Det (node "one" and 1 more), local.Mystery (node "two")')):
+    with pytest.raises(
+        Error, match=re.escape('StringNormalizer (node "one" and 1 more), local.Mystery (node "two")')
+    ):
         import_model(model)
 
 

@@ -13,6 +13,8 @@ from stridewise.codegen.templates.attention import emit_attention
 from stridewise.codegen.templates.gemm import emit_gemm
 from stridewise.codegen.templates.pointwise import emit_pointwise
 from stridewise.codegen.templates.rows import emit_rows, emit_scan
+from stridewise.codegen.templates.segments import emit_search, emit_segment_reduce
+from stridewise.codegen.templates.sorting import emit_sort
 from stridewise.codegen.templates.window import emit_direct_conv, emit_pool
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops
@@ -96,7 +98,15 @@ def _template(fused: FusedFunction) -> Callable[[FusedFunction], None]:
     if isinstance(anchor, ops.Conv) and anchor.groups > 1:
         filters = shape_of(anchor.result)[1] // anchor.groups
         return emit_gemm if filters >= _FEWEST_FILTERS_FOR_MATRIX_CORES else emit_direct_conv
-    templates = {ops.Contraction: emit_gemm, ops.RowOp: emit_rows, ops.Scan: emit_scan, ops.Pool: emit_pool}
+    templates = {
+        ops.Contraction: emit_gemm,
+        ops.RowOp: emit_rows,
+        ops.Scan: emit_scan,
+        ops.Pool: emit_pool,
+        ops.Sort: emit_sort,
+        ops.Search: emit_search,
+        ops.SegmentReduce: emit_segment_reduce,
+    }
     return next((emit for kind, emit in templates.items() if isinstance(anchor, kind)), emit_pointwise)
 
 

@@ -14,7 +14,6 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from stridewise import dtypes
 from stridewise.codegen.registers import Vec, unify, where
-from stridewise.errors import Error
 
 _LN2 = math.log(2)
 
@@ -129,27 +128,38 @@ def arccosh(x: Vec) -> Vec:
 
 
 def erf(x: Vec) -> Vec:
-    _require_f32("erf", x)
+    if x.dtype == dtypes.F64:
+        return _erf_f64(x)
     near = x * _horner(x * x, _fit(_erf_over_x, 0, 1, 6))
     tail = _horner(where(abs(x) > 4, 4, abs(x)) - 1, _fit(_log2_erfc_past_one, 0, 3, 8))
     return where(abs(x) < 1, near, copysign(1 - tail.intrinsic("exp2"), x))
 
 
 def arctan(x: Vec) -> Vec:
-    _require_f32("arctan", x)
     steep = abs(x) > 1
     slope = where(steep, 1 / abs(x), abs(x))
-    angle = slope * _horner(slope * slope, _fit(_arctan_over_x, 0, 1, 9))
+    if x.dtype == dtypes.F64:
+        # Turning by an eighth of a circle brings the slope to where the series is short.
+        turned = slope > math.tan(math.pi / 8)
+        slope = where(turned, (slope - 1) / (slope + 1), slope)
+        angle = slope * _horner(slope * slope, [(-1) ** n / (2 * n + 1) for n in range(20)])
+        angle = where(turned, angle + math.pi / 4, angle)
+    else:
+        angle = slope * _horner(slope * slope, _fit(_arctan_over_x, 0, 1, 9))
     return copysign(where(steep, math.pi / 2 - angle, angle), x)
 
 
 def sin(x: Vec) -> Vec:
-    turns = _turns(x)
-    return _sine_of_turns(where(abs(turns) > 0.25, copysign(like(turns, 0.5), turns) - turns, turns))
+    turns, rest = _turns(x)
+    mirrored = copysign(like(turns, 0.5), turns) - turns - rest
+    sine = _sine_of_turns(where(abs(turns) > 0.25, mirrored, turns + rest), x.dtype)
+    # The turns of the smallest f64 would underflow.
+    return where(abs(x) < 1e-100, x, sine) if x.dtype == dtypes.F64 else sine
 
 
 def cos(x: Vec) -> Vec:
-    return _sine_of_turns(0.25 - abs(_turns(x)))
+    turns, rest = _turns(x)
+    return _sine_of_turns(0.25 - abs(turns) + where(turns < 0, rest, -rest), x.dtype)
 
 
 def power(x: Vec, y: Vec) -> Vec:
@@ -208,32 +218,57 @@ def _integer_power(x: Vec, y: Vec) -> Vec:
     return where((y < 0) & abs(x).differs(1), 0, result)
 
 
-def _turns(x: Vec) -> Vec:
-    """x / 2π less the nearest whole number, in f64. Each product is exact, so this holds for any f32."""
-    _require_f32("sin, cos and tan", x)
+def _turns(x: Vec) -> tuple[Vec, Vec]:
+    """x / 2π less the nearest whole number, as the sum of two f64. Each product is exact, for any x."""
     wide = x.to(dtypes.F64)
-    products = (wide * piece for piece in _pieces_of_one_over_two_pi())
-    return functools.reduce(lambda total, part: _fraction(total + part), map(_fraction, products))
+    rest = like(wide, -0.0)
+    if x.dtype == dtypes.F32:
+        # An f32 times 29 bits fits in an f64.
+        products = (wide * float(piece) for piece in _pieces_of_one_over_two_pi(29, 7))
+        return functools.reduce(lambda total, part: _fraction(total + part), map(_fraction, products)), rest
+    turns = like(x, 0)
+    for piece in _pieces_of_one_over_two_pi(53, 23):
+        # The last pieces are too small for an f64 to hold unscaled.
+        scale = 2**300 if piece < 2.0**-900 else 1
+        scaled, factor = x * (1 / scale), float(piece * scale)
+        # Not a plain product, which a back end might fuse with the subtraction that follows.
+        product = scaled.intrinsic("fma", factor, 0.0)
+        for part in map(_fraction, (product, scaled.intrinsic("fma", factor, -product))):
+            total = turns + part
+            added = total - turns
+            turns, rest = _fraction(total), rest + ((turns - (total - added)) + (part - added))
+    return turns, rest
 
 
 def _fraction(x: Vec) -> Vec:
     return x - rint(x)
 
 
-def _sine_of_turns(turns: Vec) -> Vec:
-    angle = (turns * math.tau).to(dtypes.F32)
-    return angle * _horner(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+def _sine_of_turns(turns: Vec, dtype: np.dtype) -> Vec:
+    angle, terms = (turns * math.tau).to(dtype), 7 if dtype == dtypes.F32 else 12
+    return angle * _horner(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)])
 
 
 @functools.cache
-def _pieces_of_one_over_two_pi() -> list[float]:
-    """Seven runs of 29 bits, each of which times an f32 fits in an f64."""
-
+def _pieces_of_one_over_two_pi(bits: int, count: int) -> list[Fraction]:
     def arctan_of_reciprocal(n: int) -> Fraction:
-        return sum((Fraction((-1) ** k, (2 * k + 1) * n ** (2 * k + 1)) for k in range(60)), Fraction())
+        terms = (Fraction((-1) ** k, (2 * k + 1) * n ** (2 * k + 1)) for k in range(bits * count // 4 + 10))
+        return sum(terms, Fraction())
 
     pi = 16 * arctan_of_reciprocal(5) - 4 * arctan_of_reciprocal(239)
-    return [math.ldexp(int(2**bits / (2 * pi)) % 2**29, -bits) for bits in range(29, 8 * 29, 29)]
+    return [Fraction(int(2**end / (2 * pi)) % 2**bits, 2**end) for end in range(bits, bits * count + 1, bits)]
+
+
+def _erf_f64(x: Vec) -> Vec:
+    series = [(-1) ** n * 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) for n in range(18)]
+    size = where(abs(x) > 6, 6, abs(x))
+    tail = exp(-size * size) * _horner((size - 3) / (size + 3), _fit(_scaled_erfc, -1 / 2, 1 / 3, 17))
+    return where(abs(x) < 1, x * _horner(x * x, series), copysign(1 - tail, x))
+
+
+def _scaled_erfc(ratio: float) -> float:
+    x = 3 * (1 + ratio) / (1 - ratio)
+    return math.erfc(x) * math.exp(x * x)
 
 
 def _erf_over_x(square: float) -> float:
@@ -259,8 +294,3 @@ def _horner(x: Vec, coefficients: Sequence[float]) -> Vec:
     for coefficient in reversed(coefficients[:-1]):
         total = total.intrinsic("fma", x, coefficient)
     return total
-
-
-def _require_f32(name: str, x: Vec) -> None:
-    if x.dtype != dtypes.F32:
-        raise Error(f"{name} cannot be computed in f64 on the device; cast the operand to f32")

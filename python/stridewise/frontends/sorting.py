@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from stridewise import dtypes
 from stridewise.dialects import elementwise, ops
-from stridewise.dialects.layout import inverse
+from stridewise.dialects.layout import Layout, inverse
 from stridewise.dialects.op import require
 from stridewise.frontends.tensor import Tensor
 
@@ -31,6 +31,21 @@ def first_in_order(g: "Builder", x: Tensor, axis: int, count: int, *, descending
     return g.cast(_ungrouped(g, order, axes, shape), dtypes.I64)
 
 
+def take_along_axis(g: "Builder", x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As in NumPy, but an index outside `range(x.shape[axis])` gives an arbitrary value."""
+    # The last axes that the indices do not vary on are taken as whole rows.
+    end = 1 + max(a for a, size in enumerate(indices.shape) if a == axis or size > 1)
+    indexed = x.shape[:end]
+    dtype = dtypes.I64 if math.prod(indexed) >> 31 else dtypes.I32
+    strides = Layout.dense(indexed).strides
+    flat = g.cast(g.reshape(indices, indices.shape[:end]), dtype)
+    flat = flat if strides[axis] == 1 else flat * strides[axis]
+    for a, size in enumerate(indexed):
+        if a != axis and size != 1:
+            flat += g.iota((size, *[1] * (end - 1 - a)), 0, dtype) * strides[a]
+    return g.gather(g.reshape(x, (math.prod(indexed), *x.shape[end:])), flat, 0)
+
+
 def put_along_axis(
     g: "Builder", x: Tensor, indices: Tensor, values: Tensor, axis: int, reduce: str | None
 ) -> Tensor:
@@ -47,6 +62,10 @@ def put_along_axis(
     require(size < ops.MOST_POSITIONS, f"an axis of size {size} is too long to scatter into")
     if x.dtype == dtypes.BOOL and reduce in ("sum", "prod"):
         reduce = "max" if reduce == "sum" else "min"
+    # Exporters broadcast the indices of whole rows, which need sorting only once.
+    indices = indices[
+        tuple(slice(1 if a != axis and not step else None) for a, step in enumerate(indices.strides))
+    ]
     targets = _targets(g, indices, size)
     if count <= _MOST_COMPARED_UPDATES:
         places = g.iota([size if a == axis else 1 for a in range(x.ndim)], axis, dtypes.I32)
@@ -96,21 +115,13 @@ def _scattered(
 ) -> tuple[Tensor, Tensor]:
     """For each of `size` rows, whether any update names it, and the last or the combination of those."""
     order = _sorted_positions(g, targets, targets.shape[1])
-    bounds = g._build(ops.Search, _take_rows(g, targets, order), count=size + 1)
+    bounds = g._build(ops.Search, take_along_axis(g, targets, order, 1), count=size + 1)
     starts, ends = bounds[:, :-1], bounds[:, 1:]
     if reduce is None:
-        return ends > starts, _take_rows(g, updates, _take_rows(g, order, ends - 1))
-    return ends > starts, g._build(
-        ops.SegmentReduce, _take_rows(g, updates, order), starts, ends, kind=reduce
-    )
-
-
-def _take_rows(g: "Builder", x: Tensor, positions: Tensor) -> Tensor:
-    """`x[b, positions[b, i]]`."""
-    batch, size, *inner = x.shape
-    if batch > 1:
-        positions = positions + g.iota((batch, 1), 0, dtypes.I64 if batch * size >> 31 else dtypes.I32) * size
-    return g.gather(g.reshape(x, (batch * size, *inner)), positions, 0)
+        last = take_along_axis(g, order, ends - 1, 1)
+        return ends > starts, take_along_axis(g, updates, last[..., None], 1)
+    in_order = take_along_axis(g, updates, order[..., None], 1)
+    return ends > starts, g._build(ops.SegmentReduce, in_order, starts, ends, kind=reduce)
 
 
 def _combined(g: "Builder", reduce: str | None, old: Tensor, new: Tensor) -> Tensor:

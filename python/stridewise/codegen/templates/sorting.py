@@ -56,8 +56,8 @@ def _sort_in_shared_memory(fused: FusedFunction) -> None:
 
     def fill(number: Index, nothing: list[Vec]) -> list[Vec]:
         slot = number * THREADS + thread
-        row = unflatten((block * tile + slot) // padded, (batch, runs))
-        write(slot, _entry(fused, *row, builder.emit(slot % padded), length))
+        problem, run = unflatten((block * tile + slot) // padded, (batch, runs))
+        write(slot, _entry(fused, problem, run, builder.emit(slot % padded), length))
         return nothing
 
     def exchange(_: Index, carried: list[Vec]) -> list[Vec]:

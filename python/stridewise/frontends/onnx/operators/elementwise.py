@@ -155,7 +155,9 @@ def cast_like(g: Graph, x: Tensor, like: Tensor, *, saturate: bool = True, round
 def dropout(
     g: Graph, x: Tensor, ratio: Operand = 0.5, training_mode: bool = False, *, seed: int = 0, node: Node
 ) -> Iterator[Tensor]:
-    drops = training_mode and not (isinstance(ratio, Tensor) and node.constants.cheap_value(ratio) == 0)
+    drops = training_mode and not (
+        isinstance(ratio, Tensor) and node.constants.required_value(ratio, "ratio") == 0
+    )
     require(not drops, "training mode is not supported; export the model in evaluation mode")
     yield x
     yield g.broadcast(g.constant(1, dtypes.BOOL if node.opset >= 10 else x.dtype), x.shape)

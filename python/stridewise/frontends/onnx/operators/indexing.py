@@ -1,8 +1,8 @@
-"""Operators that read or replace elements by index."""
+"""Operators that read elements by index."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -11,9 +11,9 @@ from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph, Operand
-from stridewise.frontends.onnx.operators.movement import MAX_TABLE_LENGTH
 from stridewise.frontends.onnx.operators.views import along
 from stridewise.frontends.onnx.registry import Ints, Node, operator
+from stridewise.frontends.sorting import first_in_order, take_along_axis
 from stridewise.frontends.tensor import Tensor
 
 
@@ -28,7 +28,7 @@ def _require_in_range(indices: np.ndarray, size: int) -> None:
         require(-size <= index < size, f"index {index} is out of range for an axis of size {size}")
 
 
-def _checked_constant(node: Node, indices: Tensor, size: int) -> np.ndarray | None:
+def checked_constant(node: Node, indices: Tensor, size: int) -> np.ndarray | None:
     """The indices, if they are known. At run time, one that is out of range gives zero."""
     known = node.constants.cheap_value(indices)
     if known is not None:
@@ -36,11 +36,11 @@ def _checked_constant(node: Node, indices: Tensor, size: int) -> np.ndarray | No
     return known
 
 
-def _flat_indices(g: Graph, node: Node, shape: Ints, coordinates: Sequence[Tensor]) -> Tensor:
+def flat_indices(g: Graph, node: Node, shape: Ints, coordinates: Sequence[Tensor]) -> Tensor:
     """Where coordinates lie in a dense tensor. They lie past its end if any one is out of range."""
     terms, checks = [], []
     for given, size, stride in zip(coordinates, shape, Layout.dense(shape).strides):
-        known = _checked_constant(node, given, size)
+        known = checked_constant(node, given, size)
         index = g.cast(given, "i64")
         if known is None:
             checks.append((index >= -size) & (index < size))
@@ -54,7 +54,7 @@ def _flat_indices(g: Graph, node: Node, shape: Ints, coordinates: Sequence[Tenso
 @operator("Gather")
 def gather(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, node: Node) -> Tensor:
     axis = arguments.axis(axis, x.ndim)
-    known = _checked_constant(node, indices, x.shape[axis])
+    known = checked_constant(node, indices, x.shape[axis])
     if known is not None and known.size == 1:
         return g.reshape(x[along(axis, known.item())], x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     return g.gather(x, indices, axis)
@@ -65,7 +65,7 @@ def gather_elements(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, node
     axis = arguments.axis(axis, x.ndim)
     require(indices.ndim == x.ndim, f"indices of shape {indices.shape} need the rank of data {x.shape}")
     coordinates = [indices if a == axis else positions(g, indices.shape, a) for a in range(x.ndim)]
-    return g.gather(x, _flat_indices(g, node, x.shape, coordinates))
+    return g.gather(x, flat_indices(g, node, x.shape, coordinates))
 
 
 @operator("GatherND")
@@ -75,51 +75,30 @@ def gather_nd(g: Graph, x: Tensor, indices: Tensor, *, batch_dims: int = 0, node
     coordinates = [positions(g, indices.shape[:-1], axis) for axis in range(batch_dims)]
     coordinates += [indices[..., n] for n in range(indices.shape[-1])]
     indexed, kept = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
-    return g.gather(
-        g.reshape(x, (math.prod(indexed), *kept)), _flat_indices(g, node, indexed, coordinates), 0
-    )
+    return g.gather(g.reshape(x, (math.prod(indexed), *kept)), flat_indices(g, node, indexed, coordinates), 0)
 
 
-def _overwritten(g: Graph, x: Tensor, coordinates: Sequence[np.ndarray], updates: Tensor) -> Tensor:
-    """A scatter to constant positions is a gather: each position looks up the update that it takes."""
-    indexed, kept = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
-    require(math.prod(indexed) <= MAX_TABLE_LENGTH, f"shape {x.shape} is too large to scatter into")
-    for indices, size in zip(coordinates, indexed):
-        _require_in_range(indices, size)
-    written = np.broadcast_shapes(*(indices.shape for indices in coordinates))
+@operator("TopK")
+def top_k(
+    g: Graph, x: Tensor, k: int, *, axis: int = -1, largest: bool = True, sorted: bool = True
+) -> Iterator[Tensor]:
+    axis = arguments.axis(axis, x.ndim)
+    require(0 <= k <= x.shape[axis], f"cannot take {k} elements from an axis of size {x.shape[axis]}")
+    indices = first_in_order(g, x, axis, k, descending=bool(largest))
+    yield take_along_axis(g, x, indices, axis)
+    yield indices
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    g: Graph, x: Tensor, sequence_lens: Tensor, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+) -> Tensor:
     require(
-        updates.shape == written + kept, f"the updates must have shape {written + kept}, not {updates.shape}"
+        x.ndim >= 2 and batch_axis != time_axis, f"shape {x.shape} needs a batch axis and another for time"
     )
-    sources = np.full(indexed, -1, np.int32)
-    sources[tuple(coordinates)] = np.arange(math.prod(written)).reshape(written)
-    table = g.constant(sources)
-    taken = g.gather(g.reshape(updates, (math.prod(written), *kept)), table, 0)
-    return g.where(g.reshape(table, (*indexed, *[1] * len(kept))) < 0, x, taken)
-
-
-@operator("ScatterND")
-def scatter_nd(
-    g: Graph, x: Tensor, indices: np.ndarray, updates: Tensor, *, reduction: Literal["none"] = "none"
-) -> Tensor:
-    fits = indices.ndim > 0 and 0 < indices.shape[-1] <= x.ndim
-    require(fits, f"indices of shape {indices.shape} do not fit data {x.shape}")
-    return _overwritten(g, x, [indices[..., n] for n in range(indices.shape[-1])], updates)
-
-
-@operator("ScatterElements", "Scatter")
-def scatter_elements(
-    g: Graph,
-    x: Tensor,
-    indices: np.ndarray,
-    updates: Tensor,
-    *,
-    axis: int = 0,
-    reduction: Literal["none"] = "none",
-) -> Tensor:
-    require(indices.ndim == x.ndim, f"indices of shape {indices.shape} need the rank of data {x.shape}")
-    coordinates: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
-    coordinates[arguments.axis(axis, x.ndim)] = indices
-    return _overwritten(g, x, coordinates, updates)
+    batch, time = positions(g, x.shape, batch_axis), positions(g, x.shape, time_axis)
+    lengths = g.minimum(g.reshape(sequence_lens, batch.shape), x.shape[time_axis])
+    return take_along_axis(g, x, g.where(time < lengths, lengths - 1 - time, time), time_axis)
 
 
 @operator("OneHot")

@@ -118,7 +118,6 @@ def group_normalization(
 
 
 @operator("BatchNormalization")
-@rounded_once
 def batch_normalization(
     g: Graph,
     x: Tensor,
@@ -129,15 +128,41 @@ def batch_normalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    spatial: Literal[1] = 1,
+    spatial: bool = True,
     is_test: Literal[1] = 1,
-    training_mode: Literal[0] = 0,
+    training_mode: bool = False,
     node: Node,
+) -> Iterator[Tensor]:
+    require(
+        training_mode or node.output_count == 1,
+        "before opset 14, training mode is not supported; export the model in evaluation mode",
+    )
+    wide, scale, bias = map(widened, (x, scale, bias))
+
+    def spread(values: Tensor) -> Tensor:
+        values = g.cast(values, wide.dtype)
+        return per_channel(g, values, x) if spatial else g.reshape(values, x.shape[1:])
+
+    if not training_mode:
+        factor = scale / g.sqrt(widened(variance) + epsilon)
+        yield g.cast(wide * spread(factor) + spread(bias - widened(mean) * factor), x.dtype)
+        return
+    axes = [axis for axis in range(x.ndim) if axis != 1]
+    yield g.cast(g.layernorm(wide, spread(scale), spread(bias), axes, epsilon), x.dtype)
+    deviation = wide - (center := g.mean(wide, axes, keepdims=True))
+    for running, current in ((mean, center), (variance, g.mean(deviation * deviation, axes))):
+        updated = widened(running) * momentum + g.reshape(current, running.shape) * (1 - momentum)
+        yield g.cast(updated, running.dtype)
+
+
+@operator("MeanVarianceNormalization")
+@rounded_once
+def mean_variance_normalization(
+    g: Graph, x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
-    require(node.output_count == 1, "training mode is not supported; export the model in evaluation mode")
-    factor = scale / g.sqrt(variance + epsilon)
-    factor, shift = (per_channel(g, g.cast(part, x.dtype), x) for part in (factor, bias - mean * factor))
-    return x * factor + shift
+    """In two passes: ONNX's own definition subtracts squares, which cancel."""
+    deviation = x - g.mean(x, axes or None, keepdims=True)
+    return deviation / (g.sqrt(g.mean(deviation * deviation, axes or None, keepdims=True)) + epsilon)
 
 
 @operator("LpNormalization")

@@ -91,7 +91,7 @@ def resize(
         scales, transformation = node.constants.required_value(roi, "scales"), "asymmetric"
     require(transformation in _COORDINATES, f'coordinate mode "{transformation}" is not supported')
     require(nearest_mode in _ROUNDINGS, f'nearest mode "{nearest_mode}" is not supported')
-    require(mode == "nearest" or dtypes.is_float(x.dtype), f'mode "{mode}" is only supported for floats')
+    require(mode == "nearest" or x.dtype != dtypes.BOOL, f'booleans cannot be resized in mode "{mode}"')
     chosen = distinct_axes(axes or range(x.ndim), x.ndim)
     crops = transformation == "tf_crop_and_resize"
     region = np.repeat([0, 1], len(chosen))
@@ -101,7 +101,14 @@ def resize(
     new, factors = _new_sizes(old, scales, sizes, keep_aspect_ratio_policy)
     plans = map(_Axis, old, new, factors, *region.astype(np.float32).reshape(2, len(chosen)))
 
-    y = x if mode == "nearest" else widened(x)
+    rounds = mode != "nearest" and dtypes.is_integer(x.dtype)
+    y = (
+        g.cast(x, "f32" if x.dtype.itemsize < 4 else "f64")
+        if rounds
+        else x
+        if mode == "nearest"
+        else widened(x)
+    )
     outside = []
     for axis, plan in zip(chosen, plans):
         if plan.scale == 1 and (plan.start, plan.end) == (0, 1):
@@ -118,6 +125,8 @@ def resize(
             outside.append(_on_axis((at < 0) | (at > plan.size - 1), axis, x.ndim))
     for mask in filter(np.any, outside):
         y = g.where(mask, g.constant(extrapolation_value, y.dtype), y)
+    if rounds:
+        y = g.minimum(g.maximum(g.rint(y), float(np.iinfo(x.dtype).min)), float(np.iinfo(x.dtype).max))
     return g.cast(y, x.dtype)
 
 

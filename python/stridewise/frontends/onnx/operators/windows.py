@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from stridewise.dialects import elementwise
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.movement import pad_or_crop
+from stridewise.frontends.onnx.operators.movement import MAX_TABLE_LENGTH, pad_or_crop
 from stridewise.frontends.onnx.operators.normalization import per_channel
 from stridewise.frontends.onnx.registry import Ints, operator, rounded_once
 from stridewise.frontends.tensor import Tensor
@@ -39,6 +40,14 @@ class _Axis(NamedTuple):
         # The last window must not start in the padding after the input.
         return count - ((count - 1) * self.stride >= self.low + self.size)
 
+    def seen(self, ceil_mode: bool = False) -> np.ndarray:
+        """Where each tap falls in the input, at each position of the window."""
+        count = self.count(ceil_mode)
+        require(
+            0 < count * self.taps <= MAX_TABLE_LENGTH, f"{count} windows of {self.taps} are not supported"
+        )
+        return np.arange(self.taps)[:, None] * self.dilation + np.arange(count) * self.stride - self.low
+
     def rounded_up(self) -> "_Axis":
         """With the padding that lets the windows of "ceil_mode" fit."""
         reach = (self.count(ceil_mode=True) - 1) * self.stride + self.extent
@@ -49,7 +58,7 @@ class _Axis(NamedTuple):
         return self._replace(low=low, high=total - low)
 
 
-def _axes(x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Ints) -> list[_Axis]:
+def window_axes(x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Ints) -> list[_Axis]:
     rank = x.ndim - 2
     strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or (0, 0) * rank
     fits = rank > 0 and len(window) == len(strides) == len(dilations) == len(pads) / 2 == rank
@@ -79,7 +88,7 @@ def _sliding(axes: list[_Axis]) -> dict[str, Any]:
     }
 
 
-def _window_of(weight: Tensor, kernel_shape: Ints) -> Ints:
+def window_of(weight: Tensor, kernel_shape: Ints) -> Ints:
     require(
         kernel_shape in ((), weight.shape[2:]),
         f'"kernel_shape" does not fit a weight of shape {weight.shape}',
@@ -101,7 +110,7 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    axes = _auto_padded(_axes(x, _window_of(weight, kernel_shape), strides, dilations, pads), auto_pad)
+    axes = _auto_padded(window_axes(x, window_of(weight, kernel_shape), strides, dilations, pads), auto_pad)
     y = g.conv(x, weight, groups=group, **_sliding(axes))
     return y if bias is None else y + per_channel(g, bias, y)
 
@@ -123,7 +132,9 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Tensor:
     """A convolution with the mirrored weight, over the input with zeros between its elements."""
-    axes = _axes(x, _window_of(weight, kernel_shape), strides, dilations, () if auto_pad == "VALID" else pads)
+    axes = window_axes(
+        x, window_of(weight, kernel_shape), strides, dilations, () if auto_pad == "VALID" else pads
+    )
     widths = []
     for n, (axis, extra) in enumerate(zip(axes, output_padding or [0] * len(axes), strict=True)):
         full = (axis.size - 1) * axis.stride + axis.extent + extra
@@ -167,7 +178,6 @@ def _pool(g: Graph, kind: str, x: Tensor, axes: list[_Axis], ceil_mode: bool) ->
     return g.pool(kind, x, [axis.taps for axis in axes], **_sliding(axes))
 
 
-# "storage_order" only concerns the indices, which are refused.
 @operator("MaxPool")
 def max_pool(
     g: Graph,
@@ -178,12 +188,34 @@ def max_pool(
     ceil_mode: bool = False,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: int = 0,
+    storage_order: Literal[0, 1] = 0,
     strides: Ints = (),
-) -> Tensor:
-    return _pool(
-        g, "max", x, _auto_padded(_axes(x, kernel_shape, strides, dilations, pads), auto_pad), ceil_mode
-    )
+) -> Iterator[Tensor]:
+    axes = _auto_padded(window_axes(x, kernel_shape, strides, dilations, pads), auto_pad)
+    yield _pool(g, "max", x, axes, ceil_mode)
+    space, index = x.shape[2:], _first_maximum(g, x, axes, ceil_mode)
+    if storage_order:
+        places = (g.truncate_divide(index, math.prod(space[n + 1 :])) % size for n, size in enumerate(space))
+        index = functools.reduce(g.add, (at * math.prod(space[:n]) for n, at in enumerate(places)))
+    planes = g.reshape(g.iota((x.shape[0] * x.shape[1],)), (*x.shape[:2], *[1] * len(space)))
+    yield planes * math.prod(space) + index
+
+
+def _first_maximum(g: Graph, x: Tensor, axes: list[_Axis], ceil_mode: bool) -> Tensor:
+    """Its row-major position in its own plane, for each window."""
+    rank, size = len(axes), math.prod(x.shape[2:])
+    terms = []
+    for n, axis in enumerate(axes):
+        seen = axis.seen(ceil_mode)
+        term = np.where((seen >= 0) & (seen < axis.size), seen * math.prod(x.shape[3 + n :]), size)
+        own = [1] * (2 * rank)
+        own[n], own[rank + n] = term.shape
+        terms.append(g.constant(term.reshape(own), "i64" if size * rank >> 31 else "i32"))
+    place, taps = functools.reduce(g.add, terms), range(2, 2 + rank)
+    taken = g.gather(g.reshape(x, (*x.shape[:2], size)), place, 2)
+    taken = g.where(place < size, taken, g.constant(elementwise.identity("max", x.dtype), x.dtype))
+    found = g.equal(taken, g.max(taken, taps, keepdims=True)) | g.not_equal(taken, taken)
+    return g.min(g.where(found, place, size), taps)
 
 
 @operator("AveragePool")
@@ -200,7 +232,15 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    axes = _auto_padded(_axes(x, kernel_shape, strides, dilations, pads), auto_pad)
+    axes = _auto_padded(window_axes(x, kernel_shape, strides, dilations, pads), auto_pad)
+    if ceil_mode and count_include_pad and not any(axis.low or axis.high for axis in axes):
+        # With no other padding, the flag can only be about what "ceil_mode" adds. PyTorch sets it by default
+        # and means nothing by it, but has no dilated average.
+        require(
+            not any(axis.dilation > 1 and axis.rounded_up().high for axis in axes),
+            'ONNX and ONNX Runtime disagree on the average of a dilated window that "ceil_mode" takes past '
+            'the input; clear "count_include_pad", or give the padding that should count in "pads"',
+        )
     total = _pool(g, "sum", x, axes, ceil_mode)
     counts = [_taps_counted(axis, ceil_mode, count_include_pad) for axis in axes]
     if all((count == axis.taps).all() for count, axis in zip(counts, axes)):
@@ -232,8 +272,43 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    axes = _auto_padded(_axes(x, kernel_shape, strides, dilations, pads), auto_pad)
+    axes = _auto_padded(window_axes(x, kernel_shape, strides, dilations, pads), auto_pad)
     return _pool(g, "sum", abs(x) ** p, axes, ceil_mode) ** (1 / p)
+
+
+@operator("Col2Im")
+@rounded_once
+def columns_to_image(
+    g: Graph,
+    x: Tensor,
+    image_shape: Ints,
+    block_shape: Ints,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    """One axis at a time, each pixel adds up the taps that fall on it."""
+    axes = window_axes(g.broadcast(0, (1, 1, *image_shape)), block_shape, strides, dilations, pads)
+    rank, counts, taps = len(axes), [axis.count() for axis in axes], math.prod(block_shape)
+    fits = x.ndim == 3 and x.shape[1] % taps == 0 and x.shape[2] == math.prod(counts)
+    require(fits, f"shape {x.shape} is not {counts} blocks of shape {list(block_shape)}")
+    outer = (x.shape[0], x.shape[1] // taps)
+    paired = [2 + n + half for n in range(rank) for half in (0, rank)]
+    y = g.transpose(g.reshape(x, (*outer, *block_shape, *counts)), (0, 1, *paired))
+    y = g.reshape(y, (*outer, *(axis.taps * count for axis, count in zip(axes, counts))))
+    for n, axis in enumerate(axes):
+        y = g.reduce("max" if x.dtype == bool else "sum", g.gather(y, _taps_on_pixels(axis), 2 + n), 2 + n)
+    return y
+
+
+def _taps_on_pixels(axis: _Axis) -> np.ndarray:
+    """A column for each pixel, of indices into `axis.seen()`, flattened. Those out of range fill it up."""
+    seen = axis.seen().ravel()
+    order = np.argsort(seen, kind="stable")
+    bounds = np.searchsorted(seen[order], np.arange(axis.size + 1))
+    at = bounds[:-1] + np.arange(np.diff(bounds).max(initial=0))[:, None]
+    return np.where(at < bounds[1:], order.take(at, mode="clip"), seen.size).astype(np.int32)
 
 
 def _space(x: Tensor) -> range:

@@ -1,0 +1,32 @@
+"""Det, by Gaussian elimination with partial pivoting, unrolled."""
+
+from stridewise.dialects.op import require
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.operators.indexing import positions
+from stridewise.frontends.onnx.operators.reductions import index_of_extreme
+from stridewise.frontends.onnx.registry import operator, rounded_once
+from stridewise.frontends.sorting import take_along_axis
+from stridewise.frontends.tensor import Tensor
+
+# Each row costs a few kernels of its own.
+_MOST_ROWS = 128
+
+
+@operator("Det")
+@rounded_once
+def determinant(g: Graph, x: Tensor) -> Tensor:
+    require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], f"shape {x.shape} does not end in a square matrix")
+    require(
+        x.shape[-1] <= _MOST_ROWS,
+        f"the matrix has {x.shape[-1]} rows, but at most {_MOST_ROWS} are supported",
+    )
+    product = g.broadcast(g.constant(1, x.dtype), (*x.shape[:-2], 1, 1))
+    while x.shape[-1] > 1:
+        chosen = index_of_extreme("max", g, abs(x[..., :1]), axis=-2)
+        row = take_along_axis(g, x, chosen, x.ndim - 2)
+        pivot = row[..., :1]
+        product *= g.where(chosen > 0, -pivot, pivot)
+        # The first row takes the place of the chosen one.
+        others = g.where(g.equal(positions(g, x.shape, -2)[..., 1:, :], chosen), x[..., :1, :], x[..., 1:, :])
+        x = others[..., 1:] - others[..., :1] / g.where(g.equal(pivot, 0), 1, pivot) * row[..., 1:]
+    return (product * x if x.shape[-1] else product)[..., 0, 0]

@@ -1,0 +1,126 @@
+"""Operators that replace elements by index. At run time, an index that is out of range is ignored."""
+
+import math
+from typing import Literal
+
+from stridewise import dtypes
+from stridewise.dialects.op import require
+from stridewise.frontends import arguments
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.operators.indexing import checked_constant, flat_indices, positions
+from stridewise.frontends.onnx.registry import Ints, Node, operator, widened
+from stridewise.frontends.sorting import take_along_axis
+from stridewise.frontends.tensor import Tensor
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_COMBINERS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+
+
+def _put(g: Graph, x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: Reduction) -> Tensor:
+    require(updates.dtype == x.dtype, f"the updates are {updates.dtype}, but the data is {x.dtype}")
+    if reduction != "mean":
+        return g.put_along_axis(x, indices, updates, axis, _COMBINERS[reduction])
+    require(x.dtype != dtypes.BOOL, "booleans have no mean")
+    wide = g.cast(x, "i64") if dtypes.is_integer(x.dtype) and x.dtype.itemsize < 8 else widened(x)
+    total = g.put_along_axis(wide, indices, updates, axis, "sum")
+    counted = [x.shape[axis] if a == axis else size for a, size in enumerate(indices.shape)]
+    count = g.cast(g.put_along_axis(g.broadcast(1, counted), indices, 1, axis, "sum"), wide.dtype)
+    if dtypes.is_float(x.dtype):
+        return g.cast(total / count, x.dtype)
+    return g.cast(g.truncate_divide(total, count) - g.cast(g.fmod(total, count) < 0, wide.dtype), x.dtype)
+
+
+def _put_rows(g: Graph, x: Tensor, axes: int, rows: Tensor, updates: Tensor, reduction: Reduction) -> Tensor:
+    """`rows` counts through the first `axes` axes of `x` as if they were one."""
+    count, width = math.prod(rows.shape), math.prod(x.shape[axes:])
+    table = g.reshape(x, (math.prod(x.shape[:axes]), width))
+    rows, updates = g.reshape(rows, (count, 1)), g.reshape(updates, (count, width))
+    return g.reshape(_put(g, table, rows, updates, 0, reduction), x.shape)
+
+
+@operator("ScatterND")
+def scatter_nd(
+    g: Graph, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none", node: Node
+) -> Tensor:
+    fits = indices.ndim > 0 and indices.shape[-1] <= x.ndim
+    require(fits, f"indices of shape {indices.shape} do not fit data {x.shape}")
+    *written, axes = indices.shape
+    wanted = (*written, *x.shape[axes:])
+    require(updates.shape == wanted, f"the updates must have shape {wanted}, not {updates.shape}")
+    if axes == 1:
+        checked_constant(node, indices, x.shape[0])
+        return _put_rows(g, x, 1, indices, updates, reduction)
+    coordinates = [indices[..., n] for n in range(axes)]
+    rows = flat_indices(g, node, x.shape[:axes], coordinates) if axes else g.broadcast(0, written)
+    return _put_rows(g, x, axes, rows, updates, reduction)
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(
+    g: Graph,
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: Reduction = "none",
+    node: Node,
+) -> Tensor:
+    axis = arguments.axis(axis, x.ndim)
+    require(indices.ndim == x.ndim, f"indices of shape {indices.shape} need the rank of data {x.shape}")
+    require(
+        updates.shape == indices.shape, f"the updates must have shape {indices.shape}, not {updates.shape}"
+    )
+    if all(indices.shape[a] == size for a, size in enumerate(x.shape) if a != axis):
+        checked_constant(node, indices, x.shape[axis])
+        return _put(g, x, indices, updates, axis, reduction)
+    coordinates = [indices if a == axis else positions(g, indices.shape, a) for a in range(x.ndim)]
+    return _put_rows(g, x, x.ndim, flat_indices(g, node, x.shape, coordinates), updates, reduction)
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    g: Graph,
+    cache: Tensor,
+    update: Tensor,
+    write_indices: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Tensor:
+    """The written positions follow each other, so each one can work out which update it takes."""
+    axis = arguments.axis(axis, cache.ndim)
+    require(axis > 0, "the sequence axis cannot be the batch axis")
+    fits = update.ndim == cache.ndim and all(
+        new <= old if a == axis else new == old for a, (new, old) in enumerate(zip(update.shape, cache.shape))
+    )
+    require(fits, f"an update of shape {update.shape} does not fit a cache of shape {cache.shape}")
+    source = positions(g, cache.shape, axis)
+    if write_indices is not None:
+        source -= g.reshape(write_indices, (cache.shape[0], *[1] * (cache.ndim - 1)))
+    if mode == "circular":
+        source %= cache.shape[axis]
+    written = (source >= 0) & (source < update.shape[axis])
+    return g.where(written, take_along_axis(g, update, source, axis), cache)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    g: Graph,
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Ints = (),
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    rank = len(kernel_shape)
+    strides, pads = strides or (1,) * rank, pads or (0, 0) * rank
+    fits = x.ndim - 2 == len(strides) == len(pads) / 2 == rank and len(output_shape) in (0, x.ndim)
+    require(fits, f"the window, strides, pads and output shape do not all fit an input of shape {x.shape}")
+    require(indices.shape == x.shape, f"the indices must have shape {x.shape}, not {indices.shape}")
+    axes = zip(x.shape[2:], strides, kernel_shape, pads, pads[rank:])
+    space = [(size - 1) * stride + taps - low - high for size, stride, taps, low, high in axes]
+    zeros = g.broadcast(g.constant(0, x.dtype), output_shape or (*x.shape[:2], *space))
+    return _put_rows(g, zeros, x.ndim, indices, x, "none")

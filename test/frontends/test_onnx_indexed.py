@@ -1,0 +1,252 @@
+"""Operators that sort, scatter, sample or transform: kernels against ONNX Runtime, at odd sizes."""
+
+import itertools
+
+import numpy as np
+import pytest
+from onnx import ValueInfoProto, helper, numpy_helper
+
+import stridewise as sw
+from stridewise.frontends.onnx.tensors import ELEMENT_TYPES
+from stridewise.verification import reference_outputs
+from support import checks
+from support.onnx_models import assert_same, interpret, normal
+
+
+class Fixed:
+    """An input that is an initializer."""
+
+    def __init__(self, value, dtype=None):
+        self.array = np.asarray(value, dtype)
+
+
+def model_of(op_type, *inputs, outputs=1, opset=21, **attributes):
+    names = ["" if x is None else f"x{n}" for n, x in enumerate(inputs)]
+    feeds = {name: x for name, x in zip(names, inputs) if isinstance(x, np.ndarray)}
+    results = [f"y{n}" for n in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(op_type, names, results, "node", **attributes)],
+        "test",
+        [helper.make_tensor_value_info(name, ELEMENT_TYPES[x.dtype], x.shape) for name, x in feeds.items()],
+        [ValueInfoProto(name=name) for name in results],
+        [numpy_helper.from_array(x.array, name) for name, x in zip(names, inputs) if isinstance(x, Fixed)],
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("ai.onnx.ml", 3)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets), feeds
+
+
+def kernels(model, feeds):
+    return sw.compile(model, target=checks.TARGET).run(feeds, device=checks.DEVICE)
+
+
+def check(*node, run=kernels, atol=1e-5, **attributes):
+    model, feeds = model_of(*node, **attributes)
+    assert_same(run(model, feeds), reference_outputs(model, feeds), atol=atol)
+
+
+def integers(low, high, *shape):
+    return np.random.default_rng(shape).integers(low, high, shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "axis", "largest"), [((2, 7001), 300, -1, 1), ((3, 37, 5), 37, 1, 0), ((9, 4), 1, 0, 1)]
+)
+def test_top_k(shape, k, axis, largest):
+    check("TopK", np.round(normal(*shape) * 50), Fixed([k]), axis=axis, largest=largest, outputs=2)
+
+
+def test_top_k_with_an_attribute_and_of_nothing():
+    check("TopK", normal(3, 5), k=2, outputs=2, opset=9, run=interpret)
+    check("TopK", normal(3, 5), Fixed([0]), outputs=2)
+
+
+@pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
+def test_scatters(reduction):
+    run = kernels if reduction in ("none", "add") else interpret
+    rows = np.stack(np.divmod(np.random.default_rng(0).permutation(35)[:12], 7), -1) - [0, 7]
+    rows = rows if reduction == "none" else rows // 2
+    check(
+        "ScatterND",
+        normal(5, 7, 3, 2),
+        rows.reshape(3, 4, 2),
+        normal(3, 4, 3, 2),
+        reduction=reduction,
+        run=run,
+    )
+    for shape in [(4, 13, 3), (2, 13, 1)]:
+        inputs = normal(4, 6, 3), integers(-6, 6, *shape), normal(*shape)
+        check("ScatterElements", *inputs, axis=-2, reduction=reduction, run=run)
+
+
+def test_a_scatter_ignores_a_row_with_any_coordinate_out_of_range():
+    rows = np.array([[0, 3], [2, 0], [-3, 1], [1, -4], [1, 1], [1 << 40, 0]])
+    model, feeds = model_of("ScatterND", np.zeros((2, 3), np.float32), rows, np.ones(6, np.float32))
+    np.testing.assert_array_equal(kernels(model, feeds)["y0"], [[0, 0, 0], [0, 1, 0]])
+
+
+def test_constant_indices_and_a_cache_update_take_one_launch():
+    rows = Fixed(np.arange(0, 90, 3)[:, None])
+    cache, step = normal(2, 3, 11, 8), normal(2, 3, 5, 8)
+    for model, feeds in (
+        model_of("ScatterND", normal(100, 8), rows, normal(30, 8)),
+        model_of("TensorScatter", cache, step, np.array([9, 2]), mode="circular", opset=24),
+    ):
+        assert len(sw.compile(model, target=checks.TARGET).launches) == 1
+        assert_same(kernels(model, feeds), reference_outputs(model, feeds))
+
+
+def test_reverse_sequence():
+    check("ReverseSequence", normal(7, 4, 3), np.array([7, 1, 4, 2]))
+    check("ReverseSequence", normal(3, 5), np.array([2, 5, 3]), batch_axis=0, time_axis=1)
+
+
+@pytest.mark.parametrize(
+    ("space", "attributes"),
+    [
+        ((11,), {"kernel_shape": [3], "dilations": [2], "pads": [2, 1]}),
+        ((9, 12), {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 1, 1], "ceil_mode": 1}),
+        ((5, 6, 7), {"kernel_shape": [2, 3, 2], "strides": [2, 1, 2], "storage_order": 1}),
+    ],
+)
+def test_max_pool_indices(space, attributes):
+    check("MaxPool", np.round(normal(2, 3, *space)) - 2, outputs=2, **attributes)
+
+
+def test_max_unpool():
+    window = {"kernel_shape": [3, 3], "strides": [2, 2]}
+    pooled = reference_outputs(*model_of("MaxPool", normal(2, 3, 9, 11), outputs=2, **window))
+    check("MaxUnpool", *pooled.values(), **window)
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])
+def test_grid_sample(mode):
+    for padding, align, space in itertools.product(
+        ["zeros", "border", "reflection"], [0, 1], [(5, 8), (4, 2, 3)]
+    ):
+        if mode == "cubic" and len(space) == 3:
+            continue
+        grid = normal(2, *[n + 2 for n in space], len(space)) * 1.5
+        run = kernels if (padding, align) == ("reflection", len(space) - 2) else interpret
+        options = {"mode": mode, "padding_mode": padding, "align_corners": align}
+        check("GridSample", normal(2, 3, *space), grid, run=run, atol=3e-5, **options)
+
+
+def test_grid_sample_with_zeros_outside_and_the_old_name_of_a_mode():
+    check("GridSample", normal(3, 4, 7, 9), normal(3, 5, 6, 2), mode="bilinear", opset=16)
+
+
+def regions(count):
+    """Some are tiny, some reach beyond the image, and one is far larger than it."""
+    random = np.random.default_rng(count)
+    corner, size = random.uniform(-8, 40, (count, 2)), random.uniform(0, 7, (count, 2)) ** 2
+    return np.concatenate([np.hstack([corner, corner + size]), [[-100, -90, 300, 200]]]).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("mode", "ratio", "opset"),
+    [("avg", 0, 10), ("avg", 0, 16), ("avg", 2, 16), ("max", 3, 10), ("avg", 1, 10)],
+)
+def test_roi_align(mode, ratio, opset):
+    options = {"output_height": 3, "output_width": 4, "spatial_scale": 0.5, "sampling_ratio": ratio}
+    check(
+        "RoiAlign", normal(2, 4, 19, 23), regions(20), integers(0, 2, 21), mode=mode, opset=opset, **options
+    )
+
+
+def test_max_roi_pool():
+    rois = np.hstack([integers(0, 2, 21, 1).astype(np.float32), regions(20)])
+    check("MaxRoiPool", normal(2, 3, 19, 23), rois, pooled_shape=[3, 2], spatial_scale=0.5)
+
+
+@pytest.mark.parametrize(("op_type", "columns"), [("RoiAlign", 4), ("MaxRoiPool", 5)])
+def test_bins_are_pooled_without_storing_their_pixels(op_type, columns):
+    x, rois = np.zeros((1, 256, 200, 272), np.float32), normal(1000, columns)
+    if op_type == "RoiAlign":
+        model, _ = model_of(op_type, x, rois, integers(0, 1, 1000), output_height=7, output_width=7)
+    else:
+        model, _ = model_of(op_type, x, rois, pooled_shape=[7, 7])
+    assert sw.compile(model, target=checks.TARGET)._plan.arena_bytes < 4 * x.nbytes
+
+
+def test_deform_conv():
+    window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 2, 0, 1], "group": 2, "offset_group": 3}
+    offset, mask = normal(2, 36, 4, 11) * 2, normal(2, 18, 4, 11)
+    check("DeformConv", normal(2, 6, 9, 10), normal(4, 3, 3, 2), offset, normal(4), mask, **window)
+
+
+def test_col2im():
+    window = {"strides": [2, 3], "dilations": [2, 1], "pads": [1, 0, 2, 1]}
+    check("Col2Im", normal(2, 18, 20), Fixed([9, 13]), Fixed([3, 2]), **window)
+
+
+@pytest.mark.parametrize(
+    ("length", "run"), [(1, interpret), (400, kernels), (1200, kernels), (521, interpret)]
+)
+@pytest.mark.parametrize("inverse", [0, 1])
+def test_dft(length, run, inverse):
+    x = normal(2, length, 3, 2)
+    y = run(*model_of("DFT", x, None, Fixed(1), inverse=inverse))["y0"]
+    want = (np.fft.ifft if inverse else np.fft.fft)(x.astype(float) @ [1, 1j], axis=1)
+    np.testing.assert_allclose(y @ [1, 1j], want, rtol=0, atol=2e-6 * abs(want).max())
+
+
+@pytest.mark.parametrize("length", [6, 13, 1030])
+def test_one_sided_dft_pads_or_cuts(length):
+    real, complex_ = normal(2, 10, 1), normal(2, 5, 2)
+    y = interpret(*model_of("DFT", real, Fixed(length), onesided=1))["y0"]
+    np.testing.assert_allclose(y @ [1, 1j], np.fft.rfft(real[..., 0], length), atol=1e-5)
+    y = interpret(*model_of("DFT", complex_, Fixed(length), onesided=1, inverse=1))["y0"]
+    np.testing.assert_allclose(y[..., 0], np.fft.irfft(complex_ @ [1, 1j], length), atol=1e-6)
+
+
+def test_stft_and_mel_weights():
+    check("STFT", normal(2, 1000, 1), Fixed(40), normal(100), atol=3e-4)
+    for bins, length, rate, lower, upper in [(80, 400, 16000, 0, 8000), (40, 1024, 22050, 55, 7600)]:
+        edges = (np.array(edge, np.float32) for edge in (lower, upper))
+        check("MelWeightMatrix", Fixed(bins), Fixed(length), Fixed(rate), *edges)
+
+
+def test_det():
+    x = normal(3, 2, 4, 4)
+    x[0, 0, :, 1], x[1, 1, 0, 0] = 0, 0
+    check("Det", x)
+    check("Det", normal(17, 17), run=interpret)
+    check("Det", normal(2, 1, 1), run=interpret)
+
+
+def test_normalizations_over_the_batch():
+    x, parameters = normal(5, 3, 4, 7) + 3, abs(normal(4, 3))
+    check("BatchNormalization", x, *parameters, training_mode=1, momentum=0.7, outputs=3)
+    check("BatchNormalization", x, *abs(normal(4, 3, 4, 7)), spatial=0, opset=7, run=interpret)
+    check("MeanVarianceNormalization", x, axes=[0, 2], run=interpret)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_resizing_integers_rounds_and_saturates(mode):
+    x, scales = integers(0, 2, 1, 1, 5, 6) * 255, Fixed([1, 1, 1.7, 2.3], np.float32)
+    exact = reference_outputs(*model_of("Resize", x.astype(np.float32), None, scales, mode=mode))["y0"]
+    y = kernels(*model_of("Resize", x.astype(np.uint8), None, scales, mode=mode))["y0"]
+    assert y.dtype == np.uint8 and abs(y - exact.clip(0, 255)).max() < 0.501
+
+
+IMAGE, BOXES = normal(1, 2, 6, 6), normal(3, 4)
+DISPUTED_AVERAGE = {"strides": [2, 2], "dilations": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
+
+
+@pytest.mark.parametrize(
+    ("node", "attributes", "message"),
+    [
+        (("TopK", BOXES, Fixed([5])), {}, "cannot take 5 elements from an axis of size 4"),
+        (("ScatterND", BOXES, Fixed([[3]]), normal(1, 4)), {}, "index 3 is out of range"),
+        (("ScatterND", BOXES, np.array([[0]]), normal(4)), {}, r"updates must have shape \(1, 4\)"),
+        (("GridSample", IMAGE, normal(1, 2, 2, 3)), {}, "a grid of shape"),
+        (("RoiAlign", IMAGE, BOXES, np.zeros(3, int)), {"mode": "max"}, 'needs a positive "sampling_ratio"'),
+        (("Col2Im", normal(1, 4, 5), Fixed([4, 4]), Fixed([2, 2])), {}, r"is not \[3, 3\] blocks"),
+        (("DFT", BOXES), {}, "does not end in 1"),
+        (("Det", BOXES), {}, "square matrix"),
+        (("AveragePool", IMAGE), {"kernel_shape": [2, 2], **DISPUTED_AVERAGE}, "disagree on the average"),
+    ],
+)
+def test_refusals(node, attributes, message):
+    with pytest.raises(sw.Error, match=f'node "node".*{message}'):
+        sw.compile(model_of(*node, **attributes)[0], target=checks.TARGET)
