@@ -1,16 +1,17 @@
 """The table of operators. Each is a function of the graph, the node's inputs, and its attributes by name.
 
-The signature is the whole declaration. An attribute without a parameter is refused, and so is a value
-outside a `Literal`. An input annotated as `Ints`, `int`, `bool` or `np.ndarray` must be constant and arrives
-as its value, so that one parameter serves both the opsets where it is an attribute and those where it is an
-input. A function with several results may yield them: it is only run as far as the model uses them.
+The signature is the whole declaration. An attribute without a parameter is refused, and so are a value
+outside a `Literal` and an input annotated as `None`. An input annotated as `Ints`, `int`, `bool` or
+`np.ndarray` must be constant and arrives as its value, so that one parameter serves both the opsets where it
+is an attribute and those where it is an input. A function with several results may yield them: it is only
+run as far as the model uses them.
 """
 
 import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -68,13 +69,27 @@ class Operator:
         self._function = function
         self._signature = inspect.signature(function)
 
+    def refusals(self, has_input: Sequence[bool], attributes: Mapping[str, Any]) -> Iterator[str]:
+        """What the signature alone rules out."""
+        parameters = self._signature.parameters
+        for parameter, is_given in zip(list(parameters.values())[1:], has_input):
+            if is_given and parameter.annotation is None:
+                yield f'input "{parameter.name}" is not supported'
+        for name, given in attributes.items():
+            if name not in parameters:
+                yield f'attribute "{name}" is not supported'
+                continue
+            wanted = _wanted(parameters[name])
+            if typing.get_origin(wanted) is Literal and given not in typing.get_args(wanted):
+                choices = ", ".join(map(repr, typing.get_args(wanted)))
+                yield f'"{name}" is {given!r}, which is not supported; it can be {choices}'
+
     def apply(
         self, graph: Graph, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
     ) -> Iterable[Value | None]:
         parameters = self._signature.parameters
-        for name in attributes:
-            if name not in parameters:
-                raise Error(f'attribute "{name}" is not supported')
+        for refusal in self.refusals([x is not None for x in inputs], attributes):
+            raise Error(refusal)
         context = {"node": node} if "node" in parameters else {}
         try:
             call = self._signature.bind(graph, *inputs, **attributes, **context)
@@ -86,17 +101,17 @@ class Operator:
         return [results] if isinstance(results, Value) else results
 
 
+def _wanted(parameter: inspect.Parameter) -> Any:
+    annotation = parameter.annotation
+    return typing.get_args(annotation)[0] if isinstance(annotation, types.UnionType) else annotation
+
+
 def _argument(parameter: inspect.Parameter, given: Any, constants: Constants) -> Any:
     if given is None:
         if parameter.annotation is Tensor and parameter.default is parameter.empty:
             raise Error(f'input "{parameter.name}" is missing')
         return None if parameter.default is parameter.empty else parameter.default
-    wanted = parameter.annotation
-    if isinstance(wanted, types.UnionType):
-        wanted = typing.get_args(wanted)[0]
-    if typing.get_origin(wanted) is Literal and given not in typing.get_args(wanted):
-        choices = ", ".join(map(repr, typing.get_args(wanted)))
-        raise Error(f'"{parameter.name}" is {given!r}, which is not supported; it can be {choices}')
+    wanted = _wanted(parameter)
     kind = TensorSequence if wanted is TensorSequence else Tensor
     takes_any_kind = parameter.annotation in (Value, Value | None)
     if isinstance(given, Value) and not (takes_any_kind or isinstance(given, kind)):
