@@ -137,7 +137,7 @@ class Importer:
         inputs = [scope.optional(name) for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        attributes = {attribute.name: attribute for attribute in _attributes(node, scope)}
+        attributes = {each.name: each for each in schemas.resolved_attributes(node, scope.attributes)}
         if function := self._functions.get(support.function_key(node)):
             prefix = None if scope.prefix is None else f"{scope.prefix}{ordering.label(node)}/"
             return self._call(function, inputs, attributes, wanted, dataclasses.replace(scope, prefix=prefix))
@@ -182,14 +182,12 @@ class Importer:
         return self.inline(function.node, _pick(function.output, wanted), scope)
 
     def _decoded(self, attribute: AttributeProto, scope: Scope) -> Any:
-        value = onnx.helper.get_attribute_value(attribute)
+        value = schemas.plain_value(attribute)
         if isinstance(value, GraphProto):
             return self.subgraph(value, scope)
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return self._stored(value)
-        if isinstance(value, list):
-            return tuple(item.decode() if isinstance(item, bytes) else item for item in value)
-        return value.decode() if isinstance(value, bytes) else value
+        return value
 
     def _computed(self, result: Tensor) -> Tensor:
         """Dense and in memory of its own, whichever views the operator's decomposition ended in."""
@@ -199,18 +197,6 @@ class Importer:
         is_new = source not in self._operands
         is_dense = result._type.layout == Layout.dense(result.shape)
         return result if is_new and is_dense else self._graph.contiguous(result)
-
-
-def _attributes(node: NodeProto, scope: Scope) -> Iterator[AttributeProto]:
-    """With references to the enclosing function's attributes resolved."""
-    for attribute in node.attribute:
-        if not attribute.ref_attr_name:
-            yield attribute
-        elif attribute.ref_attr_name in scope.attributes:
-            resolved = AttributeProto()
-            resolved.CopyFrom(scope.attributes[attribute.ref_attr_name])
-            resolved.name = attribute.name
-            yield resolved
 
 
 def _pick(outputs: Iterable[Any], positions: Sequence[int]) -> list[Any]:

@@ -84,6 +84,11 @@ class Operator:
                 choices = ", ".join(map(repr, typing.get_args(wanted)))
                 yield f'"{name}" is {given!r}, which is not supported; it can be {choices}'
 
+    def constant_inputs(self, chosen: Sequence[bool]) -> list[str]:
+        """The names of those among the chosen inputs that must be constant."""
+        parameters = zip(list(self._signature.parameters.values())[1:], chosen)
+        return [each.name for each, is_chosen in parameters if is_chosen and _wanted(each) in _FROM_CONSTANT]
+
     def apply(
         self, graph: Graph, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
     ) -> Iterable[Value | None]:

@@ -1,7 +1,8 @@
 """What ONNX's own definition of an operator says: which nodes are well formed, and how to expand them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
@@ -41,6 +42,13 @@ def find(op_type: str, domain: str, opset: int) -> OpSchema | None:
 
 
 def check(schema: OpSchema, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]) -> None:
+    check_attributes(schema, attributes)
+    if len(inputs) > schema.max_input:
+        raise Error(f"it has {len(inputs)} inputs, but takes at most {schema.max_input}")
+    _check_inputs(schema.inputs, inputs)
+
+
+def check_attributes(schema: OpSchema, attributes: Mapping[str, AttributeProto]) -> None:
     defined = schema.attributes
     for name, attribute in attributes.items():
         if name not in defined:
@@ -50,9 +58,26 @@ def check(schema: OpSchema, inputs: Sequence[Value | None], attributes: Mapping[
     for name, definition in defined.items():
         if definition.required and name not in attributes:
             raise Error(f'attribute "{name}" is missing')
-    if len(inputs) > schema.max_input:
-        raise Error(f"it has {len(inputs)} inputs, but takes at most {schema.max_input}")
-    _check_inputs(schema.inputs, inputs)
+
+
+def resolved_attributes(node: NodeProto, of_call: Mapping[str, AttributeProto]) -> Iterator[AttributeProto]:
+    """With references to the enclosing function's attributes resolved."""
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            yield attribute
+        elif attribute.ref_attr_name in of_call:
+            resolved = AttributeProto()
+            resolved.CopyFrom(of_call[attribute.ref_attr_name])
+            resolved.name = attribute.name
+            yield resolved
+
+
+def plain_value(attribute: AttributeProto) -> Any:
+    """With strings for bytes and tuples for lists. Graphs and tensors stay as they are."""
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, list):
+        return tuple(item.decode(errors="replace") if isinstance(item, bytes) else item for item in value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _check_inputs(formals: Sequence[OpSchema.FormalParameter], inputs: Sequence[Value | None]) -> None:
@@ -101,6 +126,23 @@ def body(
     attributes: Mapping[str, AttributeProto],
 ) -> FunctionProto:
     """The operator in terms of others, for one node."""
+    types = [
+        onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[x.dtype], x.shape)
+        if isinstance(x, Tensor)
+        else onnx.TypeProto()
+        for x in inputs
+    ]
+    types += [onnx.TypeProto()] * (len(node.input) - len(inputs))
+    return body_for_types(schema, opset, node, types, attributes)
+
+
+def body_for_types(
+    schema: OpSchema,
+    opset: int,
+    node: NodeProto,
+    types: Sequence[onnx.TypeProto],
+    attributes: Mapping[str, AttributeProto],
+) -> FunctionProto:
     fixed = schema.function_opset_versions  # type: ignore[attr-defined]
     versions = fixed or schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
     version = max((v for v in versions if v <= opset), default=min(versions))
@@ -109,13 +151,6 @@ def body(
     else:
         call = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
         call.attribute.extend(attributes.values())
-        types = [
-            onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[x.dtype], x.shape)
-            if isinstance(x, Tensor)
-            else onnx.TypeProto()
-            for x in inputs
-        ]
-        types += [onnx.TypeProto()] * (len(node.input) - len(inputs))
         encoded = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             version, call.SerializeToString(), [entry.SerializeToString() for entry in types]
         )

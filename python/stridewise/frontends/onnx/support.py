@@ -56,10 +56,10 @@ def definition(node: NodeProto, opsets: Mapping[str, int]) -> tuple[int, OpSchem
 
 def require_supported(nodes: list[NodeProto], functions: Functions) -> None:
     # A branch that is never taken may hold anything, so branches only add to a refusal that is certain.
-    if not any(_unsupported(nodes, dict(functions), in_subgraphs=False)):
+    if not any(unsupported(nodes, dict(functions), in_subgraphs=False)):
         return
     users: dict[str, list[str]] = {}
-    for node in _unsupported(nodes, dict(functions), in_subgraphs=True):
+    for node in unsupported(nodes, dict(functions), in_subgraphs=True):
         users.setdefault(qualified_name(node.domain, node.op_type), []).append(ordering.label(node))
     listed = ", ".join(
         f'{name} (node "{first}"{f" and {len(others)} more" if others else ""})'
@@ -71,7 +71,7 @@ def require_supported(nodes: list[NodeProto], functions: Functions) -> None:
     )
 
 
-def _unsupported(
+def unsupported(
     nodes: Iterable[NodeProto], unvisited: dict[tuple[str, str], FunctionProto], *, in_subgraphs: bool
 ) -> Iterator[NodeProto]:
     for node in nodes:
@@ -79,7 +79,7 @@ def _unsupported(
         if key in unvisited:
             function, unvisited[key] = unvisited[key], FunctionProto()
             needed = ordering.needed_nodes(function.node, function.output)
-            yield from _unsupported(needed, unvisited, in_subgraphs=in_subgraphs)
+            yield from unsupported(needed, unvisited, in_subgraphs=in_subgraphs)
         elif key[0] not in OPERATORS:
             schema = schemas.find(
                 node.op_type, schemas.domain_of(node.domain), onnx.defs.onnx_opset_version()
@@ -87,4 +87,4 @@ def _unsupported(
             if schema is None or not schemas.has_body(schema):
                 yield node
         for graph in ordering.subgraphs(node) if in_subgraphs else ():
-            yield from _unsupported(graph.node, unvisited, in_subgraphs=True)
+            yield from unsupported(graph.node, unvisited, in_subgraphs=True)

@@ -36,7 +36,7 @@ def named_activations(
     """Each takes the next alpha and beta, if it has such a parameter. Equal activations are one object."""
     remaining = {"alpha": list(alphas), "beta": list(betas)}
     bound = functools.cache(lambda name, **given: functools.partial(_FUNCTIONS[name], g, **given))
-    found = []
+    found: list[Activation] = []
     for name in names:
         require(name.lower() in _FUNCTIONS, f'activation "{name}" is not supported')
         parameters = inspect.signature(_FUNCTIONS[name.lower()]).parameters
