@@ -107,6 +107,7 @@ class Grouping:
             self.take_consumers(group)
 
     def take_consumers(self, group: Group) -> None:
+        self._take_twins(group)
         # In program order, so that an op is tried after the ops that feed it.
         pending = _Queue(self._position, latest_first=False)
         for member in group.placed:
@@ -123,6 +124,16 @@ class Grouping:
         while (op := pending.pop()) is not None:
             if op in self._free and self._take_producer(group, op):
                 pending.extend(self._producers(op))
+
+    def _take_twins(self, group: Group) -> None:
+        """Other reductions of the same rows, such as a maximum beside a minimum, then read them once."""
+        seed, per_row = group.seed, group.per_row()
+        if not isinstance(seed, ops.Reduce) or per_row is None:
+            return
+        twins = [use.owner for use in seed.input.uses if isinstance(use.owner, ops.Reduce)]
+        for op in sorted(filter(self.is_free, twins), key=self._position.__getitem__):
+            if _shares_rows(group, op, group.space, as_consumer=True) and self._join(group, op):
+                group.placed[op] = per_row
 
     def _take_producer(self, group: Group, op: Compute) -> bool:
         reads = list(views.readers(op.result))

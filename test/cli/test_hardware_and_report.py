@@ -30,7 +30,7 @@ def cells(table):
 def test_targets_names_each_chips_instructions(stridewise):
     rows = {name: rest for name, *rest in cells(stridewise("targets").out)[1:]}
     assert list(rows) == list(TARGETS)
-    assert rows["gfx1030"] == ["32", "64 KiB", "40", "packed dot", *["multiply-add"] * 3]
+    assert rows["gfx1030"] == ["32", "64 KiB", "40", "packed dot", *["multiply-add"] * 3, "packed dot"]
 
 
 def test_devices_always_lists_the_simulator(stridewise):

@@ -12,7 +12,7 @@ def targets(arguments: argparse.Namespace) -> int:
     """List the chips that can be compiled for."""
     from stridewise.targets.chips import TARGETS
 
-    operands = ("f16", "bf16", "f32", "tf32")
+    operands = ("f16", "bf16", "f32", "tf32", "i8")
     rows: list[Sequence[object]] = [("target", "wave size", "shared memory", "compute units", *operands)]
     for name, target in TARGETS.items():
         sizes = target.wave_size, f"{target.shared_bytes >> 10} KiB", target.compute_units

@@ -11,14 +11,14 @@ from stridewise.runtime import spans
 from stridewise.runtime.plan import Argument, Buffer, Launch, Output, Plan, Space, TensorSpec, TileMap
 
 Json = dict[str, Any]
-_TILE_MAPS = "tile_maps"
+_TILE_MAPS, _NARROW_TYPES = "tile_maps", "narrow_types"
 # What a header's "requires" may name for this release to read the file.
-KNOWN_FEATURES = frozenset({_TILE_MAPS})
+KNOWN_FEATURES = frozenset({_TILE_MAPS, _NARROW_TYPES})
 
 
 def encode(plan: Plan) -> Json:
     return {
-        "requires": [_TILE_MAPS] if any(launch.tile_maps for launch in plan.launches) else [],
+        "requires": _features(plan),
         "target": plan.target,
         "arena_bytes": int(plan.arena_bytes),
         "result_bytes": _plain(plan.result_bytes),
@@ -56,6 +56,16 @@ def count(value: Any, bits: int = 63) -> int:
     if not 0 <= _typed(value, int) < 2**bits:
         raise ValueError(f"{value} is out of range")
     return value
+
+
+def _features(plan: Plan) -> list[str]:
+    specs = [*plan.inputs.values(), *(output.spec for output in plan.outputs.values())]
+    specs += [argument.spec for launch in plan.launches for argument in launch.arguments]
+    used = {
+        _TILE_MAPS: any(launch.tile_maps for launch in plan.launches),
+        _NARROW_TYPES: any(dtypes.is_narrow(spec.dtype) for spec in specs),
+    }
+    return [feature for feature, is_used in used.items() if is_used]
 
 
 def _typed(value: Any, kind: type) -> Any:

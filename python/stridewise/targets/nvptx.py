@@ -53,6 +53,7 @@ class NvPtx(Backend):
 
 def _mma(operand: np.dtype, intrinsic: str) -> MatrixInstruction:
     """16 × 8, twice for each pair of vectors. Each of its operand registers is one 32-bit word."""
+    accumulator = dtypes.I32 if operand == dtypes.I8 else dtypes.F32
 
     def words(whole: ir.Value) -> list[ir.Value]:
         if operand == dtypes.F16:
@@ -69,18 +70,18 @@ def _mma(operand: np.dtype, intrinsic: str) -> MatrixInstruction:
 
     def multiply(left: Sequence[ir.Value], right: Sequence[ir.Value], total: ir.Value) -> ir.Value:
         upper, lower, column = words(left[0]), words(left[1]), words(right[0])
-        totals, f32 = pieces(total, 1), register_type(dtypes.F32)
-        four_floats = ir.Type.parse("!llvm.struct<(f32, f32, f32, f32)>")
+        totals, one_sum = pieces(total, 1), register_type(accumulator)
+        four_sums = llvm_dialect.StructType.get_literal([one_sum] * 4)
         for k in (0, 2):
             factors = (upper[k], lower[k], upper[k + 1], lower[k + 1], column[k], column[k + 1])
-            result = call_intrinsic(f"llvm.nvvm.mma.{intrinsic}", four_floats, *factors, *totals)
-            totals = [llvm_dialect.extractvalue(f32, result, [n]) for n in range(4)]
+            result = call_intrinsic(f"llvm.nvvm.mma.{intrinsic}", four_sums, *factors, *totals)
+            totals = [llvm_dialect.extractvalue(one_sum, result, [n]) for n in range(4)]
         return vector.from_elements(total.type, totals)
 
     return MatrixInstruction(
         name=f"mma.sync 16x8x{32 // operand.itemsize}",
         operand=operand,
-        accumulator=dtypes.F32,
+        accumulator=accumulator,
         rows=16,
         columns=8,
         vectors_deep=4,
@@ -97,6 +98,7 @@ _MMA_SYNC = {
     "f16": _mma(dtypes.F16, "m16n8k16.row.col.f32.f32"),
     "bf16": _mma(dtypes.BF16, "m16n8k16.row.col.bf16"),
     "tf32": _mma(dtypes.F32, "m16n8k8.row.col.tf32"),
+    "i8": _mma(dtypes.I8, "m16n8k32.row.col.s8"),
 }
 
 # Beyond 48 KiB, shared memory has to be dynamic.

@@ -178,7 +178,7 @@ class Target:
     shared_bytes: int
     # What workgroups are dealt to, counted as the driver counts them.
     compute_units: int
-    # By operand type: "f16", "bf16", "f32" or "tf32".
+    # By operand type: "f16", "bf16", "f32", "tf32" or "i8".
     matrix_instructions: Mapping[str, MatrixInstruction]
     # The 32-bit registers that one lane may use before it spills.
     registers: int

@@ -39,7 +39,7 @@ def emit_gemm(fused: FusedFunction) -> None:
 
 
 def operand_name(op: ops.Contraction) -> str:
-    return op.precision or dtypes.NAMES[dtype_of(op.result)]
+    return op.precision or dtypes.NAMES[dtype_of(op.input)]
 
 
 class _Gemm:

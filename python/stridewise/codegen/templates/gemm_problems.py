@@ -8,12 +8,12 @@ from mlir import ir
 
 from stridewise.codegen.fused import FusedFunction
 from stridewise.codegen.index import Index, Indices, Mask, unflatten, within
-from stridewise.codegen.registers import Vec
+from stridewise.codegen.registers import Vec, arithmetic_dtype
 from stridewise.codegen.templates.staging import Factor
 from stridewise.codegen.templates.window import slide
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
-from stridewise.dialects.tensor_type import layout_of, shape_of
+from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 
 _ELEMENTS_STORED_TOGETHER = 32
 
@@ -33,9 +33,11 @@ class Problem:
     def store(self, fused: FusedFunction, batch: Index, points: Iterable[tuple[Index, Index, Vec]]) -> None:
         """Runs the epilogue on runs of consecutive columns: (row, column of each element, products)."""
         waiting: list[Callable[[], None]] = []
+        result = fused.anchors[0].result
         for row, column, products in points:
             mask = within(row, self.left.rows) + within(column, self.right.rows)
-            with fused.at_point(fused.anchors[0].result, products):
+            # Narrow integers are summed in i32, and wrap only now.
+            with fused.at_point(result, products.to(arithmetic_dtype(dtype_of(result)))):
                 waiting.append(fused.prepare_store(self.locate(batch, row, column), products.width, mask))
             # A load cannot pass a store that might alias it, so several points load before any stores.
             if len(waiting) * products.width >= _ELEMENTS_STORED_TOGETHER:

@@ -65,16 +65,17 @@ def dequantize_linear(
 def dynamic_quantize(g: Graph, x: Tensor, *, node: Node) -> tuple[Tensor, Tensor, Tensor]:
     """Unlike ONNX's own definition, a tensor of zeros gets a scale of 1, as in ONNX Runtime."""
     x = g.cast(x, dtypes.F32)
-    lowest, highest = g.minimum(_extreme(g, "min", x), 0), g.maximum(_extreme(g, "max", x), 0)
+    is_large = math.prod(x.shape) > _LONGEST_ROW and x.ndim > 1
+    extremes = g.concat([g.reduce(kind, x, -1) for kind in ("min", "max")]) if is_large else x
+    return fitted(g, x, g.reduce("min", extremes), g.reduce("max", extremes), node)
+
+
+def fitted(g: Graph, x: Tensor, lowest: Tensor, highest: Tensor, node: Node) -> tuple[Tensor, Tensor, Tensor]:
+    """The u8 codes, scale and zero point that span a range, widened to hold 0."""
+    lowest, highest = g.minimum(lowest, 0), g.maximum(highest, 0)
     scale = g.where(g.equal(lowest, highest), 1, (highest - lowest) / 255)
     zero = to_codes(g, -lowest / scale, None, dtypes.U8, node)
     return to_codes(g, x / scale, zero, dtypes.U8, node), scale, zero
-
-
-def _extreme(g: Graph, kind: str, x: Tensor) -> Tensor:
-    if math.prod(x.shape) > _LONGEST_ROW and x.ndim > 1:
-        x = g.reduce(kind, x, -1)
-    return g.reduce(kind, x)
 
 
 def centred(g: Graph, x: Tensor, zero: Tensor | None, dtype: np.dtype) -> Tensor:

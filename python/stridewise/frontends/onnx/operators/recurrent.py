@@ -213,7 +213,9 @@ def lstm(
     input_forget: bool = False,
     layout: Literal[0, 1] = 0,
     node: Node,
+    rounded: Callable[[Tensor], Tensor] = lambda h: h,
 ) -> list[Tensor]:
+    """`rounded` is no attribute: a quantised LSTM passes what it does to the state before multiplying."""
     layer = _Layer(g, x, w, r, b, 4, direction, hidden_size, layout, clip)
     defaults = ["Sigmoid", "Tanh", "Tanh"]
     gate, squash_input, squash_cell = layer.activations(
@@ -224,7 +226,7 @@ def lstm(
 
     def cell(projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
         # In ONNX's order: input, output, forget, candidate.
-        sums = layer.gates(layer.recurrence(h) + projected)
+        sums = layer.gates(layer.recurrence(rounded(h)) + projected)
 
         def opening(n: int, seen: Tensor) -> Tensor:
             return gate(layer.clipped(sums[n] + peepholes[n] * seen if peepholes else sums[n]))
