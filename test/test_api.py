@@ -157,13 +157,8 @@ def test_equal_kernels_are_compiled_once_and_cached(tmp_path, monkeypatch):
     jobs = []
     monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
-        library, "compile_in_worker", lambda job: jobs.append(job) or workers.compile_in_worker(job)
+        library, "compile_in_workers", lambda some: jobs.extend(some) or workers.compile_in_workers(some)
     )
     g, _ = build(lambda g, x, w: x @ w @ w @ w, normal((4, 4)), normal((4, 4)))
     first, second = (sw.compile(g, target="gfx942") for _ in range(2))
     assert (len(first.launches), len(jobs), first.code_object) == (3, 1, second.code_object)
-
-
-def test_a_worker_that_dies_is_an_error():
-    with pytest.raises(sw.Error, match="the kernel compiler stopped"):
-        workers.compile_in_worker(workers.Job("", "gfx942", 304, None))

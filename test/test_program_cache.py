@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import stridewise as sw
-from stridewise import api, program_cache
+from stridewise import api, cache, program_cache
 from support.onnx_models import parse_model
 
 X = np.ones(300, np.float32)
@@ -63,7 +63,7 @@ def test_a_damaged_entry_is_compiled_again(tmp_path, compilations):
 def test_the_least_recently_used_programs_are_dropped(tmp_path, compilations, monkeypatch):
     first_result(save(tmp_path / "m.onnx", 0))
     (entry,) = tmp_path.glob("cache/programs/*.swx")
-    monkeypatch.setattr(program_cache, "MOST_BYTES", entry.stat().st_size * 5 // 2)
+    monkeypatch.setitem(cache.MOST_BYTES, "programs", (entry.stat().st_size // 4096 + 1) * 4096 * 2)
     for addend in (1, 2):
         first_result(save(tmp_path / "m.onnx", addend))
     assert (len(list(entry.parent.iterdir())), entry.exists()) == (2, False)

@@ -13,8 +13,6 @@ from stridewise import cache
 from stridewise.errors import Error
 from stridewise.runtime.program import Program, load
 
-# Programs hold their weights, so only the most recently used are kept.
-MOST_BYTES = 2 << 30
 _PROGRAMS, _SOURCES, _DIGESTS = "programs", "program-sources", "file-digests"
 # A file written this recently could change again without its times changing.
 _COARSEST_TICK_NS = 2 * 10**9
@@ -44,13 +42,13 @@ class CachedProgram:
             if sources is not None:
                 path = self._path(json.loads(sources))
                 program = load(path)
-                path.touch()
+                cache.mark_used(path)
                 return program
         return None
 
     def write(self, program: Program, data_files: Iterable[Path]) -> None:
         """A cache that cannot be written costs only time."""
-        if program._plan.constants.nbytes > MOST_BYTES // 2:
+        if program._plan.constants.nbytes > cache.most_bytes(_PROGRAMS) // 2:
             return
         sources = sorted(str(file) for file in data_files if file.resolve() != self._model)
         with contextlib.suppress(Error, OSError):
@@ -64,7 +62,7 @@ class CachedProgram:
             path.parent.mkdir(parents=True, exist_ok=True)
             program.save(path)
             cache.write(_SOURCES, self._key, json.dumps(sources).encode())
-            _evict(path.parent)
+            cache.trim(_PROGRAMS)
 
     def _path(self, sources: list[str]) -> Path:
         name = cache.digest(self._key, *(_contents(Path(source)) for source in sources))
@@ -87,11 +85,3 @@ def _contents(path: Path) -> str:
     if is_settled:
         cache.write(_DIGESTS, key, digest.encode())
     return digest
-
-
-def _evict(folder: Path) -> None:
-    total = 0
-    for path in sorted(folder.glob("*.swx"), key=lambda path: -path.stat().st_mtime_ns):
-        total += path.stat().st_size
-        if total > MOST_BYTES:
-            path.unlink(missing_ok=True)

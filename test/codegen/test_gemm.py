@@ -11,7 +11,6 @@ import stridewise as sw
 from stridewise import Program
 from stridewise.codegen import library
 from stridewise.codegen.assemble import assemble
-from stridewise.codegen.kernel import compile_kernel
 from stridewise.codegen.templates import gemm
 from stridewise.codegen.templates.gemm_streamed import streams
 from stridewise.dialects import module as modules
@@ -226,12 +225,9 @@ def test_every_streamed_schedule(monkeypatch, dtype, sizes):
     if not target.tile_engine:
         pytest.skip(f"{target.name} does not copy whole tiles")
     monkeypatch.setattr(gemm, "ranked_schedules", lambda *problem: list(streams(*problem)))
-
-    def compile_here(job):
-        source = modules.parse(job.source)
-        return compile_kernel(modules.functions(source)[0], target)
-
-    monkeypatch.setattr(library, "_cached", compile_here)
+    # In this process, which has the patch, and cached apart.
+    monkeypatch.setattr(library, "compile_in_workers", lambda jobs: ((job, job.run()) for job in jobs))
+    monkeypatch.setattr(library, "_CACHE_KIND", "streamed-kernels")
     rows, depth, columns = sizes
     a, b = small_integers((rows, depth + 16), dtype), small_integers((columns, depth), dtype, seed=1)
     residual = small_integers((rows, columns), dtype, seed=2)

@@ -2,15 +2,14 @@
 
 import contextlib
 import os
-import secrets
 import signal
-import stat
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from stridewise import files
 from stridewise.errors import Error
 
 SUCCESS, FAILURE, WRONG_USAGE = 0, 1, 2
@@ -91,14 +90,5 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         with path.open("wb") as file:
             yield file
         return
-    destination = Path(os.path.realpath(path))
-    staged = destination.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        with staged.open("xb") as file:
-            yield file
-        if destination.exists():
-            staged.chmod(stat.S_IMODE(destination.stat().st_mode))
-        staged.replace(destination)
-    finally:
-        with contextlib.suppress(OSError):
-            staged.unlink()
+    with files.replacing(path) as file:
+        yield file

@@ -1,8 +1,7 @@
 """Compiles each distinct kernel of a graph once, and keeps it in the disk cache."""
 
-import concurrent.futures
+import contextlib
 import dataclasses
-import os
 from collections.abc import Mapping
 
 import msgpack
@@ -10,16 +9,18 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise import cache
+from stridewise.codegen.jobs import Job
 from stridewise.codegen.kernel import CompiledKernel
-from stridewise.codegen.workers import Job, compile_in_worker
+from stridewise.codegen.workers import compile_in_workers
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops
 from stridewise.dialects.locations import blame
 from stridewise.dialects.op import Anchor, Compute
+from stridewise.errors import Error
 from stridewise.progress import with_progress
 from stridewise.targets.target import Target
 
-_MOST_WORKERS = 16
+_CACHE_KIND = "kernels"
 _MOST_OPS_IN_A_NAME = 4
 
 
@@ -48,27 +49,25 @@ def compile_kernels(
     sources: Mapping[KernelSource, ir.Location], target: Target, stage: str | None = None
 ) -> dict[str, CompiledKernel]:
     """The kernels by name. A failure is blamed on the location that comes with its source."""
-    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    pool = concurrent.futures.ThreadPoolExecutor(workers)
-    try:
-        jobs = {source: Job(source.text, target.name, target.compute_units, stage) for source in sources}
-        futures = {source: pool.submit(_cached, job) for source, job in jobs.items()}
-        compiled = {}
-        for source, future in with_progress(futures.items(), "compiling"):
-            with blame(sources[source]):
-                compiled[source.name] = future.result()
-        return compiled
-    finally:
-        pool.shutdown(cancel_futures=True)
+    jobs = {Job(s.name, s.text, target.name, target.compute_units, stage): at for s, at in sources.items()}
+    stored = {job: cache.read(_CACHE_KIND, _key(job)) for job in jobs}
+    compiled = {
+        job: CompiledKernel(*msgpack.unpackb(entry, use_list=False)) for job, entry in stored.items() if entry
+    }
+    missing = [job for job in jobs if job not in compiled]
+    with contextlib.closing(compile_in_workers(missing)) as replies:
+        for _, (job, reply) in zip(with_progress(missing, "compiling"), replies):
+            with blame(jobs[job]):
+                if isinstance(reply, Error):
+                    raise reply
+            cache.write(_CACHE_KIND, _key(job), msgpack.packb(dataclasses.astuple(reply)))
+            compiled[job] = reply
+    # In the graph's order, so that the code object does not depend on which worker was quicker.
+    return {job.name: compiled[job] for job in jobs}
 
 
-def _cached(job: Job) -> CompiledKernel:
-    key = cache.digest(cache.compiler_fingerprint(), *map(str, dataclasses.astuple(job)))
-    if stored := cache.read("kernels", key):
-        return CompiledKernel(*msgpack.unpackb(stored, use_list=False))
-    kernel = compile_in_worker(job)
-    cache.write("kernels", key, msgpack.packb(dataclasses.astuple(kernel)))
-    return kernel
+def _key(job: Job) -> str:
+    return cache.digest(cache.compiler_fingerprint(), *map(str, dataclasses.astuple(job)))
 
 
 def _word(op: Compute) -> str:

@@ -1,71 +1,128 @@
 """Compiles kernels in worker processes: in parallel, and where an abort in LLVM cannot take the caller down.
 
-They are plain subprocesses, since `multiprocessing` would re-run a script that has no main guard.
+They are plain subprocesses, since `multiprocessing` would re-run a script that has no main guard. The
+caller's own thread waits for all of them, so that whatever interrupts it also stops them.
 """
 
 import atexit
+import collections
 import contextlib
 import os
 import pickle
 import queue
+import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Generator, Iterable, Iterator
 
-from stridewise.codegen.kernel import CompiledKernel, compile_kernel
-from stridewise.dialects import module as modules
+from stridewise.codegen.jobs import IDLE_SECONDS, Job, save_reproducer, serve
+from stridewise.codegen.kernel import CompiledKernel
 from stridewise.errors import Error
-from stridewise.targets.chips import find_target
+
+_MOST_WORKERS = 16
+# LLVM does not give back all that a job takes.
+_MOST_JOBS_EACH = 500
+# A real kernel takes seconds.
+MOST_SECONDS = 600
+_LAST_WORDS = 2000
+
+Reply = CompiledKernel | Error
 
 
-@dataclass(frozen=True)
-class Job:
-    # A module with one fused function, as text.
-    source: str
-    target: str
-    compute_units: int
-    stage: str | None
-
-
-def compile_in_worker(job: Job) -> CompiledKernel:
-    with _borrowed_worker() as worker:
-        reply = worker.ask(job)
-    if isinstance(reply, Exception):
-        raise reply
-    return reply
+def compile_in_workers(jobs: Iterable[Job]) -> Generator[tuple[Job, Reply], None, None]:
+    """Gives each job with its reply, as they end. Closing it stops the rest."""
+    waiting, busy = collections.deque(jobs), list[_Worker]()
+    most = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < most:
+                busy.append(next(_idle_workers(), None) or _Worker())
+                busy[-1].give(waiting.popleft())
+            worker = _first_to_end(busy)
+            job, reply = worker.job, worker.take_reply()
+            busy.remove(worker)
+            _idle.put(worker)
+            yield job, reply
+    finally:
+        for worker in busy:
+            worker.stop()
 
 
 class _Worker:
-    def __init__(self) -> None:
-        self.owner = os.getpid()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (lives as long as the worker)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
+    job: Job
 
-    def ask(self, job: Job) -> CompiledKernel | Exception:
-        assert self.process.stdin and self.process.stdout
+    def __init__(self) -> None:
+        self.owner, self.jobs_given, self.since = os.getpid(), 0, time.monotonic()
         try:
-            pickle.dump(job, self.process.stdin)
-            self.process.stdin.flush()
-            return pickle.load(self.process.stdout)
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115  (lives as long as the worker)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {serve.__module__} import serve; serve()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                # Ctrl-C is for the caller, who may well handle it and go on.
+                process_group=0,
+            )
+        except OSError as error:
+            raise Error(f"cannot start the kernel compiler: {error}") from None
+        assert self._process.stdin and self._process.stdout
+        self._requests, self.replies = self._process.stdin, self._process.stdout
+
+    def give(self, job: Job) -> None:
+        self.job, self.jobs_given, self.since = job, self.jobs_given + 1, time.monotonic()
+        # A worker that has died shows it by the end of its replies.
+        with contextlib.suppress(OSError):
+            pickle.dump(job, self._requests)
+            self._requests.flush()
+
+    def seconds_left(self) -> float:
+        return max(self.since + MOST_SECONDS - time.monotonic(), 0)
+
+    def take_reply(self) -> Reply:
+        if not _readable([self], 0):
+            return self._failure(f"took more than {MOST_SECONDS} s")
+        try:
+            reply: Reply = pickle.load(self.replies)
         except (EOFError, OSError, pickle.UnpicklingError):
-            self._log.seek(0)
-            last_words = self._log.read().decode(errors="replace").strip()[-2000:]
-            raise Error(
-                f"the kernel compiler stopped with status {self.process.wait()}: {last_words}"
-            ) from None
+            return self._failure(f"stopped with status {self._process.wait()}")
+        self.since = time.monotonic()
+        return reply
+
+    def is_fit(self) -> bool:
+        """It must not be about to leave by itself."""
+        is_fresh = time.monotonic() - self.since < IDLE_SECONDS / 2 and self.jobs_given < _MOST_JOBS_EACH
+        return is_fresh and self._process.poll() is None
 
     def stop(self) -> None:
-        self.process.kill()
-        with contextlib.suppress(OSError), self.process, self._log:
+        self._process.kill()
+        self._log.close()
+        with contextlib.suppress(OSError), self._process:
             pass
+
+    def _failure(self, what: str) -> Error:
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip()[-_LAST_WORDS:]
+        self.stop()
+        saved = save_reproducer(self.job)
+        advice = f'; please report it with "{saved}", which reproduces it' if saved else ""
+        return Error(f'the compiler of kernel "{self.job.name}" {what}{advice}\n{last_words}'.rstrip())
+
+
+def _readable(workers: list[_Worker], seconds: float) -> list[_Worker]:
+    poll = select.poll()
+    for worker in workers:
+        poll.register(worker.replies, select.POLLIN)
+    ready = dict(poll.poll(seconds * 1000))
+    return [worker for worker in workers if worker.replies.fileno() in ready]
+
+
+def _first_to_end(busy: list[_Worker]) -> _Worker:
+    """Or the first to run out of time."""
+    oldest = min(busy, key=_Worker.seconds_left)
+    return next(iter(_readable(busy, oldest.seconds_left())), oldest)
 
 
 _idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
@@ -75,41 +132,15 @@ def _idle_workers() -> Iterator[_Worker]:
     with contextlib.suppress(queue.Empty):
         while True:
             # A forked process inherits the list, but the workers answer to its parent.
-            if (worker := _idle.get_nowait()).owner == os.getpid():
+            if (worker := _idle.get_nowait()).owner != os.getpid():
+                continue
+            if worker.is_fit():
                 yield worker
-
-
-@contextlib.contextmanager
-def _borrowed_worker() -> Iterator[_Worker]:
-    worker = next((idle for idle in _idle_workers() if idle.process.poll() is None), None) or _Worker()
-    try:
-        yield worker
-    except BaseException:
-        worker.stop()
-        raise
-    _idle.put(worker)
+            else:
+                worker.stop()
 
 
 @atexit.register
-def _stop_workers() -> None:
+def stop_idle_workers() -> None:
     for worker in _idle_workers():
         worker.stop()
-
-
-def serve() -> None:
-    """A worker's main loop. It ends when the parent closes the pipe, or dies."""
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    while True:
-        try:
-            job: Job = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            return
-        try:
-            module = modules.parse(job.source)
-            target = replace(find_target(job.target), compute_units=job.compute_units)
-            reply: object = compile_kernel(modules.functions(module)[0], target, job.stage)
-        except Error as error:
-            reply = Error(getattr(error, "reason", str(error)))
-        pickle.dump(reply, replies)
-        replies.flush()

@@ -3,7 +3,6 @@
 import json
 import mmap
 import os
-import secrets
 import struct
 import zlib
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from stridewise import files
 from stridewise.errors import Error
 from stridewise.runtime import file_header
 from stridewise.runtime.plan import Plan
@@ -28,20 +28,12 @@ _SECTION_ALIGNMENT = 256
 
 def write(plan: Plan, path: str | os.PathLike[str]) -> None:
     """Replaces the file whole or not at all, so a program that has the old one mapped keeps working."""
-    destination = Path(os.path.realpath(_as_path(path)))
-    if destination.exists() and not destination.is_file():
-        raise Error(f'cannot write "{path}": it is not a regular file')
-    staged = destination.parent / f".{secrets.token_hex(8)}.swx.partial"
+    destination = _as_path(path)
     try:
-        file = staged.open("xb")
-        try:
-            with file:
-                file.writelines(to_pieces(plan))
-                file.flush()
-                os.fsync(file.fileno())
-            staged.replace(destination)
-        finally:
-            staged.unlink(missing_ok=True)
+        if destination.exists() and not destination.is_file():
+            raise Error(f'cannot write "{path}": it is not a regular file')
+        with files.replacing(destination, durable=True) as file:
+            file.writelines(to_pieces(plan))
     except OSError as error:
         raise Error(f'cannot write "{path}": {error.strerror}') from error
 
