@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
-from stridewise import dtypes
+from stridewise import dtypes, packing
 from stridewise.dialects import interpreter, ops
 from stridewise.errors import Error
 from stridewise.frontends import arguments
@@ -26,10 +26,12 @@ _DTYPES: dict[int, np.dtype] = {
     TensorProto.BFLOAT16: dtypes.BF16,
     TensorProto.FLOAT: dtypes.F32,
     TensorProto.DOUBLE: dtypes.F64,
+    # NumPy's names are ONNX's but for these endings. An older onnx package lacks some of the types.
     **{
-        TensorProto.DataType.Value(dtype.name.upper()): dtype
+        code: dtype
+        for name, code in TensorProto.DataType.items()
         for dtype in dtypes.NAMES
-        if dtypes.is_integer(dtype)
+        if dtype.name.replace("_", "") in (name.lower() + ending for ending in ("", "fn", "fnu"))
     },
 }
 ELEMENT_TYPES = {dtype: code for code, dtype in _DTYPES.items()}
@@ -49,12 +51,13 @@ def stored_tensor(graph: Graph, proto: TensorProto | SparseTensorProto, model_pa
         dtype, shape = dtype_for(proto.data_type), arguments.shape(list(proto.dims))
         if proto.data_location != TensorProto.EXTERNAL:
             return graph.constant(_embedded(proto, dtype, shape))
-        size = math.prod(shape) * dtype.itemsize
+        size = packing.nbytes(math.prod(shape), dtype)
         file, offset = _external(proto, size, model_path, graph._data_files)
     except Error as error:
         raise Error(f'tensor "{proto.name}": {error}') from None
     if size <= INLINE_BYTES:
-        return graph.constant(np.fromfile(file, dtype, math.prod(shape), offset=offset).reshape(shape))
+        data = np.fromfile(file, np.uint8, size, offset=offset)
+        return graph.constant(packing.unpack(data, math.prod(shape), dtype).reshape(shape))
     return graph._build(ops.Weight, file=str(file), offset=offset, shape=shape, dtype=dtype)
 
 

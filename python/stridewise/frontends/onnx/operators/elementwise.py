@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, logic and casts."""
+"""Arithmetic, comparisons and logic."""
 
 import functools
 import math
@@ -9,7 +9,6 @@ from stridewise import dtypes
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.frontends.onnx.registry import Node, operator, rounded_once, widened
-from stridewise.frontends.onnx.tensors import dtype_for
 from stridewise.frontends.tensor import Tensor
 
 _KINDS = {
@@ -138,17 +137,6 @@ def clip(g: Graph, x: Tensor, min: Operand = None, max: Operand = None) -> Tenso
         if bound is not None:
             x = g.elementwise(kind, x, g.reshape(bound, ()) if isinstance(bound, Tensor) else bound)
     return x
-
-
-# "saturate" and "round_mode" only concern 8-bit floats, which are refused.
-@operator("Cast")
-def cast(g: Graph, x: Tensor, *, to: int, saturate: bool = True, round_mode: str = "up") -> Tensor:
-    return g.cast(x, dtype_for(to))
-
-
-@operator("CastLike")
-def cast_like(g: Graph, x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: str = "up") -> Tensor:
-    return g.cast(x, like.dtype)
 
 
 @operator("Dropout")
