@@ -15,6 +15,7 @@ from stridewise.passes.concat_in_place import concat_in_place
 from stridewise.passes.eliminate_contiguous import eliminate_contiguous
 from stridewise.passes.fuse_kernels import fuse_kernels
 from stridewise.passes.fuse_layernorm import fuse_layernorm
+from stridewise.passes.hoist_slices import hoist_slices
 from stridewise.passes.merge_matmuls import merge_matmuls
 from stridewise.passes.narrow_precision import narrow_precision
 from stridewise.passes.outline import inline_kernels
@@ -63,6 +64,7 @@ PASSES = {
             fuse_kernels,
             narrow_precision,
             concat_in_place,
+            hoist_slices,
             plan_memory,
         ),
     )
@@ -92,6 +94,7 @@ def default_pipeline(
         Pass(fuse_kernels),
         *narrowing,
         Pass(concat_in_place),
+        Pass(hoist_slices),
         Pass(plan_memory),
     ]
 

@@ -86,10 +86,11 @@ def test_f16_keeps_its_types():
     ("op_type", "attributes", "launches"),
     [("RNN", {}, 1), ("GRU", {"linear_before_reset": 1}, 2), ("GRU", {}, 3), ("LSTM", {}, 2)],
 )
-def test_steps_take_few_launches(op_type, attributes, launches):
+def test_steps_share_their_kernels(op_type, attributes, launches):
     model, _ = layer(op_type, 32, 1, 10, lengths=[9], direction="bidirectional", **attributes)
     program = sw.compile(model, target="gfx942")
     assert len(program.launches) <= 32 * launches + 6
+    assert len({launch.kernel for launch in program.launches}) <= 12
 
 
 def test_weights_of_the_wrong_shape_are_refused():
@@ -97,3 +98,10 @@ def test_weights_of_the_wrong_shape_are_refused():
     model.graph.node[0].op_type = "LSTM"
     with pytest.raises(sw.Error, match=r'"W" must have shape \(1, 16, 6\)'):
         sw.compile(model, target="gfx942")
+
+
+def test_steps_share_their_kernels_under_precision():
+    model, feeds = layer("LSTM", steps=16, batch=8, size=32, full=False)
+    program = sw.compile(model, target="gfx942", precision="f16")
+    assert len({launch.kernel for launch in program.launches}) <= 6
+    assert_same(program.run(feeds, device="sim:check"), reference_outputs(model, feeds), atol=2e-2)

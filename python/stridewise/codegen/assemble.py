@@ -1,6 +1,7 @@
 """Turns a fused and planned graph into the plan that the runtime executes."""
 
 import dataclasses
+import functools
 
 import numpy as np
 from mlir import ir
@@ -85,12 +86,14 @@ class _Buffers:
         }
         self.result_bytes: list[int] = []
         self._constant_bytes = 0
+        # It visits every reader, and each step of an unrolled loop reads the weights.
+        self._enclosure = functools.cache(views.enclosure)
         for call in modules.calls(graph):
-            for value in map(_owner, call.operands):
+            for value in map(self._owner, call.operands):
                 if value not in self.of:
                     self.of[value] = Buffer(Space.CONSTANT, self._constant_bytes, type_of(value).nbytes)
                     self._constant_bytes += aligned(type_of(value).nbytes)
-            for value, offset in zip(map(_owner, call.results), call.attributes[modules.OFFSETS]):
+            for value, offset in zip(map(self._owner, call.results), call.attributes[modules.OFFSETS]):
                 nbytes = type_of(value).nbytes
                 if offset != modules.RETURNED:
                     self.of[value] = Buffer(Space.ARENA, offset, nbytes)
@@ -98,13 +101,17 @@ class _Buffers:
                     self.of[value] = self._result(nbytes)
 
     def argument(self, value: ir.Value, *, written: bool) -> Argument:
-        owner, offset = views.enclosure(views.storage(value))
+        owner, offset = self._enclosure(views.storage(value))
+        offset += views.first_element(value) - layout_of(value).origin
         return Argument(self.of[owner], _spec(value), written, offset * dtype_of(value).itemsize)
 
     def output(self, value: ir.Value) -> Output:
         if type_of(value).nbytes == 0:
             return Output(_spec(value), self._result(0), 0)
         return Output(_spec(value), self.of[views.storage(value)], views.first_element(value))
+
+    def _owner(self, value: ir.Value) -> ir.Value:
+        return self._enclosure(views.storage(value))[0]
 
     def _result(self, nbytes: int) -> Buffer:
         self.result_bytes.append(nbytes)
@@ -136,10 +143,6 @@ def _copy_in_blocks(destination: np.ndarray, source: np.ndarray | None) -> None:
     for start in range(0, destination.shape[axis], step):
         block = (slice(None),) * axis + (slice(start, start + step),)
         destination[block] = source[block]
-
-
-def _owner(value: ir.Value) -> ir.Value:
-    return views.enclosure(views.storage(value))[0]
 
 
 def _spec(value: ir.Value) -> TensorSpec:
