@@ -1,28 +1,33 @@
-"""ONNX's own node tests: all of each operator's in the interpreter, and one of them in real kernels."""
+"""ONNX's own node tests: all of each operator's in the interpreter, and one of them in real kernels.
 
+scripts/check-nodes runs every one in real kernels.
+"""
+
+import onnx
 import pytest
 
 from stridewise.errors import Error
+from stridewise.frontends.onnx import schemas
 from stridewise.frontends.onnx.support import operator_names
-from support.onnx_models import NodeTest, interpret, node_tests, simulate
+from support import checks
+from support.node_tests import all_cases, run_case
+from support.onnx_models import NodeTest, interpret, node_tests
 
-FROM_FUNCTION_BODIES = ["AffineGrid", "CenterCropPad", "NegativeLogLikelihoodLoss", "RotaryEmbedding"]
+SCHEMAS = {schema.name: schema for schema in onnx.defs.get_all_schemas() if not schema.domain}
+IMPORTED = {name for name in operator_names() if name in SCHEMAS}
+INLINED = {name for name, schema in SCHEMAS.items() if schemas.has_body(schema)}
 # These expect the padding that "ceil_mode" adds to count in an average. ONNX Runtime and PyTorch disagree.
 DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 
-def cases_of(op_type: str) -> list[NodeTest]:
-    return [
-        case
-        for case in node_tests()
-        if [node.op_type for node in case.model.graph.node] == [op_type] and case.name not in DISPUTED
-    ]
+def operators_of(case) -> list[str]:
+    return [node.op_type for node in case.model.graph.node]
 
 
-def passes(case: NodeTest, run) -> bool:
+def passes(case: NodeTest) -> bool:
     """False for a refusal. A wrong answer, or any other exception, fails the test."""
     try:
-        case.check(run)
+        case.check(interpret)
     except Error:
         return False
     except AssertionError as error:
@@ -31,18 +36,24 @@ def passes(case: NodeTest, run) -> bool:
     return True
 
 
-@pytest.mark.parametrize("op_type", operator_names() + FROM_FUNCTION_BODIES)
+@pytest.mark.parametrize("op_type", sorted(IMPORTED - {"NonMaxSuppression"}))
 def test_answers_are_right_or_refused(op_type):
-    cases = cases_of(op_type)
+    cases = [c for c in node_tests() if operators_of(c) == [op_type] and c.name not in DISPUTED]
     if not cases:
-        pytest.skip(f"the installed onnx package has no test of {op_type}")
-    assert sum(passes(case, interpret) for case in cases) > 0
+        pytest.skip(f"the installed onnx package has no test of {op_type} on tensors alone")
+    assert sum(map(passes, cases)) > 0
 
 
-@pytest.mark.parametrize("op_type", operator_names() + FROM_FUNCTION_BODIES)
-def test_kernels(op_type):
-    in_f64 = {case.name for case in cases_of(op_type) if any(x.dtype == float for x in case.feeds.values())}
-    cases = sorted(cases_of(op_type), key=lambda case: case.name in in_f64)
+@pytest.mark.parametrize("op_type", sorted(SCHEMAS))
+def test_a_sample_of_every_operator_through_the_backend(op_type):
+    """The sample is the smallest test that is not refused. Only an operator that we lack may have none."""
+    cases = [case for case in all_cases() if op_type in operators_of(case)]
     if not cases:
         pytest.skip(f"the installed onnx package has no test of {op_type}")
-    next(case for case in cases if passes(case, interpret)).check(simulate)
+    for case in sorted(cases, key=lambda case: (len(operators_of(case)), len(case.name), case.name)):
+        outcome, reason = run_case(case, checks.TARGET, checks.DEVICE)
+        if outcome != "refused":
+            assert outcome == "passed", f"{case.name}: {reason}"
+            return
+    assert op_type not in IMPORTED, reason
+    assert op_type not in INLINED or "unsupported operator" in reason

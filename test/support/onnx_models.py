@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -18,6 +17,7 @@ from stridewise.dialects import module as modules
 from stridewise.errors import Error
 from stridewise.frontends.onnx import import_model
 from stridewise.frontends.onnx.tensors import ELEMENT_TYPES
+from support.node_tests import all_cases
 
 Arrays = dict[str, np.ndarray]
 Runner = Callable[[onnx.ModelProto, Arrays], Arrays]
@@ -114,12 +114,8 @@ class NodeTest:
 @functools.cache
 def node_tests() -> list[NodeTest]:
     """Those of ONNX's node tests that take and give only tensors."""
-    from onnx.backend.test.case.node import collect_testcases
-
-    with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases()
     tests = []
-    for case in cases:
+    for case in all_cases():
         graph = case.model.graph
         if all(value.type.HasField("tensor_type") for value in (*graph.input, *graph.output)):
             feeds, outputs = map(_by_name, (graph.input, graph.output), case.data_sets[0])
