@@ -9,6 +9,7 @@ from stridewise.dialects.op import Anchor, Compute, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.eliminate_contiguous import drop_redundant_copy, read_through_copies
+from stridewise.passes.regroup_concats import regroup_concats
 from stridewise.passes.rewrite import apply_patterns, pattern
 
 _LARGEST_INLINE_CONSTANT = 256
@@ -32,6 +33,7 @@ def simplify(graph: func.FuncOp) -> None:
             fold_nan_guard_into_softmax,
         ],
     )
+    regroup_concats(graph)
     merge_duplicates(graph)
 
 
