@@ -57,6 +57,20 @@ def test_conv_transpose(seed):
     check("ConvTranspose", normal(2, 4, *space), weight, normal(6), group=group, **attributes)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_conv_transpose_by_phases(seed):
+    random, rank, group = np.random.default_rng(seed), 1 + seed % 3, 1 + seed % 2
+    strides = random.integers(2, 4, rank)
+    window = strides * random.integers(1, 4, rank)
+    attributes = {
+        "strides": strides.tolist(),
+        "pads": random.integers(0, np.tile(window, 2) + 1).tolist(),
+        "output_padding": random.integers(0, strides).tolist(),
+    }
+    weight = normal(4, 6 // group, *window.tolist())
+    check("ConvTranspose", normal(2, 4, *[5] * rank), weight, normal(6), group=group, **attributes)
+
+
 @pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize("ceil_mode", [0, 1])
 def test_pools(seed, ceil_mode):

@@ -131,36 +131,75 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    """A convolution with the mirrored weight, over the input with zeros between its elements."""
     axes = window_axes(
         x, window_of(weight, kernel_shape), strides, dilations, () if auto_pad == "VALID" else pads
     )
-    widths = []
+    # From here on, an axis's padding is what is cut from the full result.
     for n, (axis, extra) in enumerate(zip(axes, output_padding or [0] * len(axes), strict=True)):
         full = (axis.size - 1) * axis.stride + axis.extent + extra
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[n - len(axes)] if output_shape else min(axis.size * axis.stride, full)
             axis = axis.padded_by(max(full - wanted, 0), auto_pad)
             extra += max(wanted - full, 0)
-        # Spreading leaves zeros after the last element too.
-        widths.append((axis.extent - 1 - axis.low, axis.extent - axis.high + extra - axis.stride))
-    spread = _spread(g, x, [axis.stride for axis in axes])
-    cropped = pad_or_crop(g, spread, [(0, 0), (0, 0), *((min(low, 0), min(high, 0)) for low, high in widths)])
-
+        axes[n] = axis._replace(high=axis.high - extra)
     channels, per_group, *window = weight.shape
     require(group > 0 and channels % group == 0, f"{channels} channels are not {group} groups")
-    groups = g.reshape(weight, (group, channels // group, per_group, *window))
-    mirrored = g.transpose(groups, (0, 2, 1, *range(3, groups.ndim)))[
+    grouped = g.reshape(weight, (group, channels // group, per_group, *window))
+    has_phases = all(a.dilation == 1 and a.taps % a.stride == 0 and a.low >= 0 for a in axes)
+    if has_phases and any(axis.stride > 1 for axis in axes):
+        return _transposed_by_phases(g, x, grouped, bias, axes)
+    y = _transposed_by_spreading(g, x, grouped, axes)
+    return y if bias is None else y + per_channel(g, bias, y)
+
+
+def _transposed_by_spreading(g: Graph, x: Tensor, weight: Tensor, axes: list[_Axis]) -> Tensor:
+    """A convolution with the mirrored weight, over the input with zeros between its elements."""
+    groups, channels, filters, *window = weight.shape
+    mirrored = g.transpose(weight, (0, 2, 1, *range(3, weight.ndim)))[
         ..., *[slice(None, None, -1)] * len(axes)
     ]
-    y = g.conv(
-        cropped,
-        g.reshape(mirrored, (group * per_group, channels // group, *window)),
-        padding=[(max(low, 0), max(high, 0)) for low, high in widths],
+    return _conv_with_cropping(
+        g,
+        _spread(g, x, [axis.stride for axis in axes]),
+        g.reshape(mirrored, (groups * filters, channels, *window)),
+        # Spreading leaves zeros after the last element too.
+        [(a.extent - 1 - a.low, a.extent - a.high - a.stride) for a in axes],
         dilations=[axis.dilation for axis in axes],
-        groups=group,
+        groups=groups,
     )
-    return y if bias is None else y + per_channel(g, bias, y)
+
+
+def _transposed_by_phases(
+    g: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, axes: list[_Axis]
+) -> Tensor:
+    """Results a stride apart use the same taps. Each such phase gets filters of its own, and no zeros."""
+    (groups, channels, filters), rank, batch = weight.shape[:3], len(axes), x.shape[0]
+    strides, taps = [a.stride for a in axes], [a.taps // a.stride for a in axes]
+    cells = g.reshape(weight, (groups, channels, filters, *(n for pair in zip(taps, strides) for n in pair)))
+    by_phase = g.transpose(cells, (0, *range(4, cells.ndim, 2), 2, 1, *range(3, cells.ndim, 2)))
+    y = _conv_with_cropping(
+        g,
+        x,
+        g.reshape(
+            by_phase[..., *[slice(None, None, -1)] * rank],
+            (groups * math.prod(strides) * filters, channels, *taps),
+        ),
+        [(n - 1 - a.low // a.stride, n - 1 - a.high // a.stride) for n, a in zip(taps, axes)],
+        groups=groups,
+    )
+    places = y.shape[2:]
+    y = g.reshape(y, (batch, groups, *strides, filters, *places))
+    y = g.transpose(y, (0, 1, rank + 2, *(axis for n in range(rank) for axis in (rank + 3 + n, 2 + n))))
+    y = g.reshape(y, (batch, groups * filters, *(n * stride for n, stride in zip(places, strides))))
+    y = y if bias is None else y + per_channel(g, bias, y)
+    return pad_or_crop(g, y, [(0, 0), (0, 0), *((-(a.low % a.stride), -(a.high % a.stride)) for a in axes)])
+
+
+def _conv_with_cropping(
+    g: Graph, x: Tensor, weight: Tensor, widths: list[tuple[int, int]], **options: Any
+) -> Tensor:
+    cropped = pad_or_crop(g, x, [(0, 0), (0, 0), *((min(low, 0), min(high, 0)) for low, high in widths)])
+    return g.conv(cropped, weight, padding=[(max(low, 0), max(high, 0)) for low, high in widths], **options)
 
 
 def _spread(g: Graph, x: Tensor, strides: Sequence[int]) -> Tensor:
