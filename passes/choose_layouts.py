@@ -1,5 +1,6 @@
 """Chooses where values are stored. Layout affects speed, never legality."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,10 @@ def choose_layouts(graph: func.FuncOp) -> None:
     for op in modules.body(graph):
         if isinstance(op, ops.Conv) and op.input not in constants and repays_a_copy(op):
             with ir.InsertionPoint(op), op.location:
-                _widen_loads(op, constants)
+                conv = _with_patches_as_channels(op) if _takes_patches(op) else op
+            with ir.InsertionPoint(conv), conv.location:
+                _widen_loads(conv, constant_weight=op.operands[1] in constants)
+    erase_dead_ops(graph)
     constants, decoded = compile_time_values(graph), decoded_weights(graph)
     for op in modules.body(graph):
         if isinstance(op, ops.Contraction) and op.result not in constants:
@@ -45,12 +49,41 @@ def choose_layouts(graph: func.FuncOp) -> None:
     erase_dead_ops(graph)
 
 
-def _widen_loads(conv: ops.Conv, constants: set[ir.Value]) -> None:
+def _takes_patches(conv: ops.Conv) -> bool:
+    """Whether its windows tile an image of few channels, as at the start of a vision transformer."""
+    (_, channels, *space), window = shape_of(conv.input), shape_of(conv.operands[1])[2:]
+    tiles = conv.strides == window and not any(size % side for size, side in zip(space, window))
+    plain = not any(conv.low + conv.high) and set(conv.dilations) == {1}
+    return tiles and plain and max(window) > 1 and channels % _CHANNELS_IN_A_VECTOR != 0
+
+
+def _with_patches_as_channels(conv: ops.Conv) -> ops.Conv:
+    """A window of one element, over a copy that has each patch in one run. Few zeros are then multiplied."""
+    x, weight = conv.operands
+    (batch, _, *places), (filters, channels, *window) = shape_of(conv.result), shape_of(weight)
+    rank, depth, ones = len(window), channels * math.prod(window), (1,) * len(window)
+    cells = ops.Reshape.build(x, shape=(batch, channels, *(n for pair in zip(places, window) for n in pair)))
+    patches = ops.Transpose.build(
+        cells, permutation=(0, 1, *range(3, 2 * rank + 2, 2), *range(2, 2 * rank + 2, 2))
+    )
+    order = (0, *range(rank + 2, 2 * rank + 2), *range(1, rank + 2))
+    copy = ops.Contiguous.build(patches, layout=Layout.dense(shape_of(patches), order))
+    dense = weight if layout_of(weight).is_dense else ops.Contiguous.build(weight)
+    operands = [
+        ops.Reshape.build(copy, shape=(batch, depth, *places)),
+        ops.Reshape.build(dense, shape=(filters, depth, *ones)),
+    ]
+    result = conv.rebuild(operands, strides=ones)
+    conv.result.replace_all_uses_with(result)
+    return result.owner
+
+
+def _widen_loads(conv: ops.Conv, *, constant_weight: bool) -> None:
     """Gives a convolution whole vectors of channels: an image's three become eight, the rest being zero."""
     x, weight = conv.operands
     shape = shape_of(x)
     vector = _CHANNELS_IN_A_VECTOR * (2 if dtype_of(x).itemsize == 1 else 1)
-    missing = -shape[1] % vector if weight in constants else 0
+    missing = -shape[1] % vector if constant_weight else 0
     layout = Layout.dense((shape[0], shape[1] + missing, *shape[2:]), _channels_last(len(shape)))
     if missing:
         zero = ops.Constant.build(value=np.zeros((), dtype_of(x)), dtype=dtype_of(x))

@@ -31,7 +31,8 @@ def copy_pays(copy: ops.Contiguous) -> bool:
             operand = reader.operands[position]
             uncopied = views.derive(views.trace(operand)[1], layout_of(copy.input))
             wide = slice(1, 2) if isinstance(reader, ops.Conv) else slice(-2, None)
-            if uncopied and 1 not in uncopied.strides[wide] and 1 in layout_of(operand).strides[wide]:
+            scattered = 1 not in uncopied.strides[wide] if uncopied else isinstance(reader, ops.Conv)
+            if scattered and 1 in layout_of(operand).strides[wide]:
                 return True
     return False
 

@@ -1,5 +1,6 @@
 """Applies `precision`. It runs after fusion, when it is known which tensors pass between kernels."""
 
+import math
 import warnings
 from collections.abc import Collection
 
@@ -146,6 +147,8 @@ def _gives_an_activation(op: Op, activations: set[ir.Value], outside: dict[ir.Va
         return True
     if isinstance(op, ops.Reduce | ops.Scan) or (isinstance(op, ops.Pool) and op.kind in ("sum", "prod")):
         return False
+    if _is_an_average(op):
+        return op.input.owner.input in activations
     if isinstance(op, ops.Elementwise):
         is_square = op.kind == "multiply" and op.operands[0] == op.operands[1]
         is_ratio = op.kind == "divide" and abs(views.uniform_constant(op.operands[1]) or 0) < 1
@@ -154,6 +157,14 @@ def _gives_an_activation(op: Op, activations: set[ir.Value], outside: dict[ir.Va
     floats = [operand for operand in op.operands if dtypes.is_float(dtype_of(operand))]
     others = [views.storage(operand) for operand in floats if operand not in activations]
     return len(others) < len(floats) and all(_is_moderate(outside.get(base, base)) for base in others)
+
+
+def _is_an_average(op: Op) -> bool:
+    """Of a window. It is on the scale of what it averages."""
+    if not isinstance(op, ops.Binary) or op.kind != "divide" or not isinstance(op.input.owner, ops.Pool):
+        return False
+    pool, count = op.input.owner, views.uniform_constant(op.operands[1])
+    return pool.kind == "sum" and count == math.prod(pool.window)
 
 
 def _is_moderate(value: ir.Value) -> bool:
