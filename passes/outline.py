@@ -43,7 +43,7 @@ def inline_kernels(graph: func.FuncOp) -> None:
         copies = dict(zip(callee.arguments, call.operands))
         with ir.InsertionPoint(call):
             for op in modules.body(callee):
-                _copy(op, copies)
+                copy_op(op, copies)
         for result, value in zip(call.results, modules.returned(callee)):
             result.replace_all_uses_with(copies[value])
         call.erase()
@@ -81,14 +81,14 @@ def _outline_group(graph: func.FuncOp, members: list[Compute], name: str) -> Non
             for operand in op.operands:
                 base, chain = views.trace(operand)
                 if base not in copies and views.uniform_constant(base) is not None:
-                    _copy(base.owner, copies)
+                    copy_op(base.owner, copies)
                 elif base not in copies:
                     copies[base] = block.add_argument(base.type, ir.Location.unknown())
                     loaded.append(base)
                 for view in chain:
                     if view.result not in copies:
-                        _copy(view, copies)
-            _copy(op, copies)
+                        copy_op(view, copies)
+            copy_op(op, copies)
         func.ReturnOp([copies[value] for value in stored])
     modules.update_signature(kernel)
     call = func.CallOp(kernel, loaded, loc=location, ip=ir.InsertionPoint(members[-1]))
@@ -96,7 +96,7 @@ def _outline_group(graph: func.FuncOp, members: list[Compute], name: str) -> Non
         value.replace_all_uses_with(result)
 
 
-def _copy(op: Op, copies: dict[ir.Value, ir.Value]) -> None:
+def copy_op(op: Op, copies: dict[ir.Value, ir.Value]) -> None:
     if not isinstance(op, Op):
         raise Error("a kernel cannot call another function")
     attributes = {name: op.attributes[name] for name in op.PARAMETERS if name in op.attributes}

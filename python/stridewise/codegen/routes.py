@@ -56,9 +56,11 @@ class Route:
 
     steps: tuple[Callable[[Indices], Indices], ...] = ()
     per_row: bool = False
+    # Where a kernel holds several maps that have nothing to do with each other, each has its own space.
+    space: int = 0
 
     def then(self, step: Callable[[View, Indices], Indices], view: View) -> "Route":
-        return Route((*self.steps, functools.partial(step, view)), self.per_row)
+        return Route((*self.steps, functools.partial(step, view)), self.per_row, self.space)
 
     def follow(self, index: Indices) -> Indices:
         for step in self.steps:
@@ -87,15 +89,21 @@ def find_routes(function: func.FuncOp) -> dict[ir.Value, Route]:
     for op in body:
         if isinstance(op, ops.RowOp):
             routes.setdefault(op.input, Route())
-    routes = routes or {outputs[0]: Route()}
-    # Any other value can be computed anywhere, and the nearest route reuses the most.
-    pending = list(routes)
+    _spread(routes, list(routes))
+    for space, output in enumerate(() if anchors else outputs):
+        if output not in routes:
+            routes[output] = Route(space=space)
+            _spread(routes, [output])
+    return routes
+
+
+def _spread(routes: dict[ir.Value, Route], pending: list[ir.Value]) -> None:
+    """Any other value can be computed anywhere, and the nearest route reuses the most."""
     for value in pending:
         for neighbour, route in _neighbours(value, routes[value]):
             if neighbour not in routes:
                 routes[neighbour] = route
                 pending.append(neighbour)
-    return routes
 
 
 def _neighbours(value: ir.Value, route: Route) -> list[tuple[ir.Value, Route]]:

@@ -1,5 +1,6 @@
 """One thread for each vector of the output: maps, gathers and copies."""
 
+import copy
 import math
 
 from mlir import ir
@@ -36,6 +37,21 @@ def emit_pointwise(fused: FusedFunction) -> None:
     return fused.store(*one_vector_per_thread(fused, shape))
 
 
+def _emit_side_by_side(fused: FusedFunction) -> None:
+    """Each iteration space gets a run of workgroups."""
+    builder, parts = fused.builder, []
+    for space in sorted({fused.routes[output].space for output in fused.outputs}):
+        part = copy.copy(fused)
+        part.outputs = [output for output in fused.outputs if fused.routes[output].space == space]
+        parts.append((part, shape_of(part.outputs[0])))
+    counts = [_block_count(*each) for each in parts]
+    block, thread = builder.launch(sum(counts), THREADS)
+    for (part, shape), count in zip(parts, counts):
+        with builder.only_where(within(block, count)):
+            part.store(*_own_vector(part, shape, builder.variable(builder.emit(block), count), thread))
+        block -= count
+
+
 def _emit_transposing(
     fused: FusedFunction, turned: list[ir.Value], read: int, written: int, width: int
 ) -> None:
@@ -66,8 +82,16 @@ def _emit_transposing(
 
 def one_vector_per_thread(fused: FusedFunction, shape: Shape) -> tuple[Indices, int, Mask]:
     """Walks the space in the order in which it is stored. Gives this thread's index, width and mask."""
+    return _own_vector(fused, shape, *fused.builder.launch(_block_count(fused, shape), THREADS))
+
+
+def _block_count(fused: FusedFunction, shape: Shape) -> int:
+    size = math.prod(shape)
+    return -(-size // (fused.vector_width(size) * THREADS))
+
+
+def _own_vector(fused: FusedFunction, shape: Shape, block: Index, thread: Index) -> tuple[Indices, int, Mask]:
     size = math.prod(shape)
     width = fused.vector_width(size)
-    block, thread = fused.builder.launch(-(-size // (width * THREADS)), THREADS)
     flat = (block * THREADS + thread) * width + element_number(width)
     return unflatten(flat, shape, fused.storage_order(shape)), width, within(flat, size)
