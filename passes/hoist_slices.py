@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise import packing
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.op import View
@@ -62,7 +63,8 @@ def _reads(call: func.CallOp, kernel: func.FuncOp) -> Iterator[_Read]:
         # `precision` widens a whole argument on entry.
         if isinstance(base.owner, ops.Cast) and layout_of(base.owner.input) == layout_of(base):
             base = base if layout.may_overlap else base.owner.input
-        is_aligned = views.first_element(op.result) * dtype_of(base).itemsize % POINTER_ALIGNMENT == 0
+        alignment = POINTER_ALIGNMENT * packing.per_byte(dtype_of(base))
+        is_aligned = views.first_element(op.result) * dtype_of(base).itemsize % alignment == 0
         if isinstance(base, ir.BlockArgument) and is_aligned and not layout.has_negative_stride:
             yield _Read(call.operands[base.arg_number], chain)
 

@@ -7,6 +7,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise import packing
 from stridewise.codegen.kernel import CompiledKernel
 from stridewise.codegen.library import KernelSource, compile_kernels
 from stridewise.dialects import interpreter, views
@@ -24,7 +25,7 @@ _BLOCK = 32
 
 def assemble(graph: func.FuncOp, target: Target) -> Plan:
     plan, constants = assemble_without_constants(graph, target)
-    ends = (position + aligned(type_of(value).nbytes) for position, value in constants.items())
+    ends = (position + aligned(constant_bytes(value)) for position, value in constants.items())
     packed, packer = np.zeros(max(ends, default=0), np.uint8), ConstantPacker()
     for position, value in constants.items():
         packer.pack(value, packed[position:])
@@ -91,8 +92,8 @@ class _Buffers:
         for call in modules.calls(graph):
             for value in map(self._owner, call.operands):
                 if value not in self.of:
-                    self.of[value] = Buffer(Space.CONSTANT, self._constant_bytes, type_of(value).nbytes)
-                    self._constant_bytes += aligned(type_of(value).nbytes)
+                    self.of[value] = Buffer(Space.CONSTANT, self._constant_bytes, constant_bytes(value))
+                    self._constant_bytes += aligned(constant_bytes(value))
             for value, offset in zip(map(self._owner, call.results), call.attributes[modules.OFFSETS]):
                 nbytes = type_of(value).nbytes
                 if offset != modules.RETURNED:
@@ -103,7 +104,9 @@ class _Buffers:
     def argument(self, value: ir.Value, *, written: bool) -> Argument:
         owner, offset = self._enclosure(views.storage(value))
         offset += views.first_element(value) - layout_of(value).origin
-        return Argument(self.of[owner], _spec(value), written, offset * dtype_of(value).itemsize)
+        buffer, dtype = self.of[owner], dtype_of(value)
+        per_byte = packing.per_byte(dtype) if buffer.space is Space.CONSTANT else 1
+        return Argument(buffer, _spec(value), written, offset * dtype.itemsize // per_byte)
 
     def output(self, value: ir.Value) -> Output:
         if type_of(value).nbytes == 0:
@@ -118,6 +121,10 @@ class _Buffers:
         return Buffer(Space.RESULT, len(self.result_bytes) - 1, nbytes)
 
 
+def constant_bytes(value: ir.Value) -> int:
+    return -(-type_of(value).nbytes // packing.per_byte(dtype_of(value)))
+
+
 class ConstantPacker:
     """Evaluates constants one at a time, each straight into its place."""
 
@@ -126,9 +133,14 @@ class ConstantPacker:
         self._known: dict[ir.Value, np.ndarray] = {}
 
     def pack(self, value: ir.Value, image: np.ndarray) -> None:
-        place = host_arrays.view(image, _spec(value), layout_of(value).origin * dtype_of(value).itemsize)
+        """`image` starts as zeros."""
+        dtype, layout = dtype_of(value), layout_of(value)
+        elements = np.zeros(layout.span, np.uint8) if packing.per_byte(dtype) > 1 else image
+        place = host_arrays.view(elements, _spec(value), layout.origin * dtype.itemsize)
         with blame(value.owner.location):
             _copy_in_blocks(place, interpreter.constant_value(value, self._known))
+        if elements is not image:
+            packing.pack(elements, dtype, image)
         self._known = {v: array for v, array in self._known.items() if array.size <= _LARGEST_REMEMBERED}
 
 

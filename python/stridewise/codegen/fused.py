@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise import dtypes
+from stridewise import dtypes, packing
 from stridewise.codegen import mathlib
 from stridewise.codegen.builder import KernelBuilder
 from stridewise.codegen.index import ZERO, Index, Indices, Mask, as_index, dot, within
 from stridewise.codegen.memory import Memory
+from stridewise.codegen.packed_memory import PackedMemory
 from stridewise.codegen.registers import Vec, arithmetic_dtype, where
 from stridewise.codegen.routes import find_routes, operand_index
 from stridewise.dialects import elementwise, ops, views
@@ -45,7 +46,9 @@ class FusedFunction:
         self.routes = find_routes(function)
         constants = [self.inputs[position] for position in modules.constant_arguments(function)]
         self._memory = {
-            value: Memory(
+            value: PackedMemory(builder, pointer, dtype_of(value), layout_of(value).span)
+            if value in constants and packing.per_byte(dtype_of(value)) > 1
+            else Memory(
                 builder,
                 pointer,
                 dtype_of(value),

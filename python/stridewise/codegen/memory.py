@@ -44,7 +44,7 @@ class Memory:
         # Moving a vector back inside would also move those of its elements that were there already.
         widest = width if inside else min(width, self._size & -self._size)
         parts = []
-        for _, start, run in _runs(offset, width, widest):
+        for _, start, run in aligned_runs(offset, width, widest):
             loaded = llvm.LoadOp(
                 register_type(self._stored, run), self.address(start, run), alignment=self._alignment(run)
             )
@@ -56,13 +56,13 @@ class Memory:
         self._await_writers()
         ragged = tuple(bound for bound in mask if bound.varies)
         with self._builder.only_where(tuple(bound for bound in mask if not bound.varies)):
-            for position, start, run in _runs(offset, width, 1 if ragged else width):
+            for position, start, run in aligned_runs(offset, width, 1 if ragged else width):
                 with self._builder.only_where(tuple(bound.element(position) for bound in ragged)):
                     address = self._element(self.pointer, start)
                     llvm.StoreOp(value.part(position, run).value, address, alignment=self._alignment(run))
 
     def is_one_vector(self, offset: Index, width: int) -> bool:
-        return self._size % width == 0 and next(_runs(offset, width, width))[2] == width
+        return self._size % width == 0 and next(aligned_runs(offset, width, width))[2] == width
 
     def address(self, start: Index, run: int) -> ir.Value:
         """Of `run` elements, moved inside the buffer if need be."""
@@ -93,7 +93,7 @@ class Memory:
         return min(run * self._stored.itemsize, POINTER_ALIGNMENT)
 
 
-def _runs(offset: Index, width: int, widest: int) -> Iterator[tuple[int, Index, int]]:
+def aligned_runs(offset: Index, width: int, widest: int) -> Iterator[tuple[int, Index, int]]:
     """Cuts a vector into aligned runs of consecutive elements: (position, first offset, length)."""
     start = offset - element_number(width)
     if widest == width and not start.varies and start.is_multiple_of(width):

@@ -8,9 +8,8 @@ import numpy as np
 from mlir import ir
 
 from stridewise import cache
-from stridewise.codegen.assemble import ConstantPacker
+from stridewise.codegen.assemble import ConstantPacker, constant_bytes
 from stridewise.dialects import ops
-from stridewise.dialects.tensor_type import type_of
 from stridewise.runtime.host_arrays import aligned_bytes
 from stridewise.runtime.shared_constant import SharedConstant
 
@@ -29,7 +28,7 @@ class Weights:
             recipe = _recipe(value, recipes)
             constant = self._by_recipe.get(recipe)
             if constant is None:
-                image = aligned_bytes(type_of(value).nbytes)
+                image = aligned_bytes(constant_bytes(value))
                 packer.pack(value, image)
                 constant = self._by_content.setdefault(
                     hashlib.sha256(image.data).digest(), SharedConstant(image)
