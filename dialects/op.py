@@ -92,6 +92,12 @@ class Op(ir.OpView):
         return self.operands[0]
 
     @property
+    def word(self) -> str:
+        """What people call it: the kind of an elementwise op, and otherwise its name."""
+        name = self.OPERATION_NAME.removeprefix("sw.")
+        return self.parameters["kind"] if name in ("unary", "binary") else name
+
+    @property
     def parameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.PARAMETERS}
 

@@ -5,6 +5,7 @@ from mlir.dialects import func
 
 from stridewise.dialects import module as modules
 from stridewise.dialects.op import Op
+from stridewise.passes import history
 
 
 def erase_dead_ops(graph: func.FuncOp) -> None:
@@ -20,6 +21,8 @@ def merge_duplicates(graph: func.FuncOp) -> None:
             attributes = tuple((name, op.attributes[name]) for name in op.PARAMETERS if name in op.attributes)
             twin = first.setdefault((type(op), op.result.type, attributes, *op.operands), op.result)
             if twin != op.result:
+                history.explain(op, "an earlier copy makes the same value")
+                history.hand_over(op, twin)
                 op.result.replace_all_uses_with(twin)
                 op.erase()
 

@@ -7,6 +7,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.op import Compute
 from stridewise.dialects.tensor_type import layout_of
+from stridewise.passes import history
 from stridewise.passes.compile_time import compile_time_values, decoded_weights
 from stridewise.passes.copy_cost import copy_pays
 from stridewise.passes.rewrite import Pattern, apply_patterns, pattern
@@ -27,7 +28,10 @@ def eliminate_contiguous(graph: func.FuncOp) -> None:
 @pattern(ops.Contiguous)
 def drop_redundant_copy(copy: ops.Contiguous) -> ir.Value | None:
     """A copy into the layout that its operand already has is that operand."""
-    return copy.input if layout_of(copy.input).matches(layout_of(copy.result)) else None
+    if not layout_of(copy.input).matches(layout_of(copy.result)):
+        return None
+    history.explain(copy, "its operand already has these strides")
+    return copy.input
 
 
 def read_through_copies(kept: set[ir.Value]) -> Pattern:
@@ -41,6 +45,7 @@ def read_through_copies(kept: set[ir.Value]) -> Pattern:
             if base in kept or (isinstance(consumer, ops.Contraction) and copy_pays(copy)):
                 continue
             if views.derive(chain, layout_of(copy.input)) is not None:
+                history.explain(copy, f"the {consumer.word} that follows reads its operand directly")
                 operands = list(consumer.operands)
                 operands[position] = views.replay(chain, copy.input)
                 return consumer.rebuild(operands)
@@ -59,6 +64,7 @@ def store_in_copied_layout(copy: ops.Contiguous) -> ir.Value | None:
     layout = views.underive(chain, layout_of(copy.result))
     if layout is None:
         return None
+    history.explain(copy, f"the {producer.word} before it stores in this layout instead")
     return views.replay(chain, producer.rebuild(list(producer.operands), layout))
 
 

@@ -20,6 +20,8 @@ from stridewise.passes.outline import outline
 from stridewise.passes.quantized_weights import decode_for_each_reader
 from stridewise.passes.rewrite import respell
 
+_CALLER_OWNS_IT = "the caller may write to an output, so it cannot be a view of the weights"
+
 
 def fuse_kernels(graph: func.FuncOp) -> None:
     """Groups every op that runs on the device into a kernel."""
@@ -63,5 +65,5 @@ def _copy_returned_literals(graph: func.FuncOp) -> None:
         base, chain = views.trace(value)
         if isinstance(base.owner, Literal) and layout_of(value).size:
             with ir.InsertionPoint(terminator), base.owner.location:
-                copy = views.replay(chain, ops.Contiguous.build(base))
+                copy = views.replay(chain, ops.Contiguous.build(base, remark=_CALLER_OWNS_IT))
                 terminator.operands[position] = respell(copy, value.type)

@@ -9,6 +9,7 @@ from mlir.dialects import func
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.tensor_type import layout_of, shape_of
+from stridewise.passes import history
 from stridewise.passes.cleanup import erase_dead_ops, sort_topologically
 from stridewise.passes.compile_time import compile_time_values
 from stridewise.passes.copy_cost import is_free_in_loads
@@ -63,6 +64,7 @@ def _merge(matmuls: Sequence[ops.Matmul], constants: set[ir.Value]) -> None:
         merged = ops.Binary.build(merged, _side_by_side(biases), kind="add")
     start, leading = 0, (0,) * (len(shape_of(merged)) - 1)
     for end in ends:
+        history.hand_over(end, merged)
         shape = shape_of(end.result)
         part = ops.Slice.build(merged, starts=(*leading, start), steps=(1,) * len(shape), shape=shape)
         end.result.replace_all_uses_with(ops.Contiguous.build(part, layout=layout_of(end.result)))

@@ -33,6 +33,17 @@ class Allocation:
 
 def plan_memory(graph: func.FuncOp) -> None:
     """Gives each buffer that passes between kernels an offset in the arena."""
+    homes = lifetimes(graph)
+    arena_bytes = place(list(dict.fromkeys(homes.values())))
+    for call in modules.calls(graph):
+        offsets = [homes[result].offset if result in homes else modules.RETURNED for result in call.results]
+        call.attributes[modules.OFFSETS] = ir.DenseI64ArrayAttr.get(offsets)
+    _mark_constant_arguments(graph)
+    graph.attributes[modules.ARENA_BYTES] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), arena_bytes)
+
+
+def lifetimes(graph: func.FuncOp) -> dict[ir.Value, Allocation]:
+    """The buffer, not yet placed, of each result that lies in the arena. Several may share one."""
     calls = {op: n for n, op in enumerate(modules.calls(graph))}
     owners = {result: views.enclosure(result)[0] for call in calls for result in call.results}
     returned = {views.storage(value) for value in modules.returned(graph)}
@@ -47,13 +58,7 @@ def plan_memory(graph: func.FuncOp) -> None:
                 owner, Allocation(first, first, aligned(type_of(owner).nbytes))
             )
             allocation.last = max(allocation.last, first, *_read_times(result, calls))
-    arena_bytes = place(list(dict.fromkeys(allocations.values())))
-    for call in calls:
-        homes = [allocations.get(owners[result]) for result in call.results]
-        offsets = [home.offset if home else modules.RETURNED for home in homes]
-        call.attributes[modules.OFFSETS] = ir.DenseI64ArrayAttr.get(offsets)
-    _mark_constant_arguments(graph)
-    graph.attributes[modules.ARENA_BYTES] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), arena_bytes)
+    return {result: allocations[owner] for result, owner in owners.items() if owner in allocations}
 
 
 def _spent_operand(

@@ -18,6 +18,7 @@ from stridewise.dialects.locations import blame
 from stridewise.dialects.op import Op
 from stridewise.dialects.tensor_type import type_of
 from stridewise.errors import Error
+from stridewise.passes import history
 from stridewise.passes.cleanup import erase_dead_ops
 
 # A pattern that fires this many times for each op of the function is taken to loop.
@@ -82,11 +83,14 @@ class _Run:
             self.rewrites[each.name] += 1
             if self.rewrites[each.name] > self.limit:
                 raise Error(f'pattern "{each.name}" never stops matching')
-            if isinstance(op, Op):
+            heir = replacement if isinstance(op, Op) else None
+            if heir is not None:
+                history.explain(op, f'the rewrite "{each.name}" replaced it', unless_explained=True)
+                history.hand_over(op, heir)
                 replacement = [_with_type_of(op.result, replacement, each)]
         producers = [operand.owner for operand in op.operands]
         rewriter.replace_op(op, replacement)
-        _erase_unused(producers, rewriter)
+        _erase_unused(producers, rewriter, heir)
         return True
 
 
@@ -104,13 +108,15 @@ def respell(value: ir.Value, spelling: ir.Type) -> ir.Value:
     return ir.Operation.create(ops.Reshape.OPERATION_NAME, [spelling], [value]).result
 
 
-def _erase_unused(candidates: list[Any], rewriter: rewrite.PatternRewriter) -> None:
+def _erase_unused(candidates: list[Any], rewriter: rewrite.PatternRewriter, heir: ir.Value | None) -> None:
     """Dead ops would otherwise count as users, and hold back the patterns that ask for a single one."""
     pending = dict.fromkeys(op for op in candidates if isinstance(op, Op))
     while pending:
         op, _ = pending.popitem()
         if next(op.result.uses, None) is None:
             pending.update(dict.fromkeys(x.owner for x in op.operands if isinstance(x.owner, Op)))
+            if heir is not None:
+                history.hand_over(op, heir)
             rewriter.erase_op(op.operation)
 
 
