@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from stridewise.errors import Error
+from stridewise.errors import needing_compiler as _needing_compiler
 from stridewise.runtime.program import Program, load
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ _COMPILER = {
 def __getattr__(name: str) -> Any:
     if name not in _COMPILER:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_COMPILER[name]}"), name)
+    with _needing_compiler():
+        return getattr(importlib.import_module(f"{__name__}.{_COMPILER[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,58 +1,114 @@
-"""Element types: NumPy dtypes, and the short names that the API, listings and files use for them."""
+"""Element types: NumPy dtypes, and the short names that the API, listings and files use for them.
 
+Importing `ml_dtypes` takes most of a second, so it waits until one of its types is asked for.
+"""
+
+import functools
 import re
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 from stridewise.errors import Error
 
 BOOL = np.dtype(np.bool_)
 F16 = np.dtype(np.float16)
-BF16 = np.dtype(ml_dtypes.bfloat16)
 F32 = np.dtype(np.float32)
 F64 = np.dtype(np.float64)
 I8 = np.dtype(np.int8)
 U8 = np.dtype(np.uint8)
 I32 = np.dtype(np.int32)
 I64 = np.dtype(np.int64)
+if TYPE_CHECKING:
+    BF16: np.dtype
+    # Powers of two, with no sign and no zero.
+    E8M0: np.dtype
+else:
+
+    def __getattr__(name: str) -> np.dtype:
+        if name not in ("BF16", "E8M0"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return BY_NAME["bf16" if name == "BF16" else "f8e8m0fnu"]
+
 
 # Types that are only stored, moved and cast. In an array each element takes a byte, as in `ml_dtypes`.
-NARROW_FLOATS: dict[str, np.dtype] = {
-    "f8e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
-    "f8e4m3fnuz": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),
-    "f8e5m2fnuz": np.dtype(ml_dtypes.float8_e5m2fnuz),
-    "f8e8m0fnu": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "f6e2m3fn": np.dtype(ml_dtypes.float6_e2m3fn),
-    "f6e3m2fn": np.dtype(ml_dtypes.float6_e3m2fn),
-    "f4e2m1fn": np.dtype(ml_dtypes.float4_e2m1fn),
+_NARROW_FLOATS = {
+    "f8e4m3fn": "float8_e4m3fn",
+    "f8e4m3fnuz": "float8_e4m3fnuz",
+    "f8e5m2": "float8_e5m2",
+    "f8e5m2fnuz": "float8_e5m2fnuz",
+    "f8e8m0fnu": "float8_e8m0fnu",
+    "f6e2m3fn": "float6_e2m3fn",
+    "f6e3m2fn": "float6_e3m2fn",
+    "f4e2m1fn": "float4_e2m1fn",
 }
-NARROW_INTEGERS: dict[str, np.dtype] = {
-    "i4": np.dtype(ml_dtypes.int4),
-    "u4": np.dtype(ml_dtypes.uint4),
-    "i2": np.dtype(ml_dtypes.int2),
-    "u2": np.dtype(ml_dtypes.uint2),
+_NARROW_INTEGERS = {"i4": "int4", "u4": "uint4", "i2": "int2", "u2": "uint2"}
+_LONG_NAMES = {
+    "bool": "bool",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
+    "f64": "float64",
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **_NARROW_FLOATS,
+    **_NARROW_INTEGERS,
 }
-# Powers of two, with no sign and no zero.
-E8M0 = NARROW_FLOATS["f8e8m0fnu"]
-_WIDER = dict.fromkeys(NARROW_FLOATS.values(), F32) | {
-    dtype: I8 if name[0] == "i" else U8 for name, dtype in NARROW_INTEGERS.items()
+_SHORT_NAMES = {long: short for short, long in _LONG_NAMES.items()}
+_WIDER = dict.fromkeys(_NARROW_FLOATS, F32) | {
+    name: I8 if name[0] == "i" else U8 for name in _NARROW_INTEGERS
 }
 
-BY_NAME: dict[str, np.dtype] = {
-    "bool": BOOL,
-    "f16": F16,
-    "bf16": BF16,
-    "f32": F32,
-    "f64": F64,
-    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **NARROW_FLOATS,
-    **NARROW_INTEGERS,
-}
-NAMES: dict[np.dtype, str] = {dtype: name for name, dtype in BY_NAME.items()}
+
+def _ml_dtypes() -> Any:
+    import ml_dtypes
+
+    return ml_dtypes
+
+
+@functools.cache
+def _dtype(long_name: str) -> np.dtype:
+    return np.dtype(getattr(np, long_name, None) or getattr(_ml_dtypes(), long_name))
+
+
+@functools.cache
+def _name(dtype: np.dtype) -> str:
+    """Empty for a type that is not ours."""
+    return _SHORT_NAMES.get(dtype.name, "") if isinstance(dtype, np.dtype) and dtype.isnative else ""
+
+
+class _ByName(Mapping[str, np.dtype]):
+    def __init__(self, long_names: Mapping[str, str]) -> None:
+        self._long_names = long_names
+
+    def __getitem__(self, name: str) -> np.dtype:
+        return _dtype(self._long_names[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._long_names)
+
+    def __len__(self) -> int:
+        return len(self._long_names)
+
+
+class _Names(Mapping[np.dtype, str]):
+    def __getitem__(self, dtype: np.dtype) -> str:
+        if name := _name(dtype):
+            return name
+        raise KeyError(dtype)
+
+    def __iter__(self) -> Iterator[np.dtype]:
+        return iter(BY_NAME.values())
+
+    def __len__(self) -> int:
+        return len(BY_NAME)
+
+
+NARROW_FLOATS = _ByName(_NARROW_FLOATS)
+NARROW_INTEGERS = _ByName(_NARROW_INTEGERS)
+BY_NAME = _ByName(_LONG_NAMES)
+NAMES = _Names()
 
 
 def as_dtype(spelling: Any) -> np.dtype:
@@ -70,7 +126,7 @@ def as_dtype(spelling: Any) -> np.dtype:
 
 def is_float(dtype: np.dtype) -> bool:
     """Of 16 bits or more."""
-    return (dtype.kind == "f" and dtype.itemsize > 1) or dtype == BF16
+    return (dtype.kind == "f" and dtype.itemsize > 1) or _name(dtype) == "bf16"
 
 
 def is_integer(dtype: np.dtype) -> bool:
@@ -79,7 +135,7 @@ def is_integer(dtype: np.dtype) -> bool:
 
 
 def is_narrow(dtype: np.dtype) -> bool:
-    return dtype in _WIDER
+    return _name(dtype) in _WIDER
 
 
 def is_code(dtype: np.dtype) -> bool:
@@ -93,7 +149,7 @@ def is_integer_code(dtype: np.dtype) -> bool:
 
 def wider(dtype: np.dtype) -> np.dtype:
     """For a narrow type, an ordinary one that holds all its values. Any other is left as it is."""
-    return _WIDER.get(dtype, dtype)
+    return _WIDER.get(_name(dtype), dtype)
 
 
 def bit_width(dtype: np.dtype) -> int:
@@ -101,8 +157,9 @@ def bit_width(dtype: np.dtype) -> int:
 
 
 def integer_range(dtype: np.dtype) -> tuple[int, int]:
-    return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
+    limits = _ml_dtypes().iinfo(dtype)
+    return int(limits.min), int(limits.max)
 
 
 def largest_finite(dtype: np.dtype) -> float:
-    return float(ml_dtypes.finfo(dtype).max)
+    return float(_ml_dtypes().finfo(dtype).max)

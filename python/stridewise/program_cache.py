@@ -11,6 +11,7 @@ from typing import Any
 
 from stridewise import cache
 from stridewise.errors import Error
+from stridewise.runtime import file_format
 from stridewise.runtime.program import Program, load
 
 _PROGRAMS, _SOURCES, _DIGESTS = "programs", "program-sources", "file-digests"
@@ -60,7 +61,7 @@ class CachedProgram:
             ):
                 return
             path.parent.mkdir(parents=True, exist_ok=True)
-            program.save(path)
+            file_format.write(program._plan, path)
             cache.write(_SOURCES, self._key, json.dumps(sources).encode())
             cache.trim(_PROGRAMS)
 

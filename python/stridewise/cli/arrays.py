@@ -34,7 +34,7 @@ def complete_inputs(
     feeds = dict(given)
     for name, spec in specs.items():
         # The .npy format has no bf16.
-        if name in given and (spec.dtype, given[name].dtype) == (dtypes.BF16, dtypes.F32):
+        if name in given and (dtypes.NAMES[spec.dtype], given[name].dtype) == ("bf16", dtypes.F32):
             feeds[name] = given[name].astype(dtypes.BF16)
     missing = {name: spec for name, spec in specs.items() if name not in given}
     if missing:
@@ -81,4 +81,4 @@ def _seeded(name: str, spec: TensorSpec) -> np.ndarray:
 
 
 def _portable(array: np.ndarray) -> np.ndarray:
-    return array.astype(dtypes.F32) if array.dtype == dtypes.BF16 else array
+    return array.astype(dtypes.F32) if dtypes.NAMES[array.dtype] == "bf16" else array

@@ -9,14 +9,16 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from stridewise.cli import arrays, console, flags, hardware, perf, reporting, running
+from stridewise.errors import needing_compiler
 from stridewise.runtime import file_format
+from stridewise.runtime.cubin import with_cubin
 
 _STAGES = ("graph", "fused", "gpu", "rocdl", "llvm", "asm", "hsaco")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    return console.exit_status("stridewise", lambda: arguments.work(arguments))
+    return console.exit_status("stridewise", needing_compiler()(lambda: arguments.work(arguments)))
 
 
 def _read(arguments: argparse.Namespace) -> int:
@@ -47,8 +49,9 @@ def _compile(arguments: argparse.Namespace) -> int:
     if not is_binary:
         console.show(str(program))
         return console.SUCCESS
+    pieces = [program.code_object] if arguments.emit else file_format.to_pieces(with_cubin(program._plan))
     with console.output(arguments.output) as file:
-        file.writelines([program.code_object] if arguments.emit else file_format.to_pieces(program._plan))
+        file.writelines(pieces)
     return console.SUCCESS
 
 

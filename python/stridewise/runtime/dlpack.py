@@ -16,15 +16,19 @@ HOST_DEVICE_TYPES = (CPU, CUDA_PINNED, ROCM_PINNED)
 
 _VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2
-_CODE_OF_KIND = {"i": 0, "u": 1, "f": 2, "b": 6}
-_CODE_OF_NAME = {"bf16": 4, "f8e4m3fn": 10, "f8e4m3fnuz": 11, "f8e5m2": 12, "f8e5m2fnuz": 13, "f8e8m0fnu": 14}
-# DLPack packs the types under a byte, and our arrays do not.
+# Each type's code and bits. DLPack packs the types under a byte, and our arrays do not.
 _CODES = {
-    dtype: _CODE_OF_NAME[name] if name in _CODE_OF_NAME else _CODE_OF_KIND[dtype.kind]
-    for name, dtype in dtypes.BY_NAME.items()
-    if dtypes.bit_width(dtype) >= 8
+    "bool": (6, 8),
+    "bf16": (4, 16),
+    **{f"f{bits}": (2, bits) for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": (code, bits) for code, kind in enumerate("iu") for bits in (8, 16, 32, 64)},
+    "f8e4m3fn": (10, 8),
+    "f8e4m3fnuz": (11, 8),
+    "f8e5m2": (12, 8),
+    "f8e5m2fnuz": (13, 8),
+    "f8e8m0fnu": (14, 8),
 }
-_DTYPES = {(code, 8 * dtype.itemsize): dtype for dtype, code in _CODES.items()}
+_TYPE_NAMES = {code: name for name, code in _CODES.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -95,11 +99,11 @@ def borrow(value: Any, stream: int | None, label: str) -> Borrowed:
         tensor, flags = _open(capsule)
     except Exception as error:
         raise Error(f"{label} cannot be shared through DLPack: {error}") from error
-    dtype = _DTYPES.get((tensor.code, tensor.bits))
+    dtype = dtypes.BY_NAME.get(_TYPE_NAMES.get((tensor.code, tensor.bits), ""))
     if dtype is None or tensor.lanes != 1:
         raise Error(
             f"{label} has an unsupported element type (DLPack code {tensor.code}, {tensor.bits} bits); "
-            f"use one of {', '.join(map(dtypes.NAMES.__getitem__, _CODES))}"
+            f"use one of {', '.join(_CODES)}"
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else spans.dense_strides(shape)
@@ -111,7 +115,7 @@ def lend(
     address: int, spec: TensorSpec, device: tuple[int, int], owner: object, read_only: bool, versioned: bool
 ) -> object:
     """A capsule that keeps `owner` alive until its consumer is done."""
-    if spec.dtype not in _CODES:
+    if dtypes.NAMES[spec.dtype] not in _CODES:
         raise Error(f"DLPack cannot share an array of {dtypes.NAMES[spec.dtype]}; copy it to the host")
     # NumPy builds the capsule and we relabel it. Its deleter is C, and so is safe to call from any
     # thread, during an exception and after the interpreter has shut down; a ctypes callback is not.
@@ -120,7 +124,7 @@ def lend(
     capsule = stand_in.__dlpack__(max_version=_VERSION if versioned else None)
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = device
-    tensor.code = _CODES[spec.dtype]
+    tensor.code, _ = _CODES[dtypes.NAMES[spec.dtype]]
     if spans.is_empty(spec):
         tensor.data = None
     return capsule

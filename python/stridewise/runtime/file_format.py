@@ -1,5 +1,6 @@
 """The .swx container: a preamble, a JSON header and sections of bytes. See docs/file-format.md."""
 
+import dataclasses
 import json
 import mmap
 import os
@@ -24,6 +25,10 @@ _IDENTITY = struct.Struct("<8sII")
 _LENGTHS = struct.Struct("<QQ")
 _HEADER_START = _IDENTITY.size + _LENGTHS.size
 _SECTION_ALIGNMENT = 256
+
+
+class ForeignFile(Error):
+    """It is not a .swx file at all."""
 
 
 def write(plan: Plan, path: str | os.PathLike[str]) -> None:
@@ -56,7 +61,9 @@ def from_bytes(content: bytes | mmap.mmap, label: str) -> Plan:
     """The plan's constants are a view of `content`."""
     data = memoryview(content)
     if data[: len(MAGIC)] != MAGIC:
-        raise Error(f"{label} is not a Stridewise program; make one with Program.save or stridewise compile")
+        raise ForeignFile(
+            f"{label} is not a Stridewise program; make one with Program.save or stridewise compile"
+        )
     if len(data) < _HEADER_START:
         raise _damaged(label, "it is truncated")
     _, version, checksum = _IDENTITY.unpack_from(data)
@@ -75,13 +82,16 @@ def from_bytes(content: bytes | mmap.mmap, label: str) -> Plan:
         body = data[header_end + _padding(header_end) :]
         code_object = bytes(_section(body, header["sections"]["code_object"]))
         constants = np.frombuffer(_section(body, header["sections"]["constants"]), np.uint8)
-        return file_header.decode(header, code_object, constants)
+        cubin = bytes(_section(body, header["sections"]["cubin"])) if "cubin" in header["sections"] else b""
+        return dataclasses.replace(file_header.decode(header, code_object, constants), cubin=cubin)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise _damaged(label, f"its header is invalid ({type(error).__name__}: {error})") from error
 
 
 def to_pieces(plan: Plan) -> list[bytes | memoryview]:
     sections = {"code_object": memoryview(plan.code_object), "constants": plan.constants.data}
+    if plan.cubin:
+        sections["cubin"] = memoryview(plan.cubin)
     table, body_bytes = {}, 0
     body: list[bytes | memoryview] = []
     for name, content in sections.items():

@@ -149,9 +149,13 @@ class _GpuModule(Module):
     def __init__(self, device: GpuDevice, plan: Plan) -> None:
         self._device = device
         driver = device.driver
-        # HIP may read the image again for as long as the module is loaded.
-        image = plan.code_object
-        self._module = device.own(driver.load_module(image), driver.unload_module, needs=image)
+        try:
+            self._module = self._load(plan.cubin or plan.code_object)
+        except Error:
+            if not plan.cubin:
+                raise
+            # A cubin suits one chip and recent enough drivers; its PTX suits more.
+            self._module = self._load(plan.code_object)
         shared_bytes: dict[str, int] = {}
         for launch in plan.launches:
             shared_bytes[launch.kernel] = max(shared_bytes.get(launch.kernel, 0), launch.dynamic_shared_bytes)
@@ -161,6 +165,11 @@ class _GpuModule(Module):
                 self._kernels[name] = driver.find_kernel(self._module.handle, name, nbytes)
             except Error as error:
                 raise Error(f'cannot load kernel "{name}": {error}') from None
+
+    def _load(self, image: bytes) -> Resource:
+        driver = self._device.driver
+        # HIP may read the image again for as long as the module is loaded.
+        return self._device.own(driver.load_module(image), driver.unload_module, needs=image)
 
     def launch(self, calls: Sequence[Call], stream: Stream) -> None:
         for launch, addresses in calls:

@@ -109,3 +109,5 @@ class Plan:
     arena_bytes: int
     # The size of each result buffer, by position.
     result_bytes: tuple[int, ...]
+    # The PTX, already assembled for the target. It is optional, and only makes loading faster.
+    cubin: bytes = b""

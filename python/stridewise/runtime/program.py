@@ -9,6 +9,7 @@ from typing import Any
 
 from stridewise.runtime import arguments, devices, file_format
 from stridewise.runtime.bound import BoundProgram
+from stridewise.runtime.cubin import with_cubin
 from stridewise.runtime.device import DEFAULT_STREAM, Device, Stream
 from stridewise.runtime.execution import Execution
 from stridewise.runtime.gpu import GpuDevice
@@ -90,7 +91,7 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained file, which `load` reads."""
-        file_format.write(self._plan, path)
+        file_format.write(with_cubin(self._plan), path)
 
     def __str__(self) -> str:
         return listing(self._plan)

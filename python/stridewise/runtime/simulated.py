@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from stridewise.errors import Error
+from stridewise.errors import Error, needing_compiler
 from stridewise.runtime.device import DEFAULT_STREAM, Call, Device, Memory, Module, Stream
 from stridewise.runtime.host_arrays import address_of, aligned_bytes
 from stridewise.runtime.plan import POINTER_ALIGNMENT, Plan
@@ -55,7 +55,8 @@ class SimulatedDevice(Device):
 class _SimulatedModule(Module):
     def __init__(self, code_object: bytes, checked: bool) -> None:
         # The simulator brings in LLVM, which running on a GPU must not need.
-        from stridewise.runtime.simulator import Simulator
+        with needing_compiler():
+            from stridewise.runtime.simulator import Simulator
 
         self._simulator = Simulator(code_object, checked=checked)
 
