@@ -38,7 +38,17 @@ def import_model(
     input_strides: Shapes | None = None,
 ) -> Graph:
     """Builds the graph of an ONNX model, with `shapes` and `dims` fixing its symbolic dimensions."""
-    proto, path = model_file.load(model)
+    return import_loaded(*model_file.load(model), shapes=shapes, dims=dims, input_strides=input_strides)
+
+
+def import_loaded(
+    proto: onnx.ModelProto,
+    path: tensors.DataSource,
+    *,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    input_strides: Shapes | None = None,
+) -> Graph:
     graph = Graph()
     with _refusing_malformed("the model"):
         outputs = [value.name for value in proto.graph.output]

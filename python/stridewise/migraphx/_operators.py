@@ -1,0 +1,340 @@
+"""MIGraphX's operators as calls of `Graph` methods.
+
+Each function takes the graph and the inputs. Its keywords are the operator's attributes, with their defaults.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stridewise import dtypes
+from stridewise.errors import Error
+from stridewise.migraphx._refusals import unsupported
+from stridewise.migraphx._shapes import STATIC_SHAPES, Enumeration, dtype_for, ordered_strides, type_t
+
+if TYPE_CHECKING:
+    from stridewise import Graph, Tensor
+else:
+    Graph = Tensor = Any
+
+Ints = Sequence[int]
+Operator = Callable[..., Any]
+
+OPERATORS: dict[str, Operator] = {}
+# These take a scalar as a tensor of rank 0. For the others it has one axis.
+TAKE_SCALARS = {"identity", "convert", "gather"}
+
+
+class pooling_mode(Enumeration):
+    average, max, lpnorm = 0, 1, 2
+
+
+class rnn_direction(Enumeration):
+    forward, reverse, bidirectional = 0, 1, 2
+
+
+class pad_mode(Enumeration):
+    constant_pad, reflect_pad, edge_pad = 0, 1, 2
+
+
+def _operator(function: Operator) -> Operator:
+    OPERATORS[function.__name__.lstrip("_")] = function
+    return function
+
+
+def _unary(kind: str) -> Operator:
+    return lambda g, x: g.cast(getattr(g, kind)(x), x.dtype)
+
+
+def _binary(kind: str) -> Operator:
+    """Even a comparison keeps its operands' type."""
+    return lambda g, x, y: g.cast(getattr(g, kind)(x, y), x.dtype)
+
+
+_SAME_NAMES = ("abs", "ceil", "floor", "erf", "exp", "log", "sqrt", "sigmoid", "sign")
+_TRIGONOMETRY = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+_POINTWISE: dict[str, Operator] = {
+    **{name: _unary(name) for name in (*_SAME_NAMES, *_TRIGONOMETRY)},
+    **{f"a{name}": _unary(f"arc{name}") for name in _TRIGONOMETRY},
+    **{name: _binary(name) for name in ("add", "pow", "mod", "fmod", "equal", "less", "greater")},
+    **{name: _binary(name) for name in ("logical_and", "logical_or", "logical_xor", "bitwise_and")},
+    "neg": _unary("negative"),
+    "not": _unary("logical_not"),
+    "nearbyint": _unary("rint"),
+    "sub": _binary("subtract"),
+    "mul": _binary("multiply"),
+    "max": _binary("maximum"),
+    "min": _binary("minimum"),
+    "div": lambda g, x, y: g.truncate_divide(x, y) if dtypes.is_integer(x.dtype) else x / y,
+    "isnan": lambda g, x: g.isnan(x),
+    "isinf": lambda g, x: g.isinf(x),
+    "log2": lambda g, x: g.log(x) / math.log(2),
+    "recip": lambda g, x: g.cast(1 / x, x.dtype),
+    "rsqrt": lambda g, x: 1 / g.sqrt(x),
+    "sqdiff": lambda g, x, y: (x - y) * (x - y),
+    "relu": lambda g, x: g.maximum(x, 0),
+    "prelu": lambda g, x, slope: g.where(x < 0, x * slope, x),
+    "leaky_relu": lambda g, x, *, alpha=0.01: g.where(x > 0, x, x * alpha),
+    "elu": lambda g, x, *, alpha=1.0: g.where(x > 0, x, g.expm1(x) * alpha),
+    "clip": lambda g, x, low, high: g.minimum(g.maximum(x, low), high),
+    "where": lambda g, condition, x, y: g.where(condition, x, y),
+}
+TAKE_SCALARS |= _POINTWISE.keys()
+
+
+def _reduction(kind: str, *, logical: bool = False) -> Operator:
+    def reduce(g: Graph, x: Tensor, *, axes: Ints = ()) -> Tensor:
+        if not axes:
+            raise Error("give the axes to reduce")
+        return g.cast(getattr(g, kind)(g.cast(x, "bool") if logical else x, tuple(axes), True), x.dtype)
+
+    return reduce
+
+
+def _position_of(kind: str) -> Operator:
+    def find(g: Graph, x: Tensor, *, axis: int = 0, select_last_index: bool = False) -> Tensor:
+        found = g.logical_or(g.equal(x, g.reduce(kind, x, axis, True)), g.not_equal(x, x))
+        pick, nowhere = ("max", 0) if select_last_index else ("min", x.shape[axis])
+        return g.reduce(pick, g.where(found, g.iota(x.shape, axis), nowhere), axis, True)
+
+    return find
+
+
+OPERATORS |= {
+    **_POINTWISE,
+    **{f"reduce_{kind}": _reduction(kind) for kind in ("sum", "prod", "mean", "max", "min")},
+    "reduce_all": _reduction("min", logical=True),
+    "reduce_any": _reduction("max", logical=True),
+    "argmax": _position_of("max"),
+    "argmin": _position_of("min"),
+    "identity": lambda g, x, *others: x,
+    "contiguous": lambda g, x: g.contiguous(x),
+    "layout": lambda g, x, *, permutation=(): g.contiguous(x, ordered_strides(x.shape, permutation)),
+    "transpose": lambda g, x, *, permutation=(): g.transpose(x, permutation),
+    "scalar": lambda g, x, *, scalar_bcst_dims=(): g.broadcast(g.reshape(x, ()), scalar_bcst_dims),
+    "flatten": lambda g, x, *, axis=1: g.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))),
+    "concat": lambda g, *parts, axis=0: g.concat(parts, axis),
+    "gather": lambda g, x, indices, *, axis=0: g.gather(x if x.ndim else x[None], indices, axis),
+    "softmax": lambda g, x, *, axis=1: g.softmax(x, axis),
+    "dot": lambda g, a, b: g.matmul(a, b),
+    "quant_dot": lambda g, a, b: g.matmul(_summable(g, a), _summable(g, b)),
+    "get_tuple_elem": lambda g, values, *, index=0: values[index],
+}
+
+
+@_operator
+def _multibroadcast(
+    g: Graph, x: Tensor, *like: Tensor, out_lens: Ints = (), out_dyn_dims: Any = ()
+) -> Tensor:
+    if out_dyn_dims:
+        raise unsupported("out_dyn_dims", STATIC_SHAPES)
+    return g.broadcast(x, np.broadcast_shapes(x.shape, *(y.shape for y in like)) if like else out_lens)
+
+
+@_operator
+def _broadcast(
+    g: Graph, x: Tensor, *like: Tensor, axis: int = 0, out_lens: Ints = (), out_dyn_dims: Any = ()
+) -> Tensor:
+    lens = like[0].shape if like else tuple(out_lens)
+    if lens[axis : axis + x.ndim] != x.shape:
+        raise Error(f"lens {list(x.shape)} are not those of {list(lens)} from axis {axis}")
+    aligned = g.reshape(x, x.shape + (1,) * (len(lens) - axis - x.ndim))
+    return _multibroadcast(g, aligned, out_lens=lens, out_dyn_dims=out_dyn_dims)
+
+
+@_operator
+def _reshape(g: Graph, x: Tensor, *, dims: Ints = ()) -> Tensor:
+    return g.reshape(x, [size or x.shape[axis] for axis, size in enumerate(dims)])
+
+
+OPERATORS["reshape_lazy"] = _reshape
+
+
+@_operator
+def _squeeze(g: Graph, x: Tensor, *, axes: Ints = ()) -> Tensor:
+    return g.reshape(x, np.broadcast_to(0, x.shape).squeeze(tuple(axes) or None).shape)
+
+
+@_operator
+def _unsqueeze(g: Graph, x: Tensor, *, axes: Ints = (), steps: Ints = ()) -> Tensor:
+    if any(step != 1 for step in steps):
+        raise unsupported("steps", "use reshape")
+    return g.reshape(
+        x, np.expand_dims(np.broadcast_to(0, x.shape or (1,)), tuple(axes)).shape if x.ndim else (1,)
+    )
+
+
+TAKE_SCALARS.add("unsqueeze")
+
+
+@_operator
+def _slice(g: Graph, x: Tensor, *, axes: Ints = (), starts: Ints = (), ends: Ints = ()) -> Tensor:
+    return _sliced(x, axes, [slice(*bounds) for bounds in zip(starts, ends, strict=True)])
+
+
+@_operator
+def _step(g: Graph, x: Tensor, *, axes: Ints = (), steps: Ints = ()) -> Tensor:
+    return _sliced(x, axes, [slice(None, None, step) for step in steps])
+
+
+@_operator
+def _reverse(g: Graph, x: Tensor, *, axes: Ints = ()) -> Tensor:
+    return g.contiguous(_sliced(x, axes, [slice(None, None, -1)] * len(axes)))
+
+
+@_operator
+def _convert(g: Graph, x: Tensor, *, target_type: int | str = type_t.half_type) -> Tensor:
+    """It saturates, though an infinity stays one where the type has it."""
+    dtype = dtype_for(target_type)
+    if dtypes.BOOL in (x.dtype, dtype):
+        return g.cast(x, dtype)
+    (low, high), (lowest, highest) = _limits(dtype), _limits(x.dtype)
+    x, result = g.cast(x, dtypes.wider(x.dtype)), g.cast(x, dtype)
+    keeps_infinity = dtypes.is_float(x.dtype) and dtypes.is_float(dtype)
+    wide = g.cast(x, dtypes.F32) if dtypes.is_float(x.dtype) and x.dtype.itemsize < 4 else x
+    for beyond, limit, reachable in (
+        (g.less_equal, low, lowest < low),
+        (g.greater_equal, high, highest > high),
+    ):
+        if reachable:
+            outside = beyond(wide, limit)
+            outside = g.logical_and(outside, g.logical_not(g.isinf(x))) if keeps_infinity else outside
+            result = g.where(outside, g.constant(limit, dtype), result)
+    return result
+
+
+@_operator
+def _pad(g: Graph, x: Tensor, *, mode: int | str = 0, pads: Ints = (), value: float = 0.0) -> Tensor:
+    widths = list(zip(pads[: x.ndim], pads[x.ndim :], strict=True))
+    kind: Any = _member(pad_mode, mode).name.removesuffix("_pad")
+    if kind == "constant":
+        return g.pad(x, widths, value)
+    for axis, width in enumerate(widths):
+        if any(width):
+            x = g.gather(x, np.pad(np.arange(x.shape[axis]), width, kind), axis)
+    return x
+
+
+@_operator
+def _logsoftmax(g: Graph, x: Tensor, *, axis: int = 1) -> Tensor:
+    shifted = _summable(g, x) - g.max(x, axis, True)
+    return g.cast(shifted - g.log(g.sum(g.exp(shifted), axis, True)), x.dtype)
+
+
+@_operator
+def _prefix_scan_sum(
+    g: Graph, x: Tensor, *, axis: int = 0, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    order = [slice(None, None, -1 if reverse else 1)]
+    terms = _sliced(x, [axis], order)
+    if exclusive:
+        widths = [(int(other == axis % x.ndim), 0) for other in range(x.ndim)]
+        terms = _sliced(g.pad(terms, widths), [axis], [slice(-1)])
+    return g.contiguous(_sliced(g.cumsum(terms, axis), [axis], order))
+
+
+@_operator
+def _topk(g: Graph, x: Tensor, *, k: int = 1, axis: int = 0, largest: bool = True) -> tuple[Tensor, Tensor]:
+    axis = range(x.ndim)[axis]
+    indices = g.contiguous(_sliced(g.argsort(x, axis, descending=largest), [axis], [slice(k)]))
+    places = [indices if other == axis else g.iota(indices.shape, other) for other in range(x.ndim)]
+    return g.gather(x, sum(place * math.prod(x.shape[n + 1 :]) for n, place in enumerate(places))), indices
+
+
+@_operator
+def _dequantizelinear(g: Graph, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    steps = _summable(g, x) if zero_point is None else _summable(g, x) - _summable(g, zero_point)
+    return g.cast(steps * _summable(g, scale), scale.dtype)
+
+
+@_operator
+def _convolution(
+    g: Graph,
+    x: Tensor,
+    weight: Tensor,
+    *,
+    padding: Ints = (0, 0),
+    stride: Ints = (1, 1),
+    dilation: Ints = (1, 1),
+    group: int = 1,
+    padding_mode: int | str = 0,
+) -> Tensor:
+    return g.conv(x, weight, stride, _window_padding(x, padding, padding_mode), dilation, group)
+
+
+@_operator
+def _pooling(
+    g: Graph,
+    x: Tensor,
+    *,
+    mode: int | str = pooling_mode.average,
+    padding: Ints = (0, 0),
+    padding_mode: int | str = 0,
+    stride: Ints = (1, 1),
+    lengths: Ints = (1, 1),
+    dilations: Ints = (1, 1),
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    lp_order: int = 2,
+    dyn_global: bool = False,
+) -> Tensor:
+    if dyn_global:
+        lengths = x.shape[2:]
+        padding, stride, dilations = ([fill] * len(lengths) for fill in (0, 1, 1))
+    widths = _window_padding(x, padding, padding_mode)
+    # With `ceil_mode`, the last window may reach past the padding.
+    overhangs = [
+        (0, -(size + sum(width) - (length - 1) * gap - 1) % step if ceil_mode else 0)
+        for size, width, length, gap, step in zip(
+            x.shape[2:], widths, lengths, dilations, stride, strict=True
+        )
+    ]
+
+    def pool(kind: str, values: Tensor) -> Tensor:
+        return g.pool(kind, values, lengths, stride, np.add(widths, overhangs), dilations)
+
+    kind = _member(pooling_mode, mode)
+    if kind is pooling_mode.max:
+        return pool("max", x)
+    wide = _summable(g, x)
+    if kind is pooling_mode.lpnorm:
+        return g.cast(pool("sum", abs(wide) ** lp_order) ** (1 / lp_order), x.dtype)
+    counted = np.pad(np.ones(x.shape[2:], wide.dtype), widths, constant_values=int(count_include_pad))
+    return g.cast(pool("sum", wide) / g.pool("sum", counted, lengths, stride, overhangs, dilations), x.dtype)
+
+
+def _window_padding(x: Tensor, padding: Ints, mode: int | str) -> list[tuple[int, int]]:
+    rank = x.ndim - 2
+    if mode not in (0, "default_"):
+        raise unsupported("padding_mode", "give the padding itself")
+    if len(padding) not in (rank, 2 * rank):
+        raise Error(f"padding {list(padding)} must have one or two entries for each of {rank} axes")
+    return list(zip(padding[:rank], padding[-rank:]))
+
+
+def _sliced(x: Tensor, axes: Ints, slices: Sequence[slice]) -> Tensor:
+    key = [slice(None)] * x.ndim
+    for axis, taken in zip(axes, slices, strict=True):
+        key[axis] = taken
+    return x[tuple(key)]
+
+
+def _summable(g: Graph, x: Tensor) -> Tensor:
+    if x.dtype.itemsize >= 4:
+        return x
+    return g.cast(x, dtypes.I32 if dtypes.is_integer(x.dtype) else dtypes.F32)
+
+
+def _limits(dtype: np.dtype) -> tuple[float, float]:
+    if dtypes.is_integer(dtype):
+        return dtypes.integer_range(dtype)
+    return -dtypes.largest_finite(dtype), dtypes.largest_finite(dtype)
+
+
+def _member(enumeration: type[Enumeration], value: int | str) -> Enumeration:
+    for member in enumeration:
+        if value in (member, member.name):
+            return member
+    raise Error(f"mode {value!r} is not one of {', '.join(enumeration.__members__)}")

@@ -1,0 +1,116 @@
+"""ONNX models as programs."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stridewise.errors import Error, needing_compiler
+from stridewise.migraphx._modules import LITERAL, listed_op
+from stridewise.migraphx._programs import program
+from stridewise.migraphx._refusals import refusing
+from stridewise.migraphx._shapes import dynamic_dimension, fixed_size, shape_of
+
+Lens = Mapping[str, Sequence[int]]
+Ranges = Mapping[str, Sequence[dynamic_dimension]]
+
+
+def parse_onnx(
+    filename: str | os.PathLike[str],
+    default_dim_value: int = 0,
+    default_dyn_dim_value: dynamic_dimension | None = None,
+    dim_params: Mapping[str, dynamic_dimension] | None = None,
+    map_input_dims: Lens | None = None,
+    map_dyn_input_dims: Ranges | None = None,
+    skip_unknown_operators: bool = False,
+    print_program_on_error: bool = False,
+    max_loop_iterations: int = 10,
+    limit_max_iterations: int = 65535,
+    use_debug_symbols: bool = False,
+) -> program:
+    """The last five arguments change nothing: an unknown operator is always refused, by name."""
+    named = {name: fixed_size(dimension) for name, dimension in (dim_params or {}).items()}
+    default = _default_size(default_dim_value, default_dyn_dim_value)
+    return _parse(filename, None, _input_lens(map_input_dims, map_dyn_input_dims), named, default)
+
+
+def parse_onnx_buffer(
+    filename: bytes,
+    default_dim_value: int = 0,
+    default_dyn_dim_value: dynamic_dimension | None = None,
+    map_input_dims: Lens | None = None,
+    map_dyn_input_dims: Ranges | None = None,
+    skip_unknown_operators: bool = False,
+    print_program_on_error: bool = False,
+    external_data_path: str = "",
+    use_debug_symbols: bool = False,
+) -> program:
+    """`filename` is MIGraphX's name for the model's bytes."""
+    default = _default_size(default_dim_value, default_dyn_dim_value)
+    stand_in = Path(external_data_path, "model.onnx").absolute() if external_data_path else None
+    return _parse(filename, stand_in, _input_lens(map_input_dims, map_dyn_input_dims), {}, default)
+
+
+def get_onnx_operators() -> list[str]:
+    with refusing(), needing_compiler():
+        from stridewise.frontends.onnx import support
+
+    return support.operator_names()
+
+
+def _default_size(size: int, dimension: dynamic_dimension | None) -> int:
+    return size or (1 if dimension is None else fixed_size(dimension))
+
+
+def _input_lens(lens: Lens | None, ranges: Ranges | None) -> Lens:
+    return {**(lens or {}), **{name: list(map(fixed_size, each)) for name, each in (ranges or {}).items()}}
+
+
+@refusing()
+def _parse(
+    source: Any, data_beside: Path | None, lens: Lens, named: Mapping[str, int], default: int
+) -> program:
+    with needing_compiler():
+        from stridewise.frontends.onnx import importer, inputs, model_file
+
+    model, path = model_file.load(source)
+    declared = {value.name: value.type.tensor_type for value in inputs.run_time_inputs(model.graph)}
+    for name in lens.keys() - declared.keys():
+        warnings.warn(f'map_input_dims names "{name}", but the inputs are {list(declared)}', stacklevel=4)
+    shapes = {}
+    for name, tensor in declared.items():
+        if name not in lens and not tensor.HasField("shape"):
+            raise Error(f'input "{name}" has no shape in the model; give it one in map_input_dims')
+        sizes = [
+            named.get(d.dim_param, d.dim_value if d.dim_value > 0 else default) for d in tensor.shape.dim
+        ]
+        is_scalar = tensor.HasField("shape") and not sizes and list(lens.get(name, ())) == [1]
+        shapes[name] = () if is_scalar else lens.get(name, sizes)
+        # MIGraphX lets a given shape override even the sizes that the model fixes.
+        tensor.ClearField("shape")
+    graph = importer.import_loaded(model, path or data_beside, shapes=shapes)
+    return _as_program(graph, [value.name for value in model.graph.output])
+
+
+def _as_program(graph: Any, output_names: Sequence[str]) -> program:
+    from stridewise.dialects import module as modules
+    from stridewise.frontends.tensor import Tensor
+
+    result = program()
+    result._graph, main = graph, result.get_main_module()
+    function = modules.main_graph(graph._finished())
+    instructions = {}
+    for name, value in zip(graph._inputs, function.arguments):
+        tensor = Tensor(graph, value)
+        instructions[value] = main._parameter(name, shape_of(tensor), tensor)
+    for each in modules.body(function):
+        name = each.operation.name.replace(".", "::")
+        operands = [instructions[operand] for operand in each.operands]
+        operator = listed_op(LITERAL if name == "sw::constant" else name)
+        instructions[each.result] = main._record(operator, operands, Tensor(graph, each.result))
+    returned = [instructions[graph._outputs[name]._value] for name in output_names]
+    main.add_return(returned)
+    if len(set(output_names)) == len(output_names):
+        result._output_names[tuple(returned)] = list(output_names)
+    return result

@@ -1,0 +1,212 @@
+"""`program`: modules until it is compiled, and a `Program` from then on."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import stridewise as sw
+from stridewise.migraphx._arguments import AtPointer, OnGpu, argument
+from stridewise.migraphx._gpu import located
+from stridewise.migraphx._listing import list_plan
+from stridewise.migraphx._modules import instruction_ref, module, tensors_in
+from stridewise.migraphx._refusals import Refusal, left_out, refusing, unsupported
+from stridewise.migraphx._shapes import shape, shape_of
+from stridewise.runtime import arguments, devices, spans
+from stridewise.runtime.device import DEFAULT_STREAM, Device, Stream
+from stridewise.runtime.gpu_array import GpuArray
+from stridewise.runtime.plan import TensorSpec
+
+if TYPE_CHECKING:
+    from stridewise import Graph, Tensor
+
+_OUTPUT_PARAMETER = "main:#output_"
+_SIMULATED_CHIP = "gfx942"
+_PRODUCTS = {"dot": "dot", "convolution": "convolution", "sw::matmul": "dot", "sw::conv": "convolution"}
+
+
+@dataclasses.dataclass(frozen=True)
+class target:
+    _name: str
+
+
+def get_target(name: str) -> target:
+    """Programs for "ref" and "cpu" run on the simulator."""
+    if name not in ("gpu", "ref", "cpu"):
+        raise unsupported(f'the target "{name}"', 'use "gpu", "ref" or "cpu"')
+    return target(name)
+
+
+class program:
+    def __init__(self) -> None:
+        self._modules = {"main": module("main", self._open_graph)}
+        self._graph: Graph | None = None
+        # Those of a parsed model's outputs.
+        self._output_names: dict[tuple[instruction_ref, ...], list[str]] = {}
+        self._precision: str | None = None
+        self._compiled: sw.Program | None = None
+        self._device: str | None = None
+
+    to_py = left_out("program.to_py", "print the program instead")
+
+    def get_main_module(self) -> module:
+        return self._modules["main"]
+
+    def create_module(self, name: str) -> module:
+        if name in self._modules:
+            raise Refusal(f'the program already has a module named "{name}"')
+        return self._modules.setdefault(name, module(name, self._open_graph))
+
+    def get_parameter_names(self) -> list[str]:
+        return list(self.get_main_module()._parameters)
+
+    def get_parameter_shapes(self) -> dict[str, shape]:
+        return {name: each.shape() for name, each in self.get_main_module()._parameters.items()}
+
+    def get_output_shapes(self) -> list[shape]:
+        returned = self.get_main_module()._returned()
+        return [_as_returned(s) for each in returned for s in each._shapes]
+
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
+    @refusing()
+    def compile(
+        self, t: target, offload_copy: bool = True, fast_math: bool = True, exhaustive_tune: bool = False
+    ) -> None:
+        """`fast_math` changes nothing. A compiled program keeps its kernels."""
+        if not isinstance(t, target):
+            raise TypeError(f'compile takes a target, such as get_target("gpu"), not {t!r}')
+        on_gpu = t._name == "gpu"
+        compiled = self._compiled or self._compile(
+            None if on_gpu else _SIMULATED_CHIP, exhaustive_tune and on_gpu
+        )
+        self._device = None if on_gpu else "sim"
+        self._adopt(_with_output_parameters(compiled, on_gpu and not offload_copy))
+
+    def run(self, params: Mapping[str, Any]) -> list[argument]:
+        return self.run_async(params, DEFAULT_STREAM, "ihipStream_t")
+
+    @refusing()
+    def run_async(self, params: Mapping[str, Any], stream: int, stream_name: str) -> list[argument]:
+        """Only a program compiled with `offload_copy=False` returns before its work is done."""
+        if self._compiled is None:
+            raise Refusal('the program is not compiled; call compile(get_target("gpu")) first')
+        compiled, inputs, outputs = self._compiled, self._compiled.inputs, self._compiled.outputs
+        resident = _has_output_parameters(compiled)
+        device = compiled._device(devices.requested_name(self._device), None)
+        queue = arguments.as_stream(stream or DEFAULT_STREAM)
+
+        def arrays(specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
+            return {
+                name: _array(params[name], spec, device if resident else None, queue)
+                for name, spec in specs.items()
+                if name in params
+            }
+
+        feeds, out = arrays(inputs), arrays(outputs) if resident else {}
+        arguments.check_names(compiled._plan, feeds, out)
+        results = compiled._run(feeds, out, device, queue, resident=resident).values()
+        return [OnGpu(x._device, x._tensor) if isinstance(x, GpuArray) else argument(x) for x in results]
+
+    def sort(self) -> "program":
+        """Instructions are always in an order that they can run in."""
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, program) and repr(self) == repr(other)
+
+    def __repr__(self) -> str:
+        names = {key: name for each in self._modules.values() for key, name in each._names().items()}
+        return "".join(f'module: "{name}"\n{each._text(names)}\n' for name, each in self._modules.items())
+
+    def _open_graph(self) -> "Graph":
+        if self._compiled is not None:
+            raise Refusal("the program is compiled, so it cannot be changed; do that before compile")
+        self._graph = self._graph or sw.Graph()
+        return self._graph
+
+    def _compile(self, chip: str | None = None, tune: bool = False) -> sw.Program:
+        graph, returned = self._open_graph(), self.get_main_module()._returned()
+        tensors: list[Tensor] = [tensor for each in returned for tensor in tensors_in(each._value)]
+        if not tensors:
+            raise Refusal("the program computes nothing; add instructions to get_main_module()")
+        names = self._output_names.get(tuple(returned)) or _numbered(len(tensors))
+        graph._outputs = dict(zip(names, tensors))
+        return sw.compile(graph, target=chip, precision=self._precision, tune=tune)
+
+    def _adopt(self, compiled: sw.Program) -> None:
+        main = self.get_main_module()
+        returned = main._returned()
+        parameters = list(compiled.outputs) if _has_output_parameters(compiled) else []
+        list_plan(
+            main, compiled._plan, parameters, returned if len(returned) == len(compiled.outputs) else []
+        )
+        self._compiled, self._modules, self._graph, self._output_names = compiled, {"main": main}, None, {}
+
+    def print(self) -> None:
+        print(self)
+
+
+def quantize_fp16(prog: program, ins_names: Sequence[str] = ("all",)) -> None:
+    _narrow(prog, "f16", ins_names)
+
+
+def quantize_bf16(prog: program, ins_names: Sequence[str] = ("all",)) -> None:
+    _narrow(prog, "bf16", ins_names)
+
+
+def _narrow(prog: program, precision: str, ins_names: Sequence[str]) -> None:
+    prog._open_graph()
+    if not ins_names:
+        return
+    used = {_PRODUCTS.get(each.name()) for body in prog._modules.values() for each in body}
+    if "all" not in ins_names and (spared := used - {None, *ins_names}):
+        raise unsupported(
+            f"ins_names without {' and '.join(sorted(map(str, spared)))}",
+            "add that, or use stridewise.compile with keep_f32=",
+        )
+    prog._precision = precision
+
+
+def _has_output_parameters(compiled: sw.Program) -> bool:
+    """The outputs' names are the only record of `offload_copy`, so that a plain .swx file keeps it."""
+    return all(name.startswith(_OUTPUT_PARAMETER) for name in compiled._plan.outputs)
+
+
+def _with_output_parameters(compiled: sw.Program, wanted: bool) -> sw.Program:
+    if _has_output_parameters(compiled) == wanted:
+        return compiled
+    outputs = compiled._plan.outputs.values()
+    # MIGraphX pads the later numbers, so that the names sort.
+    parameters = [f"{_OUTPUT_PARAMETER}{n if n < 10 else f':{n:05}'}" for n in range(len(outputs))]
+    names = parameters if wanted else _numbered(len(outputs))
+    return sw.Program(dataclasses.replace(compiled._plan, outputs=dict(zip(names, outputs))))
+
+
+def _numbered(count: int) -> list[str]:
+    return [f"output_{number}" for number in range(count)]
+
+
+def _as_returned(s: shape) -> shape:
+    """A view that runs backwards is returned dense."""
+    spec = s._spec
+    return (
+        shape_of(dataclasses.replace(spec, strides=spans.dense_strides(spec.shape)))
+        if min(spec.strides) < 0
+        else s
+    )
+
+
+def _array(value: Any, spec: TensorSpec, pointers_into: Device | None, stream: Stream) -> Any:
+    """What `Program.run` takes for a parameter. Ordering GPU work is up to the caller, as in MIGraphX."""
+    given = argument(value)
+    if isinstance(given, AtPointer) and pointers_into is not None:
+        given = located(given, pointers_into)
+    is_scalar = not spec.shape and given.get_shape().lens() == [1]
+    if not isinstance(given, OnGpu):
+        return np.asarray(given).reshape(()) if is_scalar else np.asarray(given)
+    tensor = given._tensor
+    layout = TensorSpec(tensor.spec.dtype, (), ()) if is_scalar else tensor.spec
+    return GpuArray(given._device, dataclasses.replace(tensor, spec=layout), stream)
