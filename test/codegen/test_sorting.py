@@ -83,6 +83,7 @@ def test_the_first_few_take_few_launches(size, count, launches):
         ((4, 6, 3), (11, 6, 3), 0, None),
         ((40, 1), (9, 1), 0, "min"),
         ((700, 4), (2500, 1), 0, "sum"),
+        ((2, 3, 2), (2, 1001, 1), 1, "sum"),
     ],
 )
 def test_put_along_axis_with_duplicate_and_stray_indices(shape, index_shape, axis, reduce):

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Up to this many updates, comparing every element with each is one launch and needs no sort.
 _MOST_COMPARED_UPDATES = 4
+# A thread combines a segment by itself, so from this average length on, they are combined in two rounds.
+_LONG_SEGMENT = 256
 
 
 def first_in_order(g: "Builder", x: Tensor, axis: int, count: int, *, descending: bool) -> Tensor:
@@ -121,7 +123,22 @@ def _scattered(
         last = take_along_axis(g, order, ends - 1, 1)
         return ends > starts, take_along_axis(g, updates, last[..., None], 1)
     in_order = take_along_axis(g, updates, order[..., None], 1)
-    return ends > starts, g._build(ops.SegmentReduce, in_order, starts, ends, kind=reduce)
+    return ends > starts, _reduced_segments(g, reduce, in_order, starts, ends)
+
+
+def _reduced_segments(g: "Builder", kind: str, x: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    batch, count, inner = x.shape
+    if count < _LONG_SEGMENT * starts.shape[1]:
+        return g._build(ops.SegmentReduce, x, starts, ends, kind=kind)
+    # A segment is a head, whole chunks and a tail. Partial sums would overflow and round in 16 bits.
+    wide = g.cast(x, dtypes.F32) if x.dtype in (dtypes.F16, dtypes.BF16) else x
+    chunk = math.isqrt(count)
+    totals = g.reduce(kind, g.reshape(wide[:, : count // chunk * chunk], (batch, -1, chunk, inner)), 2)
+    first, last = g.truncate_divide(starts + (chunk - 1), chunk), g.truncate_divide(ends, chunk)
+    head_end = g.minimum(first * chunk, ends)
+    parts = (wide, starts, head_end), (totals, first, last), (wide, g.maximum(last * chunk, head_end), ends)
+    head, middle, tail = (g._build(ops.SegmentReduce, *part, kind=kind) for part in parts)
+    return g.cast(_combined(g, kind, _combined(g, kind, head, middle), tail), x.dtype)
 
 
 def _combined(g: "Builder", reduce: str | None, old: Tensor, new: Tensor) -> Tensor:

@@ -1,0 +1,211 @@
+"""The numeric feature transforms and linear models of classical machine learning. Strings are refused."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+
+from stridewise import dtypes
+from stridewise.dialects.op import require
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.operators.indexing import checked_constant
+from stridewise.frontends.onnx.operators.movement import pad_or_crop
+from stridewise.frontends.onnx.operators.reductions import index_of_extreme
+from stridewise.frontends.onnx.registry import Ints, Node, operator
+from stridewise.frontends.tensor import Tensor
+
+Floats = Sequence[float]
+Transform = Literal["NONE", "SOFTMAX", "LOGISTIC"]
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A vector is one sample."""
+    require(x.ndim in (1, 2), f"the input must have rank 1 or 2, not shape {x.shape}")
+    return x[None] if x.ndim == 1 else x
+
+
+def transformed(g: Graph, scores: Tensor, transform: str) -> Tensor:
+    """As in ONNX Runtime, a lone score is left as it is."""
+    if transform == "NONE" or scores.shape[-1] == 1:
+        return scores
+    return g.softmax(scores) if transform == "SOFTMAX" else g.sigmoid(scores)
+
+
+def _per_feature(g: Graph, values: Floats, x: Tensor, name: str) -> Tensor:
+    fits = len(values) == 1 or (x.ndim <= 2 and x.shape[-1:] == (len(values),))
+    require(fits, f'"{name}" has {len(values)} entries, which does not fit an input of shape {x.shape}')
+    return g.constant(values if len(values) > 1 else values[0], x.dtype)
+
+
+def _matches(g: Graph, x: Tensor, wanted: Tensor) -> Tensor:
+    """Equality, under which NaN is NaN."""
+    same = g.equal(x, wanted)
+    return same | (g.isnan(x) & g.isnan(wanted)) if dtypes.is_float(x.dtype) else same
+
+
+@operator("ai.onnx.ml.ArrayFeatureExtractor")
+def array_feature_extractor(g: Graph, x: Tensor, indices: Tensor, *, node: Node) -> Tensor:
+    x = x if x.ndim > 1 else as_rows(x)
+    checked_constant(node, indices, x.shape[-1])
+    return g.gather(x, g.reshape(indices, (math.prod(indices.shape),)), -1)
+
+
+@operator("ai.onnx.ml.Binarizer")
+def binarizer(g: Graph, x: Tensor, *, threshold: float = 0.0) -> Tensor:
+    return g.cast(x > threshold, x.dtype)
+
+
+@operator("ai.onnx.ml.Scaler")
+def scaler(g: Graph, x: Tensor, *, offset: Floats = (0,), scale: Floats = (1,)) -> Tensor:
+    x = x if dtypes.is_float(x.dtype) else g.cast(x, "f32")
+    return g.cast((x - _per_feature(g, offset, x, "offset")) * _per_feature(g, scale, x, "scale"), "f32")
+
+
+@operator("ai.onnx.ml.Normalizer")
+def normalizer(g: Graph, x: Tensor, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Tensor:
+    rows = g.cast(as_rows(x), "f32")
+    total = g.max(rows, 1) if norm == "MAX" else g.sum(abs(rows) if norm == "L1" else rows * rows, 1)
+    divisor = g.where(g.equal(total, 0), 1, g.sqrt(total) if norm == "L2" else total)
+    return g.reshape(rows / divisor[:, None], x.shape)
+
+
+@operator("ai.onnx.ml.Imputer")
+def imputer(
+    g: Graph,
+    x: Tensor,
+    *,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Ints = (),
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Tensor:
+    is_float = dtypes.is_float(x.dtype)
+    missing = g.constant(replaced_value_float if is_float else replaced_value_int64, x.dtype)
+    values = imputed_value_floats if is_float else imputed_value_int64s
+    return g.where(_matches(g, x, missing), _per_feature(g, values, x, "imputed_value"), x)
+
+
+@operator("ai.onnx.ml.OneHotEncoder")
+def one_hot_encoder(g: Graph, x: Tensor, *, cats_int64s: Ints, zeros: Literal[1] = 1) -> Tensor:
+    return g.cast(g.equal(g.cast(x, "i64")[..., None], g.constant(cats_int64s, "i64")), "f32")
+
+
+@operator("ai.onnx.ml.LabelEncoder")
+def label_encoder(
+    g: Graph,
+    x: Tensor,
+    *,
+    keys_floats: Floats = (),
+    keys_int64s: Ints = (),
+    keys_tensor: np.ndarray | None = None,
+    values_floats: Floats = (),
+    values_int64s: Ints = (),
+    values_tensor: np.ndarray | None = None,
+    default_float: float = -0.0,
+    default_int64: int = -1,
+    default_string: str = "",
+    default_tensor: np.ndarray | None = None,
+) -> Tensor:
+    keys = g.constant(keys_floats or keys_int64s if keys_tensor is None else keys_tensor, x.dtype)
+    values = values_tensor
+    if values is None:
+        values = np.array(values_floats or values_int64s, np.float32 if values_floats else np.int64)
+    require(keys.shape == values.shape and values.ndim == 1, "it needs as many keys as values")
+    default = default_float if dtypes.is_float(values.dtype) else default_int64
+    table = np.append(
+        np.asarray(default if default_tensor is None else default_tensor).astype(values.dtype), values
+    )
+    numbers = g.where(_matches(g, x[..., None], keys), g.iota(keys.shape, 0, "i32") + 1, 0)
+    return g.gather(table, g.maximum(g.max(numbers, -1), 0))
+
+
+@operator("ai.onnx.ml.FeatureVectorizer")
+def feature_vectorizer(g: Graph, *parts: Tensor, inputdimensions: Ints) -> Tensor:
+    require(len(parts) == len(inputdimensions), '"inputdimensions" needs an entry for each input')
+    rows = (g.cast(as_rows(part), "f32") for part in parts)
+    return g.concat(
+        [pad_or_crop(g, x, [(0, 0), (0, n - x.shape[1])]) for x, n in zip(rows, inputdimensions)], 1
+    )
+
+
+def _linear_scores(g: Graph, x: Tensor, coefficients: Floats, intercepts: Floats, count: int) -> Tensor:
+    rows = g.cast(as_rows(x), "f32")
+    fits = len(coefficients) == count * rows.shape[1] and len(intercepts) in (0, count)
+    require(fits, f"the coefficients and intercepts do not give {count} scores of {rows.shape[1]} features")
+    scores = rows @ np.array(coefficients, np.float32).reshape(count, rows.shape[1]).T
+    return scores + g.constant(intercepts, "f32") if intercepts else scores
+
+
+@operator("ai.onnx.ml.LinearRegressor")
+def linear_regressor(
+    g: Graph,
+    x: Tensor,
+    *,
+    coefficients: Floats,
+    intercepts: Floats = (),
+    post_transform: Transform = "NONE",
+    targets: int = 1,
+) -> Tensor:
+    return transformed(g, _linear_scores(g, x, coefficients, intercepts, targets), post_transform)
+
+
+@operator("ai.onnx.ml.LinearClassifier")
+def linear_classifier(
+    g: Graph,
+    x: Tensor,
+    *,
+    coefficients: Floats,
+    classlabels_ints: Ints,
+    intercepts: Floats = (),
+    multi_class: bool = False,
+    post_transform: Transform = "NONE",
+) -> Iterator[Tensor]:
+    scores = _linear_scores(g, x, coefficients, intercepts, len(classlabels_ints))
+    require(len(classlabels_ints) > 1, "it needs two classes or more")
+    yield g.gather(
+        g.constant(classlabels_ints, "i64"), index_of_extreme("max", g, scores, axis=1, keepdims=False)
+    )
+    yield transformed(g, scores, post_transform)
+
+
+@operator("TfIdfVectorizer")
+def count_ngrams(
+    g: Graph,
+    x: Tensor,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: Literal["TF", "IDF", "TFIDF"],
+    ngram_counts: Ints,
+    ngram_indexes: Ints,
+    pool_int64s: Ints,
+    weights: Floats = (),
+) -> Tensor:
+    """Compares every n-gram of the pool with every place in the text."""
+    text = g.cast(as_rows(x), "i64")
+    batch, size = text.shape
+    columns = []
+    for length, (start, end) in enumerate(zip(ngram_counts, (*ngram_counts[1:], len(pool_int64s))), 1):
+        require(
+            0 <= start <= end and (end - start) % length == 0, f"the pool's {length}-grams are incomplete"
+        )
+        grams = np.array(pool_int64s[start:end], np.int64).reshape(-1, length)
+        count = g.broadcast(0.0, (batch, len(grams)))
+        steps = range(1, min(max_skip_count + 1, size) + 1 if length > 1 else 2)
+        for step in steps if min_gram_length <= length <= max_gram_length else ():
+            places = max(size - (length - 1) * step, 0)
+            words = (
+                g.equal(text[:, None, n * step :][..., :places], grams[:, n, None]) for n in range(length)
+            )
+            count += g.sum(functools.reduce(g.bitwise_and, words), 2)
+        columns.append(count)
+    counts = g.concat(columns, 1)
+    fits = counts.shape[1] == len(ngram_indexes) > 0 and min(ngram_indexes) >= 0
+    require(fits, '"ngram_indexes" needs a position for each n-gram of the pool')
+    counts = g.minimum(counts, 1) if mode == "IDF" else counts
+    counts = counts * g.constant(weights, "f32") if weights and mode != "TF" else counts
+    y = g.put_along_axis(g.broadcast(0.0, (batch, max(ngram_indexes) + 1)), [ngram_indexes], counts, 1, "sum")
+    return y[0] if x.ndim == 1 else y
