@@ -103,3 +103,7 @@ def test_a_value_concatenated_with_itself_is_not_recomputed_without_bound():
 def test_transposing_maps(shape, dtype):
     x = normal(shape, dtype)
     check(lambda g, x, y: g.transpose(x, (0, 2, 1)) - y, x, x.transpose(0, 2, 1).copy() * 2, launches=1)
+
+
+def test_a_gather_from_a_reshaped_empty_tensor_gives_zeros():
+    check(lambda g, x, i: g.gather(g.reshape(x, (0, 4)), i, 0), normal((2, 0, 4)), np.int64([0, 1]))

@@ -16,8 +16,6 @@ from support.onnx_models import NodeTest, interpret, node_tests
 SCHEMAS = {schema.name: schema for schema in onnx.defs.get_all_schemas() if not schema.domain}
 IMPORTED = {name for name in operator_names() if name in SCHEMAS}
 INLINED = {name for name, schema in SCHEMAS.items() if schemas.has_body(schema)}
-# These expect the padding that "ceil_mode" adds to count in an average. ONNX Runtime and PyTorch disagree.
-DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 
 def operators_of(case) -> list[str]:
@@ -38,7 +36,7 @@ def passes(case: NodeTest) -> bool:
 
 @pytest.mark.parametrize("op_type", sorted(IMPORTED - {"NonMaxSuppression"}))
 def test_answers_are_right_or_refused(op_type):
-    cases = [c for c in node_tests() if operators_of(c) == [op_type] and c.name not in DISPUTED]
+    cases = [c for c in node_tests() if operators_of(c) == [op_type]]
     if not cases:
         pytest.skip(f"the installed onnx package has no test of {op_type} on tensors alone")
     assert sum(map(passes, cases)) > 0

@@ -18,6 +18,8 @@ from stridewise.dialects.tensor_type import shape_of
 def operand_index(view: View, index: Indices) -> Indices:
     """Where in its operand a view finds the element at an index."""
     shape = shape_of(view.input)
+    if 0 in shape:
+        return (ZERO,) * len(shape)
     if isinstance(view, ops.Transpose):
         return tuple(index[axis] for axis in inverse(view.permutation))
     if isinstance(view, ops.Slice):
