@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 
-from stridewise.cli import arrays, console, flags, hardware, perf, reporting, running
+from stridewise.cli import arrays, console, flags, hardware, operators, perf, reporting, running
 from stridewise.errors import needing_compiler
 from stridewise.runtime import file_format
 from stridewise.runtime.cubin import with_cubin
@@ -145,6 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_input_flag(timing)
     flags.add_compile_flags(timing)
 
+    command(operators.ops).add_argument("model", metavar="MODEL", nargs="?", help="an ONNX file")
     command(hardware.targets)
     command(hardware.devices)
     return parser
