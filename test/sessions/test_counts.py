@@ -85,7 +85,12 @@ FILTERED = """(float[100,3] x) => ({type} y) {{
 
 
 def filtered(tail, type="float[?,?]"):
-    constants = {"scalar": np.array(0), "nothing": np.float32(0), "weight": normal(3, 4)}
+    constants = {
+        "scalar": np.array(0),
+        "nothing": np.float32(0),
+        "weight": normal(3, 4),
+        "ends": np.array([0, -1]),
+    }
     return Checked(parse_model(FILTERED.format(tail=tail, type=type), 21, INTEGERS | constants))
 
 
@@ -94,29 +99,32 @@ def filtered(tail, type="float[?,?]"):
     [
         ("h = MatMul(rows, weight)  y = Softmax(h)", "float[?,?]"),
         ("s = Shape(rows)  e = Expand(nothing, s)  r = Add(rows, e)  y = Transpose(r)", "float[?,?]"),
+        ("y = ReduceMean(rows, zero)", "float[?,?]"),
+        ("m = ReduceMax(rows)  c = Concat<axis = 0>(rows, x, rows)  y = Sub(c, m)", "float[?,?]"),
+        ("n = Size(rows)  f = Cast<to = 1>(n)  y = Div(rows, f)", "float[?,?]"),
+        ("n = Shape<end = 1>(rows)  k = Min(n, five)  y, i = TopK<axis = 0>(rows, k)", "float[?,?]"),
+        ("y = Gather(rows, ends)", "float[?,?]"),
         ("big = Less(rows, nothing)  y = NonZero(big)", "int64[?,?]"),
     ],
 )
-def test_a_tail_that_keeps_rows_apart_serves_a_whole_bucket(tail, type, compiled):
+def test_one_program_serves_a_whole_bucket(tail, type, compiled):
     check = filtered(tail, type)
     check(x=with_positives(9))
     compiled.clear()
     for count in (2, 40, 63):
         check(x=with_positives(count))
     assert not compiled
-    check(x=with_positives(0))
+    check(x=with_positives(1))
 
 
 @pytest.mark.parametrize(
     "tail",
     [
-        "y = ReduceMean(rows, zero)",
         "t = Transpose(rows)  y = MatMul(t, rows)",
-        "y = Concat<axis = 0>(rows, rows)",
+        "y = Softmax<axis = 0>(rows)",
         "y = Slice(rows, last, five)",
         "y = Gather(rows, last)",
         "t = Transpose(rows)  y = Flatten<axis = 0>(t)",
-        "n = Size(rows)  f = Cast<to = 1>(n)  y = Div(rows, f)",
     ],
 )
 def test_padding_never_reaches_a_result(tail):

@@ -2,7 +2,11 @@
 
 It can if, given the small inputs in the leading corners of the large ones and anything at all around them,
 every small result is the leading corner of the large one. That is proved op by op, from the results back.
+An op that would mix padding in is masked, where there is a way to.
 """
+
+import collections
+from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -11,50 +15,90 @@ from stridewise.dialects import interpreter, ops
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.op import Op, Pointwise, View
-from stridewise.dialects.tensor_type import dtype_of, shape_of
+from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.frontends.graph import Graph
+from stridewise.sessions.masking import Mask, true_shapes
 
 Pair = tuple[ir.Value, ir.Value]
 
 
-def stands_in_for(large: Graph, small: Graph) -> bool:
-    functions = [modules.main_graph(graph._finished()) for graph in (small, large)]
-    if modules.output_names(functions[0]) != modules.output_names(functions[1]):
-        return False
-    pending: list[Pair] = list(zip(*map(modules.returned, functions)))
-    seen = set(zip(*(function.arguments for function in functions)))
-    while pending:
-        pair = pending.pop()
-        if pair not in seen:
-            seen.add(pair)
-            premises = _premises(*pair)
-            if premises is None:
-                return False
-            pending += premises
-    return True
+class _Unsound(Exception):
+    pass
 
 
-def _premises(small: ir.Value, large: ir.Value) -> list[Pair] | None:
-    """The pairs that must be corners for this one to be, or None if that would not be enough."""
-    if dtype_of(small) != dtype_of(large) or not _fits(small, large):
+def masks_to_stand_in(large: Graph, small: Graph) -> dict[str, tuple[ir.Value, Mask]] | None:
+    """What `masking.apply` must do to the large graph, or None if that would not be enough."""
+    narrow, wide = (modules.main_graph(graph._finished()) for graph in (small, large))
+    if modules.output_names(narrow) != modules.output_names(wide):
         return None
-    if 0 in shape_of(small):
-        return []
-    a, b = small.owner, large.owner
-    if isinstance(a, ops.Constant) or isinstance(b, ops.Constant):
-        first, second = map(interpreter.constant_value, (small, large))
-        agree = first is not None and second is not None and _is_corner(first, second)
-        return [] if agree else None
-    if _only_moves(a) or _only_moves(b):
-        return _through_views(small, large)
-    if not isinstance(a, Op) or type(a) is not type(b) or _attributes(a) != _attributes(b):
+    proof = _Proof()
+    pending: list[Pair] = list(zip(modules.returned(narrow), modules.returned(wide)))
+    seen = set(zip(narrow.arguments, wide.arguments))
+    try:
+        while pending:
+            pair = pending.pop()
+            if pair not in seen:
+                seen.add(pair)
+                pending += proof.premises(*pair)
+    except _Unsound:
         return None
-    pairs = list(zip(a.operands, b.operands))
-    if not all(_fits(*pair) for pair in pairs):
+    if any(proof.roles[value] > 1 for value in proof.masks):
         return None
-    return (
-        pairs if _keeps_padding_apart(a, [_grown_axes(*pair) for pair in [*pairs, (small, large)]]) else None
-    )
+    return {
+        f"({'value' if proof.masks[op.result].is_value else 'sizes'} for op {n})": (
+            op.result,
+            proof.masks[op.result],
+        )
+        for n, op in enumerate(modules.body(wide))
+        if op.result in proof.masks
+    }
+
+
+class _Proof:
+    def __init__(self) -> None:
+        self.masks: dict[ir.Value, Mask] = {}
+        # How many small values each large one stands for. A mask can serve only one.
+        self.roles: collections.Counter[ir.Value] = collections.Counter()
+
+    def premises(self, small: ir.Value, large: ir.Value) -> list[Pair]:
+        """The pairs that must be corners for this one to be."""
+        _require(dtype_of(small) == dtype_of(large) and _fits(small, large))
+        if 0 in shape_of(small):
+            return []
+        self.roles[large] += 1
+        a, b = small.owner, large.owner
+        if isinstance(a, ops.Constant) or isinstance(b, ops.Constant):
+            self._match_constant(small, large)
+            return []
+        if _only_moves(a) or _only_moves(b):
+            self.roles.update(view.result for view in _views_behind(large)[1][:-1])
+            return [_through_views(small, large)]
+        _require(isinstance(a, Op) and type(a) is type(b) and _attributes(a) == _attributes(b))
+        pairs = list(zip(a.operands, b.operands))
+        _require(all(_fits(*pair) for pair in pairs))
+        if not _keeps_padding_apart(a, [_grown_axes(*pair) for pair in [*pairs, (small, large)]]):
+            _require(
+                isinstance(a, ops.Reduce | ops.Concat | ops.Gather)
+                or (isinstance(a, ops.Sort) and not a.merge)
+            )
+            self.masks[large] = true_shapes(a)
+        return pairs
+
+    def _match_constant(self, small: ir.Value, large: ir.Value) -> None:
+        wanted = interpreter.constant_value(small)
+        if wanted is None or not isinstance(large.owner, Op):
+            raise _Unsound
+        if isinstance(large.owner, ops.Constant) and _is_corner(wanted, interpreter.constant_value(large)):
+            return
+        _require(not layout_of(large).may_overlap)
+        told = np.zeros(shape_of(large), dtype_of(large))
+        told[tuple(slice(size) for size in shape_of(small))] = wanted
+        self.masks[large] = Mask(told, is_value=True)
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _Unsound
 
 
 def _keeps_padding_apart(op: Op, grown: list[set[int]]) -> bool:
@@ -77,11 +121,10 @@ def _keeps_padding_apart(op: Op, grown: list[set[int]]) -> bool:
     return False
 
 
-def _through_views(small: ir.Value, large: ir.Value) -> list[Pair] | None:
+def _through_views(small: ir.Value, large: ir.Value) -> Pair:
     """Numbers the elements behind two chains of views, and looks at where the numbers arrive."""
     (small_source, small_views), (large_source, large_views) = _views_behind(small), _views_behind(large)
-    if not _fits(small_source, large_source):
-        return None
+    _require(_fits(small_source, large_source))
     same_views = [(type(view), view.parameters) for view in small_views] == [
         (type(view), view.parameters) for view in large_views
     ]
@@ -89,9 +132,8 @@ def _through_views(small: ir.Value, large: ir.Value) -> list[Pair] | None:
         shape = shape_of(large_source)
         numbers = np.arange(np.prod(shape, dtype=np.int64)).reshape(shape)
         seen = _viewed(_corner(numbers, shape_of(small_source)), small_views)
-        if not _is_corner(seen, _viewed(numbers, large_views)):
-            return None
-    return [(small_source, large_source)]
+        _require(_is_corner(seen, _viewed(numbers, large_views)))
+    return small_source, large_source
 
 
 def _only_moves(op: object) -> bool:
@@ -113,7 +155,9 @@ def _viewed(array: np.ndarray, views: list[Op]) -> np.ndarray:
 
 
 def _attributes(op: Op) -> dict[str, object]:
-    return {name: getattr(op, name) for name, parameter in op.PARAMETERS.items() if parameter.encode}
+    """Less those that only give the size of the result."""
+    names = (name for name, parameter in op.PARAMETERS.items() if parameter.encode and name != "count")
+    return {name: getattr(op, name) for name in names}
 
 
 def _fits(small: ir.Value, large: ir.Value) -> bool:
@@ -129,5 +173,5 @@ def _corner(array: np.ndarray, shape: Shape) -> np.ndarray:
     return np.asarray(np.asarray(array)[tuple(slice(size) for size in shape)])
 
 
-def _is_corner(small: np.ndarray, large: np.ndarray) -> bool:
+def _is_corner(small: np.ndarray, large: Any) -> bool:
     return np.asarray(small).tobytes() == _corner(large, np.shape(small)).tobytes()

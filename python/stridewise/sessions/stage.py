@@ -12,7 +12,7 @@ from stridewise.errors import Error
 from stridewise.frontends.tensor import Tensor
 from stridewise.runtime.plan import TensorSpec
 from stridewise.runtime.program import Program
-from stridewise.sessions import padding, values
+from stridewise.sessions import masking, padding, values
 from stridewise.sessions.engine import Engine, Recent
 from stridewise.sessions.fragments import Blocked, Fragment, Initializers, Kind, SequenceType, import_fragment
 from stridewise.sessions.values import Array, Items, Padded, Value
@@ -28,6 +28,8 @@ class _Choice:
     program_key: Hashable
     # Whether the program takes its inputs padded to buckets.
     is_padded: bool
+    # The inputs that tell it the true sizes.
+    told: dict[str, np.ndarray]
     outputs: dict[str, Kind]
     shapes: dict[str, Shape]
     folded: dict[str, np.ndarray]
@@ -86,7 +88,9 @@ class Stage:
             with self._engine.compiling:
                 found = self._cached(inputs) or self._compile(inputs)
         choice, program = found
-        arrays = self._engine.run(program, inputs.arrays(choice.is_padded)) if choice.shapes else {}
+        arrays = (
+            self._engine.run(program, inputs.arrays(choice.is_padded) | choice.told) if choice.shapes else {}
+        )
         results = {name: values.padded(array, choice.shapes[name]) for name, array in arrays.items()}
         return {
             **choice.folded,
@@ -106,16 +110,21 @@ class Stage:
         self._engine.model.require_unchanged()
         fragment = exact = self._import(inputs, is_padded=False)
         shapes = {name: tensor.shape for name, tensor in exact.graph._outputs.items()}
+        masks = {}
         if inputs.specs(True) != inputs.specs(False):
             with contextlib.suppress(Error, Blocked):
                 larger = self._import(inputs, is_padded=True)
-                if padding.stands_in_for(larger.graph, exact.graph):
-                    fragment = larger
+                if (found := padding.masks_to_stand_in(larger.graph, exact.graph)) is not None:
+                    fragment, masks = larger, found
         is_padded = fragment is not exact
         # Whether an output is folded may depend on its size, so the outputs are part of the key.
-        key = inputs.key(self._deciding, is_padded), tuple(shapes)
-        program = self._programs.get(key) or self._programs.put(key, self._engine.compile(fragment.graph))
-        choice = _Choice(key, is_padded, exact.outputs, shapes, exact.folded)
+        key = inputs.key(self._deciding, is_padded), tuple(shapes), tuple(masks)
+        told = {name: mask.told for name, (_, mask) in masks.items()}
+        program = self._programs.get(key)
+        if program is None:
+            masking.apply(fragment.graph, masks)
+            program = self._programs.put(key, self._engine.compile(fragment.graph))
+        choice = _Choice(key, is_padded, told, exact.outputs, shapes, exact.folded)
         return self._choices.put(self._choice_key(inputs), choice), program
 
     def _import(self, inputs: _Inputs, *, is_padded: bool) -> Fragment:

@@ -58,7 +58,7 @@ def bucketed(tensor: Array | Padded) -> Array:
     if not isinstance(tensor, Padded):
         return tensor
     sizes = zip(tensor.shape, tensor.array.shape)
-    return corner(tensor.array, tuple(min(bucket(size), room) for size, room in sizes))
+    return corner(tensor.array, tuple(min(bucket(size), room) if size else 0 for size, room in sizes))
 
 
 def corner(array: Array, shape: Shape) -> Array:

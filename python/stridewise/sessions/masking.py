@@ -1,0 +1,78 @@
+"""Changes to a padded graph that keep its padding out of its results, given the true sizes as inputs."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from mlir import ir
+
+from stridewise import dtypes
+from stridewise.dialects import elementwise, ops
+from stridewise.dialects.op import Op
+from stridewise.dialects.tensor_type import shape_of
+from stridewise.frontends.builder import Builder
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.importer import erase_dead_ops
+from stridewise.frontends.tensor import Tensor
+
+
+class Mask(NamedTuple):
+    """What the op behind one value is told at run time."""
+
+    # The shapes of its operands, end to end, or else the value itself: one that follows from true sizes.
+    told: np.ndarray
+    is_value: bool = False
+
+
+def true_shapes(op: Op) -> Mask:
+    return Mask(np.array([size for operand in op.operands for size in shape_of(operand)], np.int64))
+
+
+def apply(graph: Graph, masks: Mapping[str, tuple[ir.Value, Mask]]) -> None:
+    """Adds an input for each mask, by its name."""
+    for name, (value, mask) in masks.items():
+        g = _Before(value.owner)
+        told = Tensor(g, graph.input(name, mask.told.shape, mask.told.dtype)._value)
+        replacement = told if mask.is_value else _masked(g, value.owner, told)
+        replacement = g.layout_like(replacement, Tensor(g, value))
+        for output, tensor in graph._outputs.items():
+            if tensor._value == value:
+                graph._outputs[output] = Tensor(graph, replacement._value)
+        value.replace_all_uses_with(replacement._value)
+    erase_dead_ops(graph)
+
+
+def _masked(g: Builder, op: Op, sizes: Tensor) -> Tensor:
+    x, *others = (Tensor(g, operand) for operand in op.operands)
+    if isinstance(op, ops.Reduce):
+        neutral = g.constant(elementwise.identity(op.kind, x.dtype), x.dtype)
+        for axis in op.axes:
+            x = g.where(g.iota(x.shape, axis) < sizes[axis], x, neutral)
+        return g._build(ops.Reduce, x, **op.parameters)
+    if isinstance(op, ops.Concat):
+        joined, size = g.concat([x, *others], op.axis), sizes[op.axis]
+        at = g.iota((joined.shape[op.axis],))
+        return g.gather(joined, g.where(at < size, at, at - size + x.shape[op.axis]), op.axis)
+    if isinstance(op, ops.Gather):
+        at, size = g.cast(others[0], dtypes.I64), sizes[op.axis]
+        at = g.where(at < 0, at + size, at) if others[0].dtype.kind == "i" else at
+        return g.gather(x, g.where((at >= 0) & (at < size), at, x.shape[op.axis]), op.axis)
+    assert isinstance(op, ops.Sort)
+    # A position that is out of range is sorted last.
+    order = others[0]
+    counts = (g.iota(order.shape, 2) < sizes[-1]) & (order < sizes[1])
+    return g._build(ops.Sort, x, g.where(counts, order, x.shape[1]), **op.parameters)
+
+
+class _Before(Builder):
+    def __init__(self, op: Op) -> None:
+        self._op, self._location = op, op.location
+
+    def _next_op(self) -> ir.OpView:
+        return self._op
+
+    def _is_output(self, tensor: Tensor) -> bool:
+        return False
+
+    def _require_open(self) -> None:
+        """It is used only while its op lives."""
