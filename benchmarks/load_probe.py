@@ -40,7 +40,7 @@ def main(program_path: str, inputs_path: str, results_path: str, spawned: str) -
     if program.target.startswith("sm_"):
         import cuda.bindings.driver  # noqa: F401
     else:
-        import hip.hip  # noqa: F401
+        from hip import hip  # noqa: F401
     seconds["imports"] += lap()
 
     device = devices.choose(program._plan, devices.requested_name(None), None)
