@@ -40,6 +40,10 @@ def fuse_kernels(graph: func.FuncOp) -> None:
     for attention in attentions:
         if all(map(grouping.is_free, (*attention.scoring, attention.mix))):
             grouping.inline(grouping.start(attention.mix), attention.scoring)
+    # Segments may cover little of their operand, which can then be far too large to store.
+    for op in grouping.free_ops():
+        if isinstance(op, ops.SegmentReduce):
+            grouping.take_producers(grouping.start(op))
     # Softmax picks early so that a mask is added in its f32 registers, not stored with the scores.
     for op in grouping.free_ops():
         if isinstance(op, ops.Softmax) and grouping.is_free(op):

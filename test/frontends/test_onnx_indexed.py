@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import stridewise as sw
 from stridewise.verification import reference_outputs
@@ -129,6 +130,9 @@ def test_bins_are_pooled_without_storing_their_pixels(op_type, columns):
         model, _ = model_of(op_type, x, rois, integers(0, 1, 1000), output_height=7, output_width=7)
     else:
         model, _ = model_of(op_type, x, rois, pooled_shape=[7, 7])
+    # More ops follow than one kernel takes.
+    model.graph.node.extend(helper.make_node("Neg", [f"y{n}"], [f"y{n + 1}"]) for n in range(50))
+    model.graph.output[0].name = "y50"
     assert sw.compile(model, target=checks.TARGET)._plan.arena_bytes < 4 * x.nbytes
 
 

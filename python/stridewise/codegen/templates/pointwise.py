@@ -9,7 +9,6 @@ from stridewise.codegen.builder import element_number
 from stridewise.codegen.fused import FusedFunction
 from stridewise.codegen.index import Index, Indices, Mask, unflatten, within
 from stridewise.codegen.registers import Vec
-from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import shape_of
 
@@ -19,12 +18,6 @@ _PATCH = 16
 
 
 def emit_pointwise(fused: FusedFunction) -> None:
-    if fused.anchors:
-        # These templates import this module.
-        from stridewise.codegen.templates import segments, sorting
-
-        others = {ops.Sort: sorting.emit_sort, ops.Search: segments.emit_search}
-        return others.get(type(fused.anchors[0]), segments.emit_segment_reduce)(fused)
     shape = shape_of(fused.outputs[0])
     if len(shape) > 1:
         written = fused.storage_order(shape)[-1]

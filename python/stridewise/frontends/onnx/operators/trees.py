@@ -143,7 +143,9 @@ def tree_ensemble(
         links = [(0, n), *((0, n, link) for link in range(1, len(chain))), if_false]
         for member, link, otherwise in zip(chain, links, links[1:]):
             branches[link] = _Branch(feature, member, "BRANCH_EQ", tracks, if_true, otherwise)
-    votes = (((1, n), *vote) for n, vote in enumerate(_rows(leaf_targetids, leaf_weights)))
+    votes = (
+        ((1, n), target, weight) for n, (target, weight) in enumerate(_rows(leaf_targetids, leaf_weights))
+    )
     forest = _Forest([(0, root) for root in tree_roots], branches, votes)
     rows = g.cast(as_rows(x), "f64" if x.dtype == dtypes.F64 else "f32")
     scores = _scores(g, rows, forest, n_targets, list(_AGGREGATES)[aggregate_function])
