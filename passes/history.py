@@ -15,6 +15,7 @@ from stridewise.dialects import ops
 from stridewise.dialects.locations import Node, nodes_of
 from stridewise.dialects.op import Compute
 from stridewise.dialects.tensor_type import TensorType, type_of
+from stridewise.passes.compile_time import compile_time_values
 
 _MARK = "<copy>"
 
@@ -35,7 +36,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class Census:
-    """The graph and its kernels after a pass."""
+    """What is left to do at run time after a pass. Views and constants do not count."""
 
     after: str | None
     ops: int
@@ -70,8 +71,10 @@ class History:
         nodes = {node for op in body if isinstance(op, Compute) for node in nodes_of(op.location)}
         self.erased_by.update(dict.fromkeys(self._nodes - nodes, self._pass))
         self._nodes = nodes
-        launches = len(modules.calls(graph))
-        self.censuses.append(Census(self._pass, len(body) - launches, len(present), launches))
+        constants = compile_time_values(graph)
+        running = [op for op in body if isinstance(op, Compute) and op.result not in constants]
+        copies = sum(isinstance(op, ops.Contiguous) for op in running)
+        self.censuses.append(Census(self._pass, len(running), copies, len(modules.calls(graph))))
 
     def copy_of(self, op: ops.Contiguous) -> Copy:
         parts = op.location.locations if op.location.is_a_fused() else [op.location]

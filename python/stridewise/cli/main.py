@@ -145,6 +145,10 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_input_flag(timing)
     flags.add_compile_flags(timing)
 
+    report = command(reporting.report, source)
+    add_output(report, f"where to write the page, or - for stdout (default: {reporting.DEFAULT_PAGE})")
+    flags.add_compile_flags(report)
+
     command(operators.ops).add_argument("model", metavar="MODEL", nargs="?", help="an ONNX file")
     command(hardware.targets)
     command(hardware.devices)

@@ -1,9 +1,12 @@
-"""`stridewise compile --report`."""
+"""`stridewise report`, and `stridewise compile --report`."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
-from stridewise.cli import console
+from stridewise.cli import console, flags, running
+
+DEFAULT_PAGE = "report.html"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,3 +35,25 @@ def show_report(arguments: argparse.Namespace, *, target: str | None = None, **k
     module = stages.module_at("fused", arguments.model, target=chip.name, **keywords)
     reports = report_kernels(modules.main_graph(module), chip, count_accesses=arguments.count_accesses)
     console.show("\n\n".join([f"kernels for {chip.name}: {len(reports)}", *map(describe, reports)]))
+
+
+def report(arguments: argparse.Namespace) -> int:
+    """Write an HTML page of what compiling does to a model: graphs, layouts, copies, memory and kernels."""
+    from stridewise.api import choose_target, pipeline
+    from stridewise.frontends.reader import read_model
+    from stridewise.report import compilation, page
+
+    keywords = running.compile_keywords(arguments, {})
+    settings = {name: str(value) for name, value in flags.compile_keywords(arguments).items()}
+    if arguments.load:
+        settings["patterns"] = ", ".join(each.name for each in keywords["patterns"])
+    chip, tune = choose_target(keywords.pop("target", None)), keywords.pop("tune", False)
+    sizes = {name: keywords.pop(name, None) for name in ("shapes", "dims")}
+    console.report(f"compiling {arguments.model}")
+    module = read_model(arguments.model, input_strides=keywords.get("input_strides"), **sizes)
+    data = compilation.gather(module, pipeline(**keywords), chip, tune=tune)
+    path = arguments.output or DEFAULT_PAGE
+    console.show(page.render({"model": Path(arguments.model).name, "settings": settings, **data}), path)
+    if path != console.STANDARD_STREAM:
+        console.report(f"wrote {path}")
+    return console.SUCCESS

@@ -1,1 +1,1 @@
-"""What can be measured about AMD kernels without an AMD GPU."""
+"""What the compiler did to a model, and what can be measured about its kernels without a GPU."""
