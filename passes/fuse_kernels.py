@@ -7,8 +7,8 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.op import Anchor, Literal
 from stridewise.dialects.tensor_type import layout_of
-from stridewise.passes.attention import (
-    find_attention,
+from stridewise.passes.attention import find_attention
+from stridewise.passes.attention_operands import (
     recompute_shared_masks,
     scale_scores_instead,
     shrink_constant_masks,
