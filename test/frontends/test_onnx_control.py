@@ -37,7 +37,7 @@ def test_branches_that_disagree_need_a_constant_condition():
             else_branch = b () => (float[] e) { e = Concat<axis = 0>(x, x) }
         >
     }""")
-    with pytest.raises(Error, match=r'run-time values of input "c".*shape \(2,\) one way.*\(4,\) the other'):
+    with pytest.raises(Error, match=r'shape \(2,\) one way.*\(4,\) the other.*run-time values of input "c"'):
         import_model(model)
 
 
@@ -68,6 +68,14 @@ def test_a_loop_of_known_length_collects_its_steps(trips, condition):
     check(doubling(trips, condition, "float[3] y, float[n, 3] history"), simulate, x=normal(3))
 
 
+@pytest.mark.parametrize("scale", [-9, 3])
+def test_a_bound_within_a_run_time_condition(scale):
+    model = doubling("many", "And(early, small) early = Less(i, six) small = Less(largest, limit)")
+    nodes = model.graph.node[0].attribute[0].g.node
+    nodes.append(nodes.pop(-3))
+    check(model, x=scale * abs(normal(3)))
+
+
 def test_a_loop_of_no_steps():
     check(doubling("zero", "Identity(c)", "float[3] y, float[n, 3] history"), x=normal(3))
 
@@ -81,7 +89,7 @@ def test_a_loop_of_no_steps():
     ],
 )
 def test_loops_that_cannot_be_static(model, message):
-    with pytest.raises(Error, match=f'run-time values of input "x".*{message}'):
+    with pytest.raises(Error, match=f'{message}.*run-time values of input "x"'):
         import_model(model)
 
 

@@ -13,6 +13,9 @@ from stridewise.frontends.onnx.registry import MAX_STEPS, Ints, Node, Subgraph, 
 from stridewise.frontends.onnx.values import TensorSequence, Value, kind_of
 from stridewise.frontends.tensor import Tensor
 
+# How long a loop without a usable trip count is followed, in the hope that its condition holds a bound.
+_MOST_STEPS_TO_A_BOUND = 256
+
 
 def stack(g: Graph, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     shapes = list(dict.fromkeys(x.shape for x in tensors))
@@ -58,7 +61,7 @@ def _speculating(condition: Tensor, node: Node) -> Iterator[None]:
         try:
             node.constants.required_value(condition, "cond")
         except Error as error:
-            error.args = (f"{error}, because {cause}",)
+            error.args = (f"{cause}, and {error}",)
             raise error from None
         raise
 
@@ -96,14 +99,14 @@ def loop(
         return _condition(g, results[0]), results[1 : count + 1], results[count + 1 :]
 
     for number in itertools.count() if M is None else range(M):
-        is_known = node.constants.is_constant(goes_on)
-        if is_known and not node.constants.required_value(goes_on, "cond"):
+        is_known, known_terms = node.constants.is_constant(goes_on), _known_terms(goes_on, node)
+        if not all(known_terms):
             break
         if not is_known:
             running = goes_on if running is None else running & goes_on
         with contextlib.nullcontext() if running is None else _speculating(running, node):
             require(number < MAX_STEPS, f"it takes more than the {MAX_STEPS} steps that can be unrolled")
-            if number and not is_known:
+            if number and not is_known and not (known_terms and number < _MOST_STEPS_TO_A_BOUND):
                 require(M is not None, "the loop has no trip count")
                 require_few_steps(M or 0)
             goes_on, carried, row = step(number)
@@ -115,6 +118,15 @@ def loop(
         with _speculating(running, node):
             raise Error("the number of steps decides the shape of an output")
     yield from (_stacked(g, column, len(rows)) for column in zip(*(rows or [step(0)[2]])))
+
+
+def _known_terms(condition: Tensor, node: Node) -> list[bool]:
+    """The constants in a conjunction. PyTorch puts the bound of a loop with a `break` there."""
+    if node.constants.is_constant(condition):
+        return [bool(node.constants.required_value(condition, "cond"))]
+    op = condition.producer
+    terms = op.operands if op and op.name in ("bitwise_and", "reshape", "broadcast", "contiguous") else ()
+    return [known for term in terms for known in _known_terms(term, node)]
 
 
 def _stacked(g: Graph, column: Sequence[Value], steps: int, axis: int = 0) -> Tensor:

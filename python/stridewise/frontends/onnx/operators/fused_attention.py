@@ -130,28 +130,24 @@ def multi_head_attention(
     unidirectional: bool = False,
 ) -> list[Tensor]:
     require((past_key is None) == (past_value is None), '"past_key" and "past_value" must come together')
-    given = [x for x in (query, key, value) if x is not None]
-    # Keys and values that come with a head axis are an earlier step's, and have their bias already.
-    has_bias = [x.ndim == 4 for x in given] if len(given) == 3 else [False] * 3
-    operands = [part for x in given for part in _by_head(g, x, num_heads)]
+    operands = [part for x in (query, key, value) if x is not None for part in _unpacked(g, x)]
     require(len(operands) == 3, "it needs Q, K and V, apart or packed")
     if bias is not None:
-        biases = _parts(bias, tuple(num_heads * x.shape[3] for x in operands))
-        operands = [
-            x if done else x + g.reshape(part, (num_heads, 1, -1))
-            for x, part, done in zip(operands, biases, has_bias)
-        ]
-    q, k, v = operands[0], after_past(g, past_key, operands[1]), after_past(g, past_value, operands[2])
+        # Keys and values that come with a head axis are an earlier step's, and have their bias already.
+        biases = _parts(bias, tuple(x.shape[-1] * (num_heads if x.ndim == 4 else 1) for x in operands))
+        operands = [x if x.ndim == 4 else x + part for x, part in zip(operands, biases)]
+    q, k, v = (x if x.ndim == 4 else split_heads(g, x, num_heads) for x in operands)
+    k, v = after_past(g, past_key, k), after_past(g, past_value, v)
     past = 0 if past_key is None else past_key.shape[2]
     options = unidirectional, mask_filter_value, scale
     result = _padded_attention(g, q, k, v, past, key_padding_mask, attention_bias, *options)
     return [join_heads(g, result.output), k, v]
 
 
-def _by_head(g: Graph, x: Tensor, heads: int) -> list[Tensor]:
-    if x.ndim == 5:
-        return list(g.transpose(x, (3, 0, 2, 1, 4)))
-    return [x if x.ndim == 4 else split_heads(g, x, heads)]
+def _unpacked(g: Graph, x: Tensor) -> list[Tensor]:
+    if x.ndim < 5:
+        return [x]
+    return [g.reshape(x[:, :, :, n], (*x.shape[:2], -1)) for n in range(x.shape[3])]
 
 
 def _rotated(g: Graph, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -10,7 +10,7 @@ from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.activations import swish
 from stridewise.frontends.onnx.operators.normalization import layer_normalization, rms_normalization
-from stridewise.frontends.onnx.registry import OPERATORS, operator, widened
+from stridewise.frontends.onnx.registry import operator, widened
 from stridewise.frontends.tensor import Tensor
 
 
@@ -23,10 +23,6 @@ def _sum(g: Graph, x: Tensor, *others: Tensor | None) -> Tensor:
 def _inverse_rms(g: Graph, x: Tensor, axis: int, epsilon: float) -> Tensor:
     wide, axes = widened(x), tuple(range(arguments.axis(axis, x.ndim), x.ndim))
     return g.cast(1 / g.sqrt(g.mean(wide * wide, axes, keepdims=True) + epsilon), dtypes.F32)
-
-
-# Its optimiser writes this one into models of opsets that are too old for it.
-OPERATORS["LayerNormalization"].in_any_opset = True
 
 
 @operator("SimplifiedLayerNormalization", in_any_opset=True)

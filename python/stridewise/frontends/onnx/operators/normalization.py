@@ -56,7 +56,8 @@ def hardmax(g: Graph, x: Tensor, *, axis: int | None = None, node: Node) -> Tens
     return g.reshape(g.cast(chosen, x.dtype), x.shape)
 
 
-@operator("LayerNormalization")
+# ONNX Runtime's optimiser writes it into models of opsets that are too old for it.
+@operator("LayerNormalization", in_any_opset=True)
 def layer_normalization(
     g: Graph,
     x: Tensor,
