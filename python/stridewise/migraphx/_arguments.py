@@ -1,7 +1,7 @@
 """`argument`: a shape and its data, on the host, on the GPU or behind a bare pointer."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,9 +18,8 @@ from stridewise.runtime.plan import TensorSpec
 class argument:
     """`argument(data)` shares the memory of a NumPy array, or of any other buffer."""
 
-    def __new__(cls, data: Any = None, *_: Any) -> Any:
-        if cls is not argument:
-            return object.__new__(cls)
+    def __new__(cls, data: Any) -> Any:
+        # No subclass may have an __init__, which Python would call again on what this returns.
         if isinstance(data, argument):
             return data
         try:
@@ -81,8 +80,13 @@ class OnHost(argument, np.ndarray):
 class AtPointer(argument):
     """The use that it is put to decides whether the memory is the host's or the GPU's."""
 
-    def __init__(self, spec: TensorSpec, address: int) -> None:
+    _spec: TensorSpec
+    _address: int
+
+    def __new__(cls, spec: TensorSpec, address: int) -> Self:
+        self = object.__new__(cls)
         self._spec, self._address = spec, address
+        return self
 
     def get_shape(self) -> shape:
         return shape_of(self._spec)
@@ -98,8 +102,13 @@ class AtPointer(argument):
 
 
 class OnGpu(argument):
-    def __init__(self, device: GpuDevice, tensor: DeviceTensor) -> None:
+    _device: GpuDevice
+    _tensor: DeviceTensor
+
+    def __new__(cls, device: GpuDevice, tensor: DeviceTensor) -> Self:
+        self = object.__new__(cls)
         self._device, self._tensor = device, tensor
+        return self
 
     def get_shape(self) -> shape:
         return shape_of(self._tensor.spec)

@@ -115,7 +115,12 @@ class program:
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, program) and repr(self) == repr(other)
+        """By their listings. Saving compiles, so a program also equals what it is saved and loaded as."""
+        if not isinstance(other, program):
+            return False
+        if self.is_compiled() == other.is_compiled():
+            return repr(self) == repr(other)
+        return len({str(each._compiled or each._compile()) for each in (self, other)}) == 1
 
     def __repr__(self) -> str:
         names = {key: name for each in self._modules.values() for key, name in each._names().items()}

@@ -1,0 +1,49 @@
+"""Arguments in GPU memory, against the HIP double."""
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+import stridewise.migraphx as migraphx
+from hip_double.arrays import ForeignArray, ForeignStream, read
+from hip_double.harness import under_double
+from support.migraphx_programs import X, check_runs_in_gpu_memory, scaled
+
+
+@under_double
+def test_runs_in_gpu_memory(double):
+    check_runs_in_gpu_memory()
+
+
+@under_double
+def test_pointers_on_a_stream_need_no_copy_and_no_wait(double):
+    p, stream = scaled(offload_copy=False), ForeignStream()
+    arrays = {"x": X, "gain": np.float32([3]), "main:#output_0": X * 0}
+    arrays = {name: ForeignArray(values, stream=stream.cuda_stream) for name, values in arrays.items()}
+    params = {
+        name: migraphx.argument_from_pointer(s, arrays[name].address)
+        for name, s in p.get_parameter_shapes().items()
+    }
+    p.run_async(params, stream.cuda_stream, "ihipStream_t")
+    double.calls.clear()
+    (result,) = p.run_async(params, stream.cuda_stream, "ihipStream_t")
+    assert not [call for call in double.calls if "Memcpy" in call or "Synchronize" in call]
+    assert result.data_ptr() == arrays["main:#output_0"].address
+    migraphx.gpu_sync()
+    np.testing.assert_array_equal(read(arrays["main:#output_0"]), 3 * X)
+    np.testing.assert_array_equal(migraphx.from_gpu(params["main:#output_0"]), 3 * X)
+
+
+@under_double
+def test_with_offload_copy_results_and_pointers_are_on_the_host(double):
+    x = migraphx.argument_from_pointer(migraphx.shape(lens=X.shape), X.ctypes.data)
+    (result,) = scaled(offload_copy=True).run({"x": x, "gain": np.float32(3)})
+    assert memoryview(result).tolist() == (3 * X).tolist()
+    assert "hipModuleLaunchKernel" in double.calls
+
+
+@under_double
+def test_a_driver_that_finds_no_gpu_is_an_error(double):
+    double.pretend(devices=0)
+    with pytest.raises(sw.Error, match="not available"):
+        migraphx.to_gpu(migraphx.argument(X))
