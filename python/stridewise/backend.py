@@ -8,7 +8,9 @@ import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from stridewise.errors import Error
+from stridewise.frontends.onnx.ordering import label
 from stridewise.runtime import devices
+from stridewise.sessions.model import all_nodes
 from stridewise.sessions.session import InferenceSession
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -38,7 +40,10 @@ class _Stridewise(Backend):
     def prepare(cls, model: Any, device: str = _DEFAULT, **keywords: Any) -> _Prepared:
         """Takes the keywords of `InferenceSession`, and ignores the tolerances that test runners pass."""
         keywords = {name: value for name, value in keywords.items() if name not in ("rtol", "atol")}
-        return _Prepared(InferenceSession(model, device=_our_name(device), **keywords))
+        session = InferenceSession(model, device=_our_name(device), **keywords)
+        for node in all_nodes(session._proto.graph.node):
+            _refuse_if_disputed(node)
+        return _Prepared(session)
 
     @classmethod
     def run_model(cls, model: Any, inputs: Any, device: str = _DEFAULT, **keywords: Any) -> tuple[Any, ...]:
@@ -73,6 +78,19 @@ class _Stridewise(Backend):
     def supports_device(cls, device: str) -> bool:
         name = _our_name(device)
         return name in (None, "sim", "sim:check") or devices.detect_target(name) is not None
+
+
+def _refuse_if_disputed(node: onnx.NodeProto) -> None:
+    """Where ONNX and ONNX Runtime disagree, we follow the latter, but this interface is the former's."""
+    if node.op_type != "AveragePool":
+        return
+    given = {each.name: max([each.i, *each.ints]) for each in node.attribute}
+    may_count_overhang = given.get("ceil_mode") and given.get("count_include_pad") and not given.get("pads")
+    if may_count_overhang and given.get("dilations", 1) > 1:
+        raise Error(
+            f'node "{label(node)}" (AveragePool): ONNX and ONNX Runtime disagree on a dilated window with '
+            '"ceil_mode" and "count_include_pad"; sw.InferenceSession gives ONNX Runtime\'s average'
+        )
 
 
 def _our_name(device: str) -> str | None:

@@ -198,7 +198,6 @@ def test_resizing_integers_rounds_and_saturates(mode):
 
 
 IMAGE, BOXES = normal(1, 2, 6, 6), normal(3, 4)
-DISPUTED_AVERAGE = {"strides": [2, 2], "dilations": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
 
 
 @pytest.mark.parametrize(
@@ -212,7 +211,6 @@ DISPUTED_AVERAGE = {"strides": [2, 2], "dilations": [2, 2], "ceil_mode": 1, "cou
         (("Col2Im", normal(1, 4, 5), Fixed([4, 4]), Fixed([2, 2])), {}, r"is not \[3, 3\] blocks"),
         (("DFT", BOXES), {}, "does not end in 1"),
         (("Det", BOXES), {}, "square matrix"),
-        (("AveragePool", IMAGE), {"kernel_shape": [2, 2], **DISPUTED_AVERAGE}, "disagree on the average"),
     ],
 )
 def test_refusals(node, attributes, message):

@@ -1,6 +1,5 @@
 """Operators against ONNX Runtime, where ONNX's node tests leave gaps: old opsets, odd sizes, combinations."""
 
-import contextlib
 import itertools
 
 import numpy as np
@@ -82,10 +81,7 @@ def test_pools(seed, ceil_mode):
     check("MaxPool", x, ceil_mode=ceil_mode, **attributes)
     check("LpPool", x, ceil_mode=ceil_mode, p=3, **attributes)
     for include in (0, 1):
-        # This window is dilated, has no padding and overhangs: ONNX and ONNX Runtime disagree there.
-        is_disputed = seed == 9 and ceil_mode and include
-        with pytest.raises(Error, match="disagree") if is_disputed else contextlib.nullcontext():
-            check("AveragePool", x, ceil_mode=ceil_mode, count_include_pad=include, **attributes)
+        check("AveragePool", x, ceil_mode=ceil_mode, count_include_pad=include, **attributes)
 
 
 @pytest.mark.parametrize(

@@ -42,3 +42,9 @@ def test_onnxs_own_runner():
     result = unittest.TestResult()
     unittest.TestSuite(map(tests, ["test_relu_cpu", "test_reshape_zero_dim_cpu"])).run(result)
     assert (result.testsRun, result.failures, result.errors, result.skipped) == (2, [], [], [])
+
+
+def test_refuses_an_average_on_which_onnx_and_its_runtime_disagree():
+    window = {"kernel_shape": [2], "strides": [2], "dilations": [2], "ceil_mode": 1, "count_include_pad": 1}
+    with pytest.raises(sw.Error, match="disagree"):
+        backend.run_node(helper.make_node("AveragePool", ["x"], ["y"], **window), [normal(1, 1, 6)])

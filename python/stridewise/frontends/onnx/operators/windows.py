@@ -272,14 +272,6 @@ def average_pool(
     strides: Ints = (),
 ) -> Tensor:
     axes = _auto_padded(window_axes(x, kernel_shape, strides, dilations, pads), auto_pad)
-    if ceil_mode and count_include_pad and not any(axis.low or axis.high for axis in axes):
-        # With no other padding, the flag can only be about what "ceil_mode" adds. PyTorch sets it by default
-        # and means nothing by it, but has no dilated average.
-        require(
-            not any(axis.dilation > 1 and axis.rounded_up().high for axis in axes),
-            'ONNX and ONNX Runtime disagree on the average of a dilated window that "ceil_mode" takes past '
-            'the input; clear "count_include_pad", or give the padding that should count in "pads"',
-        )
     total = _pool(g, "sum", x, axes, ceil_mode)
     counts = [_taps_counted(axis, ceil_mode, count_include_pad) for axis in axes]
     if all((count == axis.taps).all() for count, axis in zip(counts, axes)):
