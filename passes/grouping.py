@@ -212,7 +212,7 @@ def _is_better_stored(codes: ir.Value, cast: Compute) -> bool:
     for _ in ("cast", "less the zero point", "times the scale"):
         if len(readers) == 1 and isinstance(readers[0], Pointwise):
             readers = [reader for reader, _ in views.readers(readers[0].result)]
-    return any(isinstance(reader, ops.Pool | ops.Contraction) for reader in readers)
+    return any(isinstance(reader, Compute) and not isinstance(reader, Pointwise) for reader in readers)
 
 
 def _spread_over_rows(group: Group, placement: Placement, view: View) -> Placement | None:

@@ -19,10 +19,12 @@ def seeded_inputs(specs: Mapping[str, TensorSpec], seed: int = 0) -> dict[str, n
         random = np.random.default_rng([seed, zlib.crc32(name.encode())])
         values = (
             random.standard_normal(spec.shape)
-            if dtypes.is_float(spec.dtype)
+            if dtypes.is_float(dtypes.wider(spec.dtype))
             else random.random(spec.shape) < 0.8
         )
-        inputs[name] = np.asarray(values).astype(spec.dtype)
+        inputs[name] = np.asarray(abs(values) if dtypes.NAMES[spec.dtype] == "f8e8m0fnu" else values).astype(
+            spec.dtype
+        )
     return inputs
 
 
@@ -52,7 +54,7 @@ def relative_error(got: np.ndarray, want: np.ndarray) -> float:
     """
     if got.shape != want.shape or got.dtype != want.dtype:
         return np.inf
-    if not dtypes.is_float(want.dtype):
+    if not dtypes.is_float(dtypes.wider(want.dtype)):
         return 0.0 if np.array_equal(got, want) else np.inf
     got, want = got.astype(np.float64), want.astype(np.float64)
     finite = np.isfinite(got) & np.isfinite(want)

@@ -75,3 +75,11 @@ func.func @window_larger_than_the_input(%x: !x) {
                       dilations = array<i64: 1>, low = array<i64: 0>, high = array<i64: 0>} : (!x) -> !x
   return
 }
+
+// -----
+!x = tensor<4x4xui8, #sw.strides<[4, 1]>>
+func.func @only_signed_bytes_are_summed_in_i32(%x: !x) {
+  // expected-error@below {{the result must have the shape and element type of tensor<4x4xui8}}
+  %0 = "sw.matmul"(%x, %x) : (!x, !x) -> tensor<4x4xi32, #sw.strides<[4, 1]>>
+  return
+}

@@ -109,3 +109,34 @@ func.func @too_many_elements(%x: tensor<1000000000x1000000000xf32, #sw.strides<[
 func.func @too_large_a_stride(%x: tensor<2xf32, #sw.strides<[1000000000000000000]>>) {
   return
 }
+
+// -----
+!x = tensor<4xf8E4M3FN, #sw.strides<[1]>>
+func.func @arithmetic_on_a_narrow_type(%x: !x) {
+  // expected-error@below {{maximum cannot compute in f8e4m3fn; cast it first}}
+  %0 = "sw.binary"(%x, %x) {kind = "maximum"} : (!x, !x) -> !x
+  return
+}
+
+// -----
+!x = tensor<4xui4, #sw.strides<[1]>>
+func.func @bitcast_to_another_width(%x: !x) {
+  // expected-error@below {{cannot bitcast u4 to i8}}
+  %0 = "sw.bitcast"(%x) : (!x) -> tensor<4xi8, #sw.strides<[1]>>
+  return
+}
+
+// -----
+!x = tensor<4xf32, #sw.strides<[1]>>
+func.func @rounding_to_a_power_of_two(%x: !x) {
+  // expected-error@below {{there are several ways to round to f8e8m0fnu; bitcast an exponent}}
+  %0 = "sw.cast"(%x) : (!x) -> tensor<4xf8E8M0FNU, #sw.strides<[1]>>
+  return
+}
+
+// -----
+func.func @narrow_constant_data() {
+  // expected-error@below {{a constant of a narrow type must be written as f32, i8 or ui8 values}}
+  %0 = "sw.constant"() {value = dense<[1, 2]> : tensor<2xi4>} : () -> tensor<2xi4, #sw.strides<[1]>>
+  return
+}

@@ -33,9 +33,8 @@ def complete_inputs(
     """The given arrays, and seeded values for the other inputs."""
     feeds = dict(given)
     for name, spec in specs.items():
-        # The .npy format has no bf16.
-        if name in given and (dtypes.NAMES[spec.dtype], given[name].dtype) == ("bf16", dtypes.F32):
-            feeds[name] = given[name].astype(dtypes.BF16)
+        if name in given and _in_a_file(spec.dtype) == given[name].dtype == dtypes.F32:
+            feeds[name] = given[name].astype(spec.dtype, copy=False)
     missing = {name: spec for name, spec in specs.items() if name not in given}
     if missing:
         console.report(f"using seeded values for {', '.join(missing)}")
@@ -81,4 +80,9 @@ def _seeded(name: str, spec: TensorSpec) -> np.ndarray:
 
 
 def _portable(array: np.ndarray) -> np.ndarray:
-    return array.astype(dtypes.F32) if dtypes.NAMES[array.dtype] == "bf16" else array
+    return array.astype(_in_a_file(array.dtype), copy=False)
+
+
+def _in_a_file(dtype: np.dtype) -> np.dtype:
+    """The .npy format has neither bf16 nor the narrow types."""
+    return dtypes.F32 if dtypes.NAMES[dtype] == "bf16" else dtypes.wider(dtype)
