@@ -21,25 +21,48 @@ _LAYOUT_WORDS = ("preserve", "dense")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("shapes (each flag may be repeated)")
-    add_by_name(group, "--shape", "shapes", "INPUT=1x3x224x224", _shape, "an input's shape")
-    add_by_name(group, "--dim", "dims", "NAME=SIZE", _size, "the size of a symbolic dimension")
+    group = parser.add_argument_group(
+        "shapes", "Every input needs a fixed shape. Repeat a flag for each name."
+    )
     add_by_name(
-        group, "--input-strides", "input_strides", "INPUT=4,1", _strides, "an input's strides, in elements"
+        group,
+        "--shape",
+        "shapes",
+        "INPUT=1x3x224x224",
+        _shape,
+        "an input's whole shape (default: the model's)",
+    )
+    add_by_name(
+        group, "--dim", "dims", "NAME=SIZE", _size, "the size of a symbolic dimension, such as batch_size=1"
+    )
+    add_by_name(
+        group,
+        "--input-strides",
+        "input_strides",
+        "INPUT=4,1",
+        _strides,
+        "an input's strides, in elements (default: dense)",
     )
 
 
 def add_compile_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     group = parser.add_argument_group("compiling")
-    group.add_argument("--target", help="the chip to compile for (default: the GPU found, else gfx942)")
+    group.add_argument(
+        "--target",
+        metavar="CHIP",
+        help='a chip that "stridewise targets" lists (default: the GPU found, else gfx942)',
+    )
     group.add_argument(
         "--device",
         type=_device,
-        help="hip[:N], cuda[:N], sim or sim:check: where to run, and whose chip is the default target",
+        help="where to run, and whose chip is the default target: hip[:N], cuda[:N], the simulator sim, or "
+        "sim:check, which also checks memory accesses (default: STRIDEWISE_DEVICE, else the GPU)",
     )
     group.add_argument(
-        "--precision", choices=("f16", "bf16", "tf32"), help="narrow matmuls, convolutions and activations"
+        "--precision",
+        choices=("f16", "bf16", "tf32"),
+        help="narrow matmuls, convolutions and activations; inputs and outputs keep their types",
     )
     group.add_argument(
         "--keep-f32",
@@ -52,7 +75,8 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
         "--output-layout",
         action=_OutputLayout,
         metavar="[OUTPUT=]LAYOUT",
-        help="preserve (the default) or dense, for all outputs; or, for one, either word or strides",
+        help="preserve (the default) keeps the strides of NumPy's views, and dense is row-major; "
+        "for one output, strides also do, as in y=4,1",
     )
     group.add_argument(
         "--tune",
@@ -69,7 +93,14 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_input_flag(parser: argparse.ArgumentParser) -> None:
-    add_by_name(parser, "--input", "inputs", "NAME=FILE.npy", str, "an input's values (default: seeded)")
+    add_by_name(
+        parser,
+        "--input",
+        "inputs",
+        "NAME=FILE.npy",
+        str,
+        "an input's values, and so its shape, from numpy.save (may be repeated)",
+    )
 
 
 def add_tolerance_flag(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 
-from stridewise.cli import arrays, console, flags, hardware, operators, perf, reporting, running
+from stridewise.cli import arrays, console, flags, hardware, manual, operators, perf, reporting, running
 from stridewise.errors import needing_compiler
 from stridewise.runtime import file_format
 from stridewise.runtime.cubin import with_cubin
@@ -97,14 +97,25 @@ def _version() -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="stridewise", description="An MLIR inference compiler for AMD GPUs.", allow_abbrev=False
+        prog="stridewise",
+        description=manual.SUMMARY,
+        epilog=manual.EPILOG,
+        formatter_class=manual.Formatter,
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"stridewise {_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(work: Callable[[argparse.Namespace], int], model: str = "") -> argparse.ArgumentParser:
         name = work.__name__.lstrip("_")
-        added = commands.add_parser(name, help=work.__doc__, description=work.__doc__, allow_abbrev=False)
+        added = commands.add_parser(
+            name,
+            help=work.__doc__,
+            description=work.__doc__,
+            epilog=manual.COMMANDS[name],
+            formatter_class=manual.Formatter,
+            allow_abbrev=False,
+        )
         added.set_defaults(work=work)
         if model:
             added.add_argument("model", metavar="MODEL", help=model)
@@ -119,7 +130,7 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_model_flags(read)
 
     compile = command(_compile, source)
-    add_output(compile, "where to write the program (.swx), or what --emit asks for")
+    add_output(compile, "where to write the program (.swx), or what --emit asks for (default: stdout)")
     compile.add_argument("--emit", choices=_STAGES, help="stop at this stage, and write what it has made")
     flags.add_compile_flags(compile)
     reporting.add_flags(compile)

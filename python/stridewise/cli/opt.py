@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlir import ir, passmanager
 
-from stridewise.cli import console, diagnostics, pipeline_text
+from stridewise.cli import console, diagnostics, manual, pipeline_text
 from stridewise.cli.diagnostics import Diagnostic
 from stridewise.cli.pipeline_text import PassTable
 from stridewise.codegen.lowering_passes import LOWERING_PASSES
@@ -154,8 +154,8 @@ def _parser(table: PassTable) -> argparse.ArgumentParser:
         prog="stridewise-opt",
         usage="%(prog)s [FILE] [-o FILE] [--PASS[='OPTION=VALUE ...']]... [flags]",
         description="Runs passes over IR in the sw dialect, in the order given, and verifies it after each.",
-        epilog=_describe_passes(table),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog=f"{_describe_passes(table)}\n\n{manual.OPT}",
+        formatter_class=manual.Formatter,
         allow_abbrev=False,
     )
     stream = console.STANDARD_STREAM

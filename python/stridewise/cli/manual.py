@@ -1,0 +1,119 @@
+"""What each command's --help says besides its flags. Lines that start with "  stridewise" are tested."""
+
+import argparse
+
+
+class Formatter(argparse.HelpFormatter):
+    """Wraps prose to the terminal, and leaves paragraphs with indented lines as they are."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        fill = super()._fill_text
+        return "\n\n".join(
+            part if "\n  " in part else fill(part, width, indent) for part in text.split("\n\n")
+        )
+
+
+SUMMARY = """\
+An MLIR inference compiler for AMD GPUs. It turns an ONNX model into a program (.swx) for one chip and one
+set of input shapes. With no HIP library installed, programs run on a simulator."""
+
+EPILOG = """\
+examples:
+  stridewise verify model.onnx --dim batch_size=1
+  stridewise compile model.onnx --dim batch_size=1 --precision f16 -o model.swx
+  stridewise run model.swx --input x=x.npy -o outputs.npz
+
+"stridewise COMMAND --help" has a command's flags and examples.
+
+environment:
+  STRIDEWISE_DEVICE     the default for --device
+  STRIDEWISE_CACHE_DIR  where compiled kernels are kept (default: the user's cache folder)
+
+Results go to stdout, and progress and warnings to stderr. The exit status is 0 for success, 1 for a refused
+model or a failed check, and 2 for wrong usage."""
+
+_SEEDED = """\
+An input without --input gets the same seeded values on every run: normal floats, or integers 0 and 1."""
+
+COMMANDS = {
+    "read": """\
+The text is a model itself: the other commands and stridewise-opt read it. Large weights stay in the ONNX
+files, so keep those.
+
+examples:
+  stridewise read model.onnx --dim batch_size=1 -o model.mlir
+  stridewise read model.onnx --shape x=1x3x224x224 | stridewise-opt --fuse-layernorm""",
+    "compile": """\
+No GPU is needed. Without -o, it lists the program's inputs, launches and outputs.
+
+stages of --emit:
+  graph  MLIR, after simplification, layout choice and copy elimination
+  fused  MLIR, with a function for each kernel and the memory plan
+  gpu    MLIR, with a gpu.module for each kernel
+  rocdl  those modules in ROCDL, or NVVM for NVIDIA
+  llvm   optimised LLVM IR
+  asm    AMDGPU assembly, or PTX
+  hsaco  the linked code object, or PTX
+
+examples:
+  stridewise compile model.onnx --dim batch_size=1 --target gfx942 --precision f16 -o model.swx
+  stridewise compile model.onnx --shape x=1x3x224x224 --emit asm""",
+    "run": f"""\
+{_SEEDED}
+A saved program is already compiled, so of the shape and compiling flags it takes only --device.
+
+examples:
+  stridewise run model.swx --input x=x.npy -o outputs.npz
+  stridewise run model.onnx --dim batch_size=1 --device sim""",
+    "verify": f"""\
+An output's error is |result - reference| / |reference| in the L2 norm; integers must agree exactly. The exit
+status is 1 on a mismatch. For a .mlir model, the reference is the dialect's interpreter.
+{_SEEDED}
+
+examples:
+  stridewise verify model.onnx --input x=x.npy --precision f16
+  stridewise verify model.onnx --dim batch_size=1 --each-pass --each-kernel""",
+    "perf": f"""\
+Inputs and outputs stay on the GPU, and the runs take about a second. The simulator times nothing: there, it
+lists each kernel's launches, bytes and FLOPs. A saved program takes no shape or compiling flag but --device.
+{_SEEDED}
+
+examples:
+  stridewise perf model.onnx --dim batch_size=1 --precision f16
+  stridewise perf model.swx --json""",
+    "report": """\
+No GPU is needed. The page is one file, which opens in a browser with no network.
+
+examples:
+  stridewise report model.onnx --dim batch_size=1 -o report.html""",
+    "ops": """\
+No shapes are needed. The exit status is 1 if the model needs something that is lacking.
+
+examples:
+  stridewise ops model.onnx
+  stridewise ops""",
+    "targets": """\
+The first column is what --target takes. The last four are the instruction that multiplies matrices of each
+type.
+
+examples:
+  stridewise targets""",
+    "devices": """\
+The first column is what --device and STRIDEWISE_DEVICE take. Why a driver finds no GPU goes to stderr. Set
+ROCM_PATH if ROCm is not in /opt/rocm.
+
+examples:
+  stridewise devices""",
+}
+
+OPT = """\
+options of passes:
+  layout     preserve, dense, or one for each output: layout={y=dense z=4,1}
+  precision  f16, bf16 or tf32
+  keep-f32   names of nodes or operator types, with commas between
+  target     a chip that "stridewise targets" lists
+
+examples:
+  stridewise read model.onnx --dim batch_size=1 | stridewise-opt --eliminate-contiguous --fuse-layernorm
+  stridewise-opt model.mlir --preserve-output-layout=layout=dense -o dense.mlir
+  stridewise-opt model.mlir --pass-pipeline='builtin.module(simplify,cse,fuse-kernels)'"""
