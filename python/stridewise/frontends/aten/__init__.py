@@ -1,0 +1,1 @@
+"""Imports the nodes of PyTorch's ATen graphs. Everything here needs torch."""

@@ -1,0 +1,42 @@
+"""Tensors made from numbers."""
+
+from typing import Any
+
+from stridewise import dtypes
+from stridewise.frontends.aten.descriptions import Described
+from stridewise.frontends.aten.operators.operands import as_type
+from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.graph import Graph, Operand
+from stridewise.frontends.tensor import Tensor
+
+
+@operator("scalar_tensor")
+def filled(g: Graph, value: Operand, *, result: Described) -> Tensor:
+    return g.broadcast(as_type(g, value, result.dtype), result.shape)
+
+
+@operator("full", "full_like", "fill", "new_full")
+def full(g: Graph, *arguments: Any, result: Described) -> Tensor:
+    return filled(g, arguments[-1], result=result)
+
+
+@operator("zeros", "zeros_like", "new_zeros", "zero")
+@operator("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+def zeros(g: Graph, *_: Any, result: Described) -> Tensor:
+    return filled(g, 0, result=result)
+
+
+@operator("ones", "ones_like", "new_ones")
+def ones(g: Graph, *_: Any, result: Described) -> Tensor:
+    return filled(g, 1, result=result)
+
+
+@operator("prims.iota")
+def iota(g: Graph, length: int, *, start: float, step: float, result: Described) -> Tensor:
+    exact = dtypes.F64 if dtypes.is_float(result.dtype) else dtypes.I64
+    return g.iota([length], 0, exact) * as_type(g, step, exact) + as_type(g, start, exact)
+
+
+@operator("arange")
+def arange(g: Graph, start: float, end: float | None = None, step: float = 1, *, result: Described) -> Tensor:
+    return iota(g, result.shape[0], start=0 if end is None else start, step=step, result=result)

@@ -1,0 +1,179 @@
+"""Arithmetic, comparisons and activations."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stridewise import dtypes
+from stridewise.dialects.op import require
+from stridewise.frontends.aten.descriptions import Described, numpy_dtype
+from stridewise.frontends.aten.operators.operands import as_type, promoted, wide_type, widened
+from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.graph import Graph, Operand
+from stridewise.frontends.tensor import Tensor
+
+_SAME_NAME = (
+    "abs sqrt exp expm1 log log1p sin cos tan sinh cosh tanh erf sigmoid remainder fmod maximum minimum"
+)
+_KINDS = {
+    **{name: name for name in (*_SAME_NAME.split(), "bitwise_and", "bitwise_or", "bitwise_xor")},
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), "left_shift"),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), "right_shift"),
+    **dict.fromkeys(("max.other", "clamp_min"), "maximum"),
+    **dict.fromkeys(("min.other", "clamp_max"), "minimum"),
+    "neg": "negative",
+    "bitwise_not": "invert",
+    "mul": "multiply",
+    "pow": "power",
+}
+_FOR_BOOLEANS = {"add": "bitwise_or", "multiply": "bitwise_and"}
+_NOT_IN_F64 = ("erf", "sin", "cos", "tan", "arcsin", "arccos", "arctan")
+_COMPARISONS = {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+# Computed in f32 at least, and rounded once.
+_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "reciprocal": lambda g, x: 1 / x,
+    "rsqrt": lambda g, x: 1 / g.sqrt(x),
+    "log2": lambda g, x: g.log(x) / math.log(2),
+    "log10": lambda g, x: g.log(x) / math.log(10),
+    "exp2": lambda g, x: g.power(2, x),
+    "silu": lambda g, x: x * g.sigmoid(x),
+}
+# They leave integers as they are.
+_ROUNDINGS: dict[str, Callable[..., Tensor]] = {
+    "floor": lambda g, x: g.floor(x),
+    "ceil": lambda g, x: g.ceil(x),
+    "round.default": lambda g, x: g.rint(x),
+    "trunc": lambda g, x: g.where(x < 0, g.ceil(x), g.floor(x)),
+}
+
+
+def apply_kind(kind: str, g: Graph, *values: Operand, result: Described) -> Tensor:
+    if result.dtype == dtypes.BOOL:
+        kind = _FOR_BOOLEANS.get(kind, kind)
+    require(result.dtype != dtypes.F64 or kind not in _NOT_IN_F64, f"{kind} has no kernel in f64")
+    return g.elementwise(kind, *promoted(g, result.dtype, *values))
+
+
+def _compare(kind: str, g: Graph, x: Tensor, y: Operand, *, operands: Any) -> Tensor:
+    # The common type depends on which operands are numbers, and on which have rank 0.
+    stand_ins = (
+        torch.empty(each.shape[:1], dtype=each.torch_dtype, device="meta")
+        if isinstance(each, Described)
+        else each
+        for each in operands
+    )
+    dtype = numpy_dtype(torch.result_type(*stand_ins))
+    return g.elementwise(kind, as_type(g, x, dtype), as_type(g, y, dtype))
+
+
+def _formula(formula: Callable[..., Tensor], g: Graph, x: Tensor, *, result: Described) -> Tensor:
+    return formula(g, g.cast(x, wide_type(result.dtype)))
+
+
+def _round(rounding: Callable[..., Tensor], g: Graph, x: Tensor) -> Tensor:
+    return rounding(g, x) if dtypes.is_float(x.dtype) else x
+
+
+def _logical(name: str, g: Graph, *tensors: Tensor) -> Tensor:
+    return getattr(g, name)(*tensors)
+
+
+def _classify(kind: str, g: Graph, x: Tensor) -> Tensor:
+    return g.elementwise(kind, x) if dtypes.is_float(x.dtype) else g.broadcast(False, x.shape)
+
+
+_TABLES: tuple[tuple[Callable[..., Tensor], dict[str, Any]], ...] = (
+    (apply_kind, _KINDS),
+    (_compare, _COMPARISONS),
+    (_formula, _FORMULAS),
+    (_round, _ROUNDINGS),
+    (_logical, {f"logical_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}),
+    (_classify, {"isnan": "isnan", "isinf": "isinf"}),
+)
+for _function, _table in _TABLES:
+    for _name, _row in _table.items():
+        operator(_name)(functools.partial(_function, _row))
+
+
+def _add_scaled(
+    kind: str, g: Graph, x: Operand, y: Operand, alpha: float = 1, *, result: Described
+) -> Tensor:
+    if alpha == 1:
+        return apply_kind(kind, g, x, y, result=result)
+    x, y, scale = (as_type(g, each, wide_type(result.dtype)) for each in (x, y, alpha))
+    return g.elementwise(kind, x, y * scale)
+
+
+operator("add")(functools.partial(_add_scaled, "add"))
+operator("sub")(functools.partial(_add_scaled, "subtract"))
+
+
+@operator("div", "true_divide")
+def divide(
+    g: Graph, x: Operand, y: Operand, *, rounding_mode: str | None = None, result: Described
+) -> Tensor:
+    if rounding_mode == "floor":
+        return floor_divide(g, x, y, result=result)
+    if not dtypes.is_float(result.dtype):
+        return apply_kind("truncate_divide", g, x, y, result=result)
+    quotient = apply_kind("divide", g, x, y, result=result)
+    return _ROUNDINGS["trunc"](g, widened(g, g.cast(quotient, result.dtype))) if rounding_mode else quotient
+
+
+@operator("floor_divide")
+def floor_divide(g: Graph, x: Operand, y: Operand, *, result: Described) -> Tensor:
+    x, y = (as_type(g, each, wide_type(result.dtype)) for each in (x, y))
+    rest = g.fmod(x, y)
+    overshoot = g.cast(g.not_equal(rest, 0) & ((rest < 0) ^ (y < 0)), x.dtype)
+    if not dtypes.is_float(x.dtype):
+        return g.truncate_divide(x, y) - overshoot
+    # Flooring x / y would be off by one where the quotient rounds up to a whole number.
+    return g.where(g.equal(y, 0), x / y, g.rint((x - rest) / y) - overshoot)
+
+
+@operator("sign", "sgn")
+def sign(g: Graph, x: Tensor) -> Tensor:
+    """PyTorch's sign of NaN is zero."""
+    return x if x.dtype == dtypes.BOOL else g.cast(x > 0, x.dtype) - g.cast(x < 0, x.dtype)
+
+
+@operator("where.self")
+def where(g: Graph, condition: Tensor, x: Tensor, y: Tensor, *, result: Described) -> Tensor:
+    return g.where(condition, as_type(g, x, result.dtype), as_type(g, y, result.dtype))
+
+
+@operator("masked_fill")
+def masked_fill(g: Graph, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return g.where(mask, as_type(g, value, x.dtype), x)
+
+
+@operator("clamp", "hardtanh")
+def clamp(g: Graph, x: Tensor, low: Operand, high: Operand, *, result: Described) -> Tensor:
+    x = g.cast(x, result.dtype)
+    x = x if low is None else g.maximum(x, as_type(g, low, x.dtype))
+    return x if high is None else g.minimum(x, as_type(g, high, x.dtype))
+
+
+@operator("relu")
+def relu(g: Graph, x: Tensor) -> Tensor:
+    return g.maximum(x, 0)
+
+
+@operator("gelu")
+def gelu(g: Graph, x: Tensor, *, approximate: str) -> Tensor:
+    x = widened(g, x)
+    if approximate == "tanh":
+        return x * 0.5 * (g.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    require(x.dtype != dtypes.F64, "erf has no kernel in f64")
+    return x * 0.5 * (g.erf(x * math.sqrt(0.5)) + 1)

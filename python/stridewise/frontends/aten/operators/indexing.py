@@ -1,0 +1,122 @@
+"""Gathers, scatters and sorts."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise import dtypes
+from stridewise.dialects.layout import inverse
+from stridewise.dialects.op import require
+from stridewise.frontends import arguments, sorting
+from stridewise.frontends.aten.descriptions import Described
+from stridewise.frontends.aten.operators.operands import as_type, axis_of, positions
+from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.graph import Graph, Operand
+from stridewise.frontends.tensor import Tensor
+
+Indices = Sequence[Tensor | None]
+
+_REDUCTIONS = {"add": "sum", "sum": "sum", "multiply": "prod", "prod": "prod", "amax": "max", "amin": "min"}
+
+
+@operator("embedding")
+def embedding(g: Graph, table: Tensor, indices: Tensor, *_for_gradients: Any) -> Tensor:
+    return g.gather(table, indices, 0)
+
+
+@operator("index_select")
+def index_select(g: Graph, x: Tensor, dim: int, indices: Tensor, *, result: Described) -> Tensor:
+    return g.reshape(g.gather(x if x.ndim else x[None], indices, dim), result.shape)
+
+
+@operator("gather")
+def gather(g: Graph, x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    if 0 in (x.ndim, indices.ndim):
+        return g.gather(x, indices)
+    axis = axis_of(x, dim)
+    return index(g, x, [indices if a == axis else positions(g, indices.shape, a) for a in range(x.ndim)])
+
+
+@operator("index.Tensor", "_unsafe_index.Tensor")
+def index(g: Graph, x: Tensor, indices: Indices) -> Tensor:
+    order, place, merged, flat = _merge_indexed_axes(g, x, indices)
+    return g.gather(g.reshape(g.transpose(x, order), merged), flat, place)
+
+
+@operator("index_put", "_unsafe_index_put")
+def index_put(g: Graph, x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
+    mask, values = indices[0], g.cast(values, x.dtype)
+    if len(indices) == 1 and mask is not None and mask.dtype == dtypes.BOOL and math.prod(values.shape) == 1:
+        value = g.reshape(values, ())
+        return g.where(mask[(..., *[None] * (x.ndim - mask.ndim))], x + value if accumulate else value, x)
+    order, place, merged, flat = _merge_indexed_axes(g, x, indices)
+    before, after, count = merged[:place], merged[place + 1 :], math.prod(flat.shape)
+    selected = (*before, *flat.shape, *after)
+    values = g.broadcast(g.reshape(values, values.shape[max(values.ndim - len(selected), 0) :]), selected)
+    moved = g.transpose(x, order)
+    written = g.put_along_axis(
+        g.reshape(moved, merged),
+        g.reshape(flat, (*[1] * len(before), count, *[1] * len(after))),
+        g.reshape(values, (*before, count, *after)),
+        place,
+        "sum" if accumulate else None,
+    )
+    return g.transpose(g.reshape(written, moved.shape), inverse(order))
+
+
+def _merge_indexed_axes(g: Graph, x: Tensor, indices: Indices) -> tuple[list[int], int, list[int], Tensor]:
+    """The order that brings the indexed axes together, their place, the shape with them as one, its index."""
+    given = {axis: each for axis, each in enumerate(indices) if each is not None}
+    are_positions = all(each.dtype in (dtypes.I32, dtypes.I64) for each in given.values())
+    require(given and are_positions, "it selects by a mask")
+    place = min(given) if max(given) - min(given) < len(given) else 0
+    others = [axis for axis in range(x.ndim) if axis not in given]
+    merged = [x.shape[axis] for axis in others]
+    merged.insert(place, math.prod(x.shape[axis] for axis in given))
+    flat, *rest = given.values()
+    if rest:
+        flat = g.constant(0, dtypes.I64)
+        for axis, each in given.items():
+            flat = flat * x.shape[axis] + g.where(each < 0, each + x.shape[axis], each)
+    return [*others[:place], *given, *others[place:]], place, merged, flat
+
+
+@operator("scatter")
+def scatter(g: Graph, x: Tensor, dim: int, indices: Tensor, source: Operand, *, reduce: Any = None) -> Tensor:
+    require(reduce is None or reduce in _REDUCTIONS, f'the reduction "{reduce}" has no kernel')
+    if 0 in indices.shape:
+        return x
+    require(x.ndim == indices.ndim > 0, "it scatters at rank 0")
+    axis, values = axis_of(x, dim), as_type(g, source, x.dtype)
+    values = values[tuple(map(slice, indices.shape))] if values.ndim else g.broadcast(values, indices.shape)
+    # PyTorch lets the indices cover only a corner. Those added here are out of range, and so ignored.
+    missing = [(0, 0 if a == axis else x.shape[a] - indices.shape[a]) for a in range(x.ndim)]
+    if any(after for _, after in missing):
+        indices, values = g.pad(indices, missing, x.shape[axis]), g.pad(values, missing)
+    return g.put_along_axis(x, indices, values, axis, _REDUCTIONS.get(reduce))
+
+
+@operator("scatter_add")
+def scatter_add(g: Graph, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+    return scatter(g, x, dim, indices, source, reduce="sum")
+
+
+@operator("scatter_reduce.two")
+def scatter_reduce(
+    g: Graph, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Tensor:
+    require(include_self, "include_self=False has no kernel")
+    return scatter(g, x, dim, indices, source, reduce=reduce)
+
+
+@operator("sort.default", "sort.stable")
+def sort(g: Graph, x: Tensor, dim: int, descending: bool, *, stable: bool | None = None) -> tuple[Any, ...]:
+    return top_k(g, x, x.shape[dim] if x.ndim else 1, dim, descending, True)
+
+
+@operator("topk")
+def top_k(g: Graph, x: Tensor, count: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Any, ...]:
+    if x.ndim == 0:
+        return x, g.constant(0)
+    order = sorting.first_in_order(g, x, arguments.axis(dim, x.ndim), count, descending=largest)
+    return lambda: gather(g, x, dim, order), order

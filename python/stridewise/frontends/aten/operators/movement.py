@@ -1,0 +1,150 @@
+"""Views and copies. Where PyTorch would store a value matters only at a program's edges."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise.dialects.layout import Layout
+from stridewise.dialects.op import require
+from stridewise.errors import Error
+from stridewise.frontends.aten.descriptions import Described
+from stridewise.frontends.aten.operators.operands import along, as_type, axes_of, axis_of, positions
+from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.tensor import Tensor
+
+
+@operator("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy", "_to_copy")
+@operator("prims.convert_element_type", "prims.view_of", "prims.clone", "prims.device_put")
+def same_values(g: Graph, x: Tensor, *_: Any) -> Tensor:
+    return x
+
+
+@operator("copy")
+def copy(g: Graph, destination: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+    return g.broadcast(source, destination.shape)
+
+
+@operator("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
+@operator("prims.squeeze", "prims.collapse_view", "prims.split_dim", "prims.reshape")
+def reshape(g: Graph, x: Tensor, *_: Any, result: Described) -> Tensor:
+    return g.reshape(x, result.shape)
+
+
+@operator("view.dtype")
+def reinterpret(g: Graph, x: Tensor, dtype: Any) -> Tensor:
+    raise Error("it has no kernel")
+
+
+@operator("expand")
+def expand(g: Graph, x: Tensor, size: Any, *, implicit: bool, result: Described) -> Tensor:
+    return g.broadcast(x, result.shape)
+
+
+@operator("prims.broadcast_in_dim")
+def broadcast_in_dim(g: Graph, x: Tensor, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
+    sizes = dict(zip(dims, x.shape))
+    return g.broadcast(g.reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+@operator("permute", "t", "prims.transpose")
+def permute(g: Graph, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    return g.transpose(x, dims) if x.ndim > 1 else x
+
+
+@operator("transpose.int")
+def transpose(g: Graph, x: Tensor, first: int, second: int) -> Tensor:
+    order = list(range(max(x.ndim, 1)))
+    order[first], order[second] = order[second], order[first]
+    return permute(g, x, order)
+
+
+@operator("slice.Tensor")
+def slice_(g: Graph, x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
+    return along(x, dim, slice(start, end, step))
+
+
+@operator("select.int")
+def select(g: Graph, x: Tensor, dim: int, index: int) -> Tensor:
+    return along(x, dim, index)
+
+
+@operator("unbind.int")
+def unbind(g: Graph, x: Tensor, dim: int) -> list[Tensor]:
+    return [along(x, dim, n) for n in range(x.shape[dim])]
+
+
+@operator("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+def split(g: Graph, x: Tensor, sizes: Any, dim: int, *, result: Sequence[Described]) -> list[Tensor]:
+    bounds = itertools.accumulate((part.shape[dim] for part in result), initial=0)
+    return [along(x, dim, slice(start, end)) for start, end in itertools.pairwise(bounds)]
+
+
+@operator("flip", "prims.rev")
+def flip(g: Graph, x: Tensor, dims: Sequence[int]) -> Tensor:
+    flipped = axes_of(x, dims) if dims else ()
+    return x[tuple(slice(None, None, -1 if axis in flipped else 1) for axis in range(x.ndim))]
+
+
+@operator("as_strided", "prims.as_strided")
+def as_strided(
+    g: Graph, x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None, *, operands: Any
+) -> Tensor:
+    source, wanted = Layout(x.shape, operands[0].strides), Layout(tuple(shape), tuple(strides))
+    start = 0 if offset is None else offset - operands[0].offset
+    if start == 0 and wanted.matches(source):
+        return x
+    is_solid = source.span == source.size and not source.may_overlap
+    require(is_solid and 0 <= start <= source.size - wanted.span, "it reads memory outside its operand")
+    steps = (positions(g, shape, axis) * stride for axis, stride in enumerate(strides))
+    return g.gather(g.transpose(x, source.order), sum(steps, g.constant(start, "i64")))
+
+
+@operator("cat", "prims.cat")
+def cat(g: Graph, parts: Sequence[Tensor], dim: int, *, result: Described) -> Tensor:
+    return g.concat([g.cast(part, result.dtype) for part in parts if 0 not in part.shape], dim)
+
+
+@operator("repeat")
+def repeat(g: Graph, x: Tensor, counts: Sequence[int], *, result: Described) -> Tensor:
+    sizes = (1,) * (len(counts) - x.ndim) + x.shape
+    spaced = g.reshape(x, [n for size in sizes for n in (1, size)])
+    return g.reshape(g.broadcast(spaced, [n for pair in zip(counts, sizes) for n in pair]), result.shape)
+
+
+def pad_or_crop(g: Graph, x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
+    """Along the last axes. A negative width takes elements away."""
+    widths = [(0, 0)] * (x.ndim - len(widths)) + list(widths)
+    kept = [slice(max(-low, 0), size + max(low, 0) + high) for size, (low, high) in zip(x.shape, widths)]
+    if any(low > 0 or high > 0 for low, high in widths):
+        x = g.pad(x, [(max(low, 0), max(high, 0)) for low, high in widths], as_type(g, fill, x.dtype))
+    return x[tuple(kept)]
+
+
+@operator("constant_pad_nd")
+def constant_pad(g: Graph, x: Tensor, pad: Sequence[int], value: float) -> Tensor:
+    return pad_or_crop(g, x, list(zip(pad[::2], pad[1::2]))[::-1], value)
+
+
+@operator("slice_scatter")
+def slice_scatter(
+    g: Graph, x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int
+) -> Tensor:
+    axis, source = axis_of(x, dim), g.cast(source, x.dtype)
+    taken = range(x.shape[axis])[start:end:step]
+    if len(taken) in (0, x.shape[axis]):
+        return source if taken else x
+    if step == 1:
+        parts = along(x, axis, slice(taken.start)), source, along(x, axis, slice(taken.stop, None))
+        return g.concat([part for part in parts if part.shape[axis]], axis)
+    past = g.iota([x.shape[axis]]) - taken.start
+    is_taken = (past >= 0) & (past < len(taken) * step) & g.equal(past % step, 0)
+    spread = g.gather(source, g.truncate_divide(past, step), axis)
+    return g.where(g.reshape(is_taken, (-1, *[1] * (x.ndim - 1 - axis))), spread, x)
+
+
+@operator("select_scatter")
+def select_scatter(g: Graph, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    axis = axis_of(x, dim)
+    row = g.reshape(g.cast(source, x.dtype), (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    return g.where(g.equal(positions(g, x.shape, axis), index % x.shape[axis]), row, x)

@@ -1,0 +1,99 @@
+"""Softmax and the norms, as the ops that fusion knows. Only a backward pass needs their statistics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from stridewise.dialects.op import require
+from stridewise.frontends.aten.descriptions import Described
+from stridewise.frontends.aten.operators.operands import per_channel, widened
+from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.tensor import Tensor
+
+
+@operator("_softmax")
+def softmax(g: Graph, x: Tensor, dim: int, half_to_float: Any, *, result: Described) -> Tensor:
+    x = g.cast(x, result.dtype)
+    return g.softmax(x, dim) if x.ndim else g.softmax(x[None])[0]
+
+
+@operator("_safe_softmax")
+def safe_softmax(g: Graph, x: Tensor, dim: int, dtype: Any, *, result: Described) -> Tensor:
+    return without_nans(g, softmax(g, x, dim, False, result=result))
+
+
+def without_nans(g: Graph, weights: Tensor) -> Tensor:
+    """A fully masked row of a softmax gives zeros."""
+    return g.where(g.isnan(weights), 0, weights)
+
+
+@operator("native_layer_norm")
+def layer_norm(
+    g: Graph, x: Tensor, shape: Sequence[int], scale: Tensor | None, bias: Tensor | None, epsilon: float
+) -> tuple[Any, ...]:
+    axes = range(x.ndim - len(shape), x.ndim)
+    return g.layernorm(x, scale, bias, axes, epsilon), *_statistics(g, x, axes, epsilon, keep=True)
+
+
+@operator("_fused_rms_norm")
+def rms_norm(
+    g: Graph, x: Tensor, shape: Sequence[int], scale: Tensor | None, epsilon: float | None
+) -> tuple[Any, ...]:
+    axes = range(x.ndim - len(shape), x.ndim)
+    if epsilon is None:
+        epsilon = torch.finfo(torch.float64 if x.dtype.itemsize == 8 else torch.float32).eps
+    y = g.layernorm(x, scale, None, axes, epsilon, centered=False)
+    return y, lambda: 1 / g.sqrt(g.mean(widened(g, x) ** 2, axes, keepdims=True) + epsilon)
+
+
+@operator("native_group_norm")
+def group_norm(
+    g: Graph,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    epsilon: float,
+) -> tuple[Any, ...]:
+    grouped = g.reshape(x, (batch, groups, channels // groups, area))
+    y = g.reshape(g.layernorm(grouped, axis=(2, 3), epsilon=epsilon), x.shape)
+    y = y if scale is None else y * per_channel(g, scale, x)
+    y = y if bias is None else y + per_channel(g, bias, x)
+    return y, *_statistics(g, grouped, (2, 3), epsilon, keep=False)
+
+
+def _statistics(g: Graph, x: Tensor, axes: Sequence[int], epsilon: float, *, keep: bool) -> tuple[Any, Any]:
+    def inverse_deviation() -> Tensor:
+        deviation = widened(g, x) - g.mean(widened(g, x), axes, keepdims=True)
+        return 1 / g.sqrt(g.mean(deviation * deviation, axes, keep) + epsilon)
+
+    return lambda: g.mean(widened(g, x), axes, keep), inverse_deviation
+
+
+@operator("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
+def batch_norm(
+    g: Graph,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    epsilon: float,
+) -> tuple[Any, ...]:
+    inverse_deviation = 1 / g.sqrt(widened(g, variance) + epsilon)
+    factor = inverse_deviation if scale is None else inverse_deviation * scale
+    y = (x - per_channel(g, mean, x)) * per_channel(g, factor, x)
+    return y if bias is None else y + per_channel(g, bias, x), mean, inverse_deviation
+
+
+@operator("miopen_batch_norm")
+def miopen_batch_norm(g: Graph, *arguments: Any) -> tuple[Any, ...]:
+    *tensors, training, momentum, epsilon = arguments
+    require(not training, "it is in training mode")
+    return batch_norm(g, *tensors, momentum, epsilon)

@@ -1,0 +1,61 @@
+"""Types and axes, as PyTorch treats them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise import dtypes
+from stridewise.frontends import arguments
+from stridewise.frontends.graph import Graph, Operand
+from stridewise.frontends.tensor import Tensor
+
+
+def wide_type(dtype: np.dtype) -> np.dtype:
+    """What PyTorch computes in."""
+    return dtypes.F32 if dtype in (dtypes.F16, dtypes.BF16) else dtype
+
+
+def widened(g: Graph, x: Tensor) -> Tensor:
+    return g.cast(x, wide_type(x.dtype))
+
+
+def as_type(g: Graph, x: Operand, dtype: np.dtype) -> Tensor:
+    with np.errstate(over="ignore"):
+        return g.cast(x, dtype) if isinstance(x, Tensor) else g.constant(x, dtype)
+
+
+def promoted(g: Graph, dtype: np.dtype, *operands: Operand) -> list[Tensor]:
+    """Operands for arithmetic that gives `dtype`. A number is not rounded to 16 bits first."""
+    if wide_type(dtype) != dtype and not all(_is_held_by(dtype, x) for x in operands):
+        dtype = wide_type(dtype)
+    return [as_type(g, x, dtype) for x in operands]
+
+
+def axis_of(x: Tensor, dim: int) -> int:
+    return arguments.axis(dim, x.ndim)
+
+
+def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> tuple[int, ...]:
+    """No dimension means all. A tensor of rank 0 accepts dimension 0 or -1."""
+    return arguments.axes(None if dims is None or dims == [] or x.ndim == 0 else dims, x.ndim)
+
+
+def along(x: Tensor, dim: int, key: Any) -> Tensor:
+    return x[(*[slice(None)] * axis_of(x, dim), key)]
+
+
+def positions(g: Graph, shape: Sequence[int], axis: int) -> Tensor:
+    """Each element's index along one axis, with size 1 along the others."""
+    return g.iota([size if a == axis % len(shape) else 1 for a, size in enumerate(shape)], axis)
+
+
+def per_channel(g: Graph, x: Tensor, like: Tensor) -> Tensor:
+    return g.reshape(x, (x.shape[0], *[1] * (like.ndim - 2)))
+
+
+def _is_held_by(dtype: np.dtype, x: Operand) -> bool:
+    if isinstance(x, Tensor):
+        return x.dtype == dtype or x.ndim > 0
+    with np.errstate(over="ignore"):
+        return float(np.asarray(float(x), dtype)) == x

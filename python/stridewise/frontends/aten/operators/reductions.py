@@ -1,0 +1,80 @@
+"""Reductions and scans."""
+
+import functools
+import math
+from typing import Any
+
+from stridewise import dtypes
+from stridewise.frontends.aten.descriptions import Described
+from stridewise.frontends.aten.operators.operands import axes_of, positions, wide_type, widened
+from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.tensor import Tensor
+
+
+def _reduce(
+    kind: str, g: Graph, x: Tensor, dims: Any = None, keep: bool = False, *, result: Described
+) -> Tensor:
+    x, axes = g.cast(x, result.dtype), axes_of(x, dims)
+    return g.reduce(kind, x, axes, keep) if axes else x
+
+
+def _test(kind: str, g: Graph, x: Tensor, dims: Any = None, keep: bool = False) -> Tensor:
+    """Unlike the others, `any` and `all` take no dimensions to mean none."""
+    x, axes = g.cast(x, dtypes.BOOL), () if dims == [] else axes_of(x, dims)
+    return g.reduce(kind, x, axes, keep) if axes else x
+
+
+def _extreme_and_index(kind: str, g: Graph, x: Tensor, dim: int, keep: bool) -> tuple[Any, Any]:
+    if x.ndim == 0:
+        return x, g.constant(0)
+    extreme = g.reduce(kind, x, dim, keepdims=True)
+
+    def first_index() -> Tensor:
+        found = g.equal(x, extreme) | g.isnan(x) if dtypes.is_float(x.dtype) else g.equal(x, extreme)
+        return g.reduce("min", g.where(found, positions(g, x.shape, dim), x.shape[dim]), dim, keep)
+
+    kept = [size for axis, size in enumerate(x.shape) if axis != dim % x.ndim]
+    return extreme if keep else g.reshape(extreme, kept), first_index
+
+
+def _index(kind: str, g: Graph, x: Tensor, dim: int | None, keep: bool, *, result: Described) -> Tensor:
+    rows = g.reshape(x, (-1,)) if dim is None or x.ndim == 0 else x
+    return g.reshape(_extreme_and_index(kind, g, rows, dim or 0, keep)[1](), result.shape)
+
+
+def _scan(kind: str, g: Graph, x: Tensor, dim: int, *, result: Described) -> Tensor:
+    return g.scan(kind, g.cast(x, result.dtype), dim) if x.ndim else x
+
+
+for _kind in ("sum", "prod"):
+    operator(_kind, f"prims.{_kind}")(functools.partial(_reduce, _kind))
+    operator(f"cum{_kind}")(functools.partial(_scan, _kind))
+for _kind, _quantifier in (("max", "any"), ("min", "all")):
+    operator(f"a{_kind}", f"{_kind}.default")(functools.partial(_reduce, _kind))
+    operator(f"{_kind}.dim")(functools.partial(_extreme_and_index, _kind))
+    operator(f"arg{_kind}")(functools.partial(_index, _kind))
+    operator(_quantifier)(functools.partial(_test, _kind))
+
+
+@operator("mean")
+def mean(g: Graph, x: Tensor, dims: Any = None, keep: bool = False, *, result: Described) -> Tensor:
+    x = g.cast(x, wide_type(result.dtype))
+    return g.mean(x, axes_of(x, dims), keep) if x.ndim else x
+
+
+@operator("var_mean.correction")
+def variance_and_mean(
+    g: Graph, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool
+) -> tuple[Tensor, Tensor]:
+    x, axes = widened(g, x), axes_of(x, dims)
+    centre = g.mean(x, axes, keepdims=True)
+    freedom = math.prod(x.shape[a] for a in axes) - (1 if correction is None else correction)
+    deviation = x - centre
+    spread = g.reduce("sum", deviation * deviation, axes, keepdim) / max(freedom, 0)
+    return spread, g.reshape(centre, spread.shape)
+
+
+@operator("var.correction")
+def variance(g: Graph, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool) -> Tensor:
+    return variance_and_mean(g, x, dims, correction=correction, keepdim=keepdim)[0]

@@ -1,0 +1,128 @@
+"""One program, run on PyTorch's tensors. All its memory but the constants comes from PyTorch's allocator.
+
+It runs on the current stream, so lifetimes and ordering are those of any PyTorch operator.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from stridewise import api
+from stridewise.errors import Error
+from stridewise.frontends.aten.descriptions import Described
+from stridewise.frontends.graph import Graph
+from stridewise.pytorch.settings import Settings
+from stridewise.runtime import devices, spans
+from stridewise.runtime.device import DEFAULT_STREAM, Stream
+from stridewise.runtime.launcher import Launcher
+from stridewise.runtime.plan import POINTER_ALIGNMENT, Output, Space
+from stridewise.targets import chips
+
+_log = logging.getLogger("stridewise")
+
+
+class Place(NamedTuple):
+    torch_device: torch.device
+    # As `device=` and `target=` spell them.
+    name: str
+    target: str
+
+
+def open_device(device: torch.device, target: str | None) -> Place:
+    if device.type == "cpu":
+        if target is not None and not target.startswith("gfx"):
+            raise Error(f'CPU tensors run on the simulator, which cannot run target "{target}"; move them')
+        checks = devices.requested_name(None) == "sim:check"
+        return Place(device, "sim:check" if checks else "sim", target or chips.DEFAULT)
+    # PyTorch's ROCm builds call their GPUs "cuda" too.
+    gpu = devices.open_gpu("hip" if torch.version.hip else "cuda", device.index)
+    return Place(device, gpu.name, target or gpu.chip)
+
+
+class Segment:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Described],
+        outputs: Sequence[Described],
+        unguarded: Sequence[int],
+        place: Place,
+        settings: Settings,
+    ) -> None:
+        """`unguarded` lists the inputs whose strides Dynamo does not check."""
+        program = api.compile(graph, target=place.target, **settings.keywords)
+        _log.info("%s", program)
+        self._plan = plan = program._plan
+        device = program._device(place.name, None)
+        with device.current():
+            self._launcher = Launcher(program._load(device))
+        self._device, self._is_gpu = place.torch_device, place.torch_device.type != "cpu"
+        self._inputs, self._unguarded = inputs, unguarded
+        self._on_host = [n for n, x in enumerate(inputs) if x.device != self._device]
+        self._outputs = list(zip(plan.outputs.values(), outputs))
+        # Kernels write straight into an output that is the first to fill a whole result buffer.
+        self._owners: dict[int, int] = {}
+        for n, (output, _) in enumerate(self._outputs):
+            if output.buffer.space is Space.RESULT and output.buffer.nbytes == spans.span_bytes(output.spec):
+                self._owners.setdefault(output.buffer.position, n)
+        self._copied = sorted(set(range(len(outputs))) - set(self._owners.values()))
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = self._as_compiled(tensors)
+        addresses = list(map(torch.Tensor.data_ptr, inputs))
+        if math.gcd(*addresses) % POINTER_ALIGNMENT:
+            inputs = [_realigned(x) if x.data_ptr() % POINTER_ALIGNMENT else x for x in inputs]
+            addresses = list(map(torch.Tensor.data_ptr, inputs))
+        outputs = [described.allocate() for _, described in self._outputs]
+        buffers = [
+            outputs[self._owners[n]] if n in self._owners else self._bytes(nbytes)
+            for n, nbytes in enumerate(self._plan.result_bytes)
+        ]
+        arena = self._bytes(self._plan.arena_bytes)
+        addresses += map(torch.Tensor.data_ptr, (*buffers, arena))
+        if self._is_gpu:
+            stream = Stream(torch.cuda.current_stream(self._device).cuda_stream)
+            self._launcher.enqueue(
+                tuple(addresses), stream, is_captured=torch.cuda.is_current_stream_capturing()
+            )
+        else:
+            self._launcher.enqueue(tuple(addresses), Stream(DEFAULT_STREAM))
+        # The compiler found these to be views of other memory, where PyTorch has a copy.
+        for n in self._copied:
+            output, described = self._outputs[n]
+            holders = inputs if output.buffer.space is Space.INPUT else buffers
+            if not described.is_empty:
+                outputs[n].copy_(_view(holders[output.buffer.position], output, described.torch_dtype))
+        return outputs
+
+    def _as_compiled(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = list(tensors)
+        for n in self._on_host:
+            inputs[n] = torch.full((), inputs[n].item(), dtype=inputs[n].dtype, device=self._device)
+        for n in self._unguarded:
+            given, expected = inputs[n], self._inputs[n]
+            if (given.shape, given.dtype) != (expected.shape, expected.torch_dtype):
+                raise Error(
+                    f"an operator gave {given.dtype}{list(given.shape)}, and before {expected.torch_dtype}"
+                    f"{list(expected.shape)}; its fake implementation must declare a size that can change"
+                )
+            if given.stride() != expected.strides:
+                inputs[n] = dataclasses.replace(expected, device=self._device).allocate().copy_(given)
+        return inputs
+
+    def _bytes(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.uint8, device=self._device)
+
+
+def _realigned(x: torch.Tensor) -> torch.Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
+    return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())
+
+
+def _view(holder: torch.Tensor, output: Output, dtype: torch.dtype) -> torch.Tensor:
+    typed = holder if holder.dtype == dtype else holder.view(dtype)
+    return typed.as_strided(output.spec.shape, output.spec.strides, typed.storage_offset() + output.offset)

@@ -1,0 +1,37 @@
+"""What `torch.compile(..., options=...)` may say, and the warnings that one compilation has given."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from stridewise.dialects.ops import PRECISIONS
+from stridewise.errors import Error
+from stridewise.patterns.definition import as_patterns
+from stridewise.targets import chips
+
+_OPTIONS = ("target", "precision", "keep_f32", "patterns", "tune", "freeze")
+
+
+class Settings:
+    def __init__(self, options: Mapping[str, Any], mode: str | None) -> None:
+        """Refuses bad options now: later, an error from the compiler only means falling back."""
+        for name in options:
+            if name not in _OPTIONS:
+                raise Error(f'the backend has no option "{name}"; its options are {", ".join(_OPTIONS)}')
+        if options.get("precision") not in (None, *PRECISIONS):
+            raise Error(
+                f'precision "{options["precision"]}" is not known; use one of {", ".join(PRECISIONS)}'
+            )
+        self.keywords = dict(options)
+        self.keywords["patterns"] = as_patterns(options.get("patterns", ()))
+        self.keywords.setdefault("tune", bool(mode and mode.startswith("max-autotune")))
+        self.freeze = bool(self.keywords.pop("freeze", False))
+        self.target: str | None = self.keywords.pop("target", None)
+        if self.target is not None:
+            chips.find_target(self.target)
+        self._warned_of: set[str] = set()
+
+    def warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
+            warnings.warn(f"stridewise: {subject} {message}", RuntimeWarning, stacklevel=1)

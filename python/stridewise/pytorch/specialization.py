@@ -1,0 +1,107 @@
+"""Compiles an ATen graph when it is called, once for each set of sizes."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from stridewise.pytorch.partition import partition
+from stridewise.pytorch.rehearsal import Rehearsal
+from stridewise.pytorch.settings import Settings
+from stridewise.pytorch.stitching import stitch
+
+MOST_SPECIALIZATIONS = 64
+
+
+class SpecializingGraph:
+    # AOTAutograd passes the arguments as one list.
+    _boxed_call = True
+
+    def __init__(self, module: fx.GraphModule, settings: Settings, weights: Sequence[int]) -> None:
+        """The inputs at the positions in `weights` are compiled in, for as long as they do not change."""
+        self._module, self._settings = module, settings
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        examples = [node.meta.get("val") for node in self._inputs]
+        # Dynamo's guards fix everything about a tensor but its symbolic sizes and its storage offset.
+        reads_storage = any(_reads_storage(node) for node in module.graph.nodes)
+        tensors = {n: x for n, x in enumerate(examples) if isinstance(x, torch.Tensor)}
+        self._open_tensors = [n for n, x in tensors.items() if reads_storage or free_symbols(x)]
+        self._offsets = self._open_tensors if reads_storage else []
+        self._numbers = [
+            n for n, x in enumerate(examples) if isinstance(x, (int, float, *torch.types.py_sym_types))
+        ]
+        self._weights = [n for n in weights if n in tensors]
+        self._frozen: _Frozen | None = None
+        self._specialized: dict[Hashable, Callable[..., Any]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        if self._frozen and not self._frozen.matches(arguments):
+            self._thaw()
+        key = (
+            *[arguments[n] for n in self._numbers],
+            *[(arguments[n].shape, arguments[n].stride()) for n in self._open_tensors],
+            *[arguments[n].storage_offset() for n in self._offsets],
+        )
+        return (self._specialized.get(key) or self._specialize(key, arguments))(*arguments)
+
+    def _specialize(self, key: Hashable, arguments: list[Any]) -> Callable[..., Any]:
+        with self._lock:
+            if key in self._specialized:
+                return self._specialized[key]
+            if len(self._specialized) >= MOST_SPECIALIZATIONS:
+                self._settings.warn_once(
+                    f"a graph has been compiled for {MOST_SPECIALIZATIONS} sets of sizes,",
+                    "and runs in PyTorch for any other; pad the inputs to a few sizes",
+                )
+                return self._module.forward
+            self._specialized[key] = self._compile(arguments)
+            return self._specialized[key]
+
+    def _compile(self, arguments: list[Any]) -> Callable[..., Any]:
+        if effect := next(filter(None, map(_effect, self._module.graph.nodes)), None):
+            self._settings.warn_once(effect, "has side effects, so its whole graph runs in PyTorch")
+            return self._module.forward
+        if self._weights and not self._frozen:
+            self._frozen = _Frozen(arguments, self._weights)
+        constants = {self._inputs[n]: arguments[n] for n in (self._frozen.positions if self._frozen else ())}
+        rehearsal = Rehearsal(self._module, arguments)
+        return stitch(partition(rehearsal, self._settings), constants, self._settings)
+
+    def _thaw(self) -> None:
+        with self._lock:
+            self._specialized, self._weights, self._frozen = {}, [], None
+        self._settings.warn_once(
+            "a frozen weight", "has changed, so its graph now reads weights on every call"
+        )
+
+
+class _Frozen:
+    """Notices when a weight is replaced, or written through PyTorch's operators."""
+
+    def __init__(self, arguments: list[Any], positions: Sequence[int]) -> None:
+        # Writes to a tensor made in inference mode are not counted.
+        self.positions = [n for n in positions if not arguments[n].is_inference()]
+        self._stamps = self._stamp(arguments)
+        # While these live, no other tensor can have their addresses.
+        self._storages = [arguments[n].untyped_storage() for n in self.positions]
+
+    def matches(self, arguments: list[Any]) -> bool:
+        return self._stamp(arguments) == self._stamps
+
+    def _stamp(self, arguments: list[Any]) -> list[tuple[int, int]]:
+        return [(arguments[n].data_ptr(), arguments[n]._version) for n in self.positions]
+
+
+def _reads_storage(node: fx.Node) -> bool:
+    return node.op == "call_function" and any(w in str(node.target) for w in ("as_strided", "storage_offset"))
+
+
+def _effect(node: fx.Node) -> str | None:
+    """The operator, if it must not be run a second time."""
+    if node.target is torch.ops.higher_order.with_effects:
+        return str(node.args[1])
+    return str(node.target) if "c10d" in getattr(node.target, "namespace", "") else None

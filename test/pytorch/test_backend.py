@@ -1,0 +1,164 @@
+"""Fallback, sizes that change, weights, gradients and options."""
+
+import runpy
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+
+from stridewise.pytorch import backend
+from support.torch_checks import assert_close, check, compiled, normal, torch, watching
+
+F = torch.nn.functional
+ROOT = Path(__file__).parents[2]
+
+
+@torch.library.custom_op("stridewise_tests::triple", mutates_args=["x"])
+def triple(x: torch.Tensor) -> None:
+    x.mul_(3)
+
+
+def network():
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU(), torch.nn.MaxPool2d(2)
+    return torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.LayerNorm(32)).eval()
+
+
+IMAGE = normal(2, 3, 6, 6)
+
+
+def test_the_entry_point_loads_neither_torch_nor_the_compiler():
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    assert EntryPoint("stridewise", groups["torch_dynamo_backends"]["stridewise"], "").load() is backend
+    script = "import sys, stridewise.pytorch; assert not {'torch', 'mlir', 'onnx'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_unsupported_operator_warns_once_and_the_rest_compiles():
+    def function(x):
+        y = torch.lgamma((x.abs() + 1).T) * 2
+        return torch.lgamma(y.exp())[1:] + 1, x.sin()
+
+    assert len(check(function, normal(3, 4), fallbacks=["aten.lgamma"])) == 3
+
+
+def test_a_custom_operator_may_write_in_place():
+    def function(x):
+        y = x + 1
+        triple(y)
+        return y - 2
+
+    assert len(check(function, normal(4), fallbacks=["stridewise_tests.triple"])) == 2
+
+
+def test_a_type_with_no_kernel_falls_back():
+    check(lambda x: (x + 1).sin() * 2, normal(4, dtype=torch.float64), fallbacks=["aten.sin"])
+
+
+def test_random_numbers_are_pytorchs_own():
+    def function(x):
+        return torch.rand_like(x) + x
+
+    with watching("aten.rand_like"):
+        ours = compiled(function)
+        torch.manual_seed(1)
+        got = [ours(IMAGE), ours(IMAGE)]
+    torch.manual_seed(1)
+    assert_close(got, [function(IMAGE), function(IMAGE)])
+
+
+def test_sizes_and_numbers_that_depend_on_values_are_not_compiled_in():
+    def function(x):
+        return (x + 1)[x > 0].sum() * 2 + x * (x > 0).sum().item()
+
+    capturing = torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+    with capturing, pytest.warns(RuntimeWarning, match="runs in PyTorch"):
+        ours = compiled(function)
+        for x in (torch.tensor([1.0, -2, -3]), torch.tensor([1.0, 2, 3]), torch.tensor([-1.0, -2, -3])):
+            assert_close(ours(x), function(x))
+
+
+def test_dynamic_sizes_are_compiled_on_demand_up_to_a_limit(monkeypatch):
+    def function(x):
+        return (x / x.shape[0]).view(-1)[x.shape[0] :], x.shape[0] * 2
+
+    monkeypatch.setattr("stridewise.pytorch.specialization.MOST_SPECIALIZATIONS", 2)
+    ours = compiled(function, dynamic=True)
+    with watching("2 sets of sizes") as programs:
+        for rows in (3, 5, 3, 6, 7, 5):
+            assert_close(ours(normal(rows, 4)), function(normal(rows, 4)))
+    assert len(programs) == 2
+
+
+def test_numbers_may_change_between_calls():
+    def function(x, count, scale):
+        return x[:count] * scale + count
+
+    ours = compiled(function)
+    with watching():
+        for numbers in ((2, 0.5), (3, 1.5), (3, -2.25), (2, 0.5)):
+            assert_close(ours(normal(4), *numbers), function(normal(4), *numbers))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_changed_weights_are_read_with_no_new_compilation(mode):
+    model, bias = network(), normal(8)
+    ours = compiled(model)
+    with mode(), watching() as programs:
+        ours(IMAGE)
+        model[0].weight.data.mul_(-2)
+        model[1].running_mean.add_(1)
+        model[0].bias.data = bias
+        assert_close(ours(IMAGE), model(IMAGE))
+    assert len(programs) == 1
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_frozen_weights_are_compiled_in_until_one_changes(replaces):
+    model = network()
+    ours = compiled(model, options={"freeze": True})
+    with torch.no_grad(), watching("frozen weight") as programs:
+        assert_close([ours(IMAGE), ours(-IMAGE)], [model(IMAGE), model(-IMAGE)])
+        if replaces:
+            model[0].bias.data = normal(8)
+        else:
+            model[1].running_mean.add_(1)
+        assert_close(ours(IMAGE), model(IMAGE))
+    assert [len(program.inputs) for program in programs] == [1, 9]
+
+
+def test_gradients_come_from_pytorch_with_a_warning():
+    model, weights = network(), normal(2, 32)
+    with watching() as programs:
+        y = compiled(model)(IMAGE)
+    assert len(programs) == 1
+    with watching("backward pass"):
+        got = torch.autograd.grad(y, model.parameters(), weights)
+    assert_close(got, torch.autograd.grad(model(IMAGE), model.parameters(), weights), 1e-4)
+
+
+def test_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        check(lambda x, w: (F.linear(x, w).relu(), x + 1), normal(4, 16), normal(8, 16))
+
+
+def test_precision_is_passed_on():
+    x, w = normal(16, 32), normal(32, 16)
+    y = compiled(torch.mm, options={"precision": "bf16"})(x, w)
+    assert_close(y, x.bfloat16().float() @ w.bfloat16().float())
+
+
+@pytest.mark.parametrize("options", [{"precison": "f16"}, {"precision": "f17"}, {"target": "gfx1"}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(Exception, match=r"precison|f17|gfx1\b"):
+        compiled(lambda x: x + 1, options=options)(IMAGE)
+
+
+def test_the_example_runs(capsys):
+    torch._dynamo.reset()
+    with watching():
+        runpy.run_path(str(ROOT / "examples" / "torch_compile.py"), run_name="__main__")
+    assert "matches eager" in capsys.readouterr().out
