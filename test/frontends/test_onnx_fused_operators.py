@@ -236,6 +236,7 @@ STEPS = {
         {"packed": True, "do_rotary": 1},
         {"do_rotary": 1, "rotary_interleaved": 1, "local_window_size": 2},
         {"smooth_softmax": 1},
+        {"causal": 0},
         {"extra": (None, None, draw(HEADS))},
     ],
 )
@@ -248,6 +249,19 @@ def test_group_query_attention_with_positions_and_a_bias(step):
     new, lengths, _ = STEPS[step]
     positions = np.arange(len(lengths) * new).reshape(-1, new) + 2
     check(*grouped(*STEPS[step], extra=(positions, draw(1, HEADS, new, max(lengths))), do_rotary=1))
+
+
+def test_group_query_attention_normalises_each_head():
+    weights = draw(SIZE), draw(SIZE)
+    model, feeds = grouped(*STEPS["token"], extra=(*[None] * 5, *weights), do_rotary=1)
+    # ONNX Runtime has these inputs only on GPUs, so it is given Q and K ready normalised.
+    plain, names = grouped(*STEPS["token"], do_rotary=1)
+    ready = {name: feeds[name] for name in names}
+    for name, weight in zip(("x0", "x1"), weights):
+        heads = feeds[name].reshape(-1, SIZE)
+        rms = np.sqrt(np.mean(heads**2, 1, keepdims=True) + 1e-6)
+        ready[name] = (heads / rms * weight).reshape(feeds[name].shape)
+    assert_same(interpret(model, feeds), reference_outputs(plain, ready))
 
 
 def test_a_padded_prompt():

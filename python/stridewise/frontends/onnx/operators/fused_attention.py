@@ -235,7 +235,10 @@ def group_query_attention(
         k.shape[2] == queries <= total,
         f"{queries} queries, {k.shape[2]} keys and a total of {total} do not fit",
     )
-    if q_norm_weight is not None or k_norm_weight is not None:
+    require(
+        (q_norm_weight is None) == (k_norm_weight is None), "the weights of both norms must come together"
+    )
+    if q_norm_weight is not None:
         q, k = (
             g.layernorm(x, weight, epsilon=qk_norm_epsilon, centered=False)
             for x, weight in ((q, q_norm_weight), (k, k_norm_weight))
