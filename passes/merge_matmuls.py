@@ -16,7 +16,7 @@ from stridewise.passes.copy_cost import is_free_in_loads
 
 
 def merge_matmuls(graph: func.FuncOp) -> None:
-    """Merges matmuls of one operand by constant weights, with their biases, where other matmuls read them."""
+    """Merges matmuls of one operand by constant weights, with their biases, where no epilogue is lost."""
     constants = compile_time_values(graph)
     siblings: dict[tuple[ir.Value, object], list[ops.Matmul]] = {}
     for op in modules.body(graph):
@@ -38,7 +38,16 @@ def merge_matmuls(graph: func.FuncOp) -> None:
 def _is_worth_merging(op: ops.Matmul, constants: set[ir.Value], *, biased: bool) -> bool:
     """A slice of the merged result can have no epilogue, so it must not need one."""
     bias = _bias_add(op, constants)
-    return (bias is not None) == biased and _only_feeds_matmuls((bias or op).result)
+    result = (bias or op).result
+    return (bias is not None) == biased and (_only_feeds_matmuls(result) or _is_rearranged(result))
+
+
+def _is_rearranged(value: ir.Value) -> bool:
+    """Whether a kernel of its own follows in any case, as for a rotary embedding, a cache or a head's norm."""
+    reads = list(views.readers(value))
+    chains = (views.trace(reader.operands[position])[1] for reader, position in reads)
+    in_parts = all(any(isinstance(view, ops.Slice) for view in chain) for chain in chains)
+    return in_parts or any(isinstance(reader, ops.Concat | ops.Layernorm) for reader, _ in reads)
 
 
 def _only_feeds_matmuls(value: ir.Value) -> bool:
