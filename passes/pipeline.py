@@ -10,6 +10,7 @@ from mlir import ir, passmanager
 from stridewise.dialects import module as modules
 from stridewise.dialects import verifier
 from stridewise.errors import Error
+from stridewise.passes.bundle_maps import bundle_maps
 from stridewise.passes.choose_layouts import choose_layouts
 from stridewise.passes.concat_in_place import concat_in_place
 from stridewise.passes.eliminate_contiguous import eliminate_contiguous
@@ -25,6 +26,7 @@ from stridewise.passes.raise_integer_products import raise_integer_products
 from stridewise.passes.raise_layernorm import raise_layernorm
 from stridewise.passes.set_input_strides import set_input_strides
 from stridewise.passes.simplify import simplify
+from stridewise.passes.split_long_rows import split_long_rows
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,12 @@ PASSES = {
             merge_matmuls,
             choose_layouts,
             eliminate_contiguous,
+            split_long_rows,
             fuse_layernorm,
             fuse_kernels,
             narrow_precision,
             concat_in_place,
+            bundle_maps,
             hoist_slices,
             plan_memory,
         ),
@@ -90,10 +94,12 @@ def default_pipeline(
         Pass(merge_matmuls),
         Pass(choose_layouts),
         Pass(eliminate_contiguous),
+        Pass(split_long_rows),
         Pass(fuse_layernorm),
         Pass(fuse_kernels),
         *narrowing,
         Pass(concat_in_place),
+        Pass(bundle_maps),
         Pass(hoist_slices),
         Pass(plan_memory),
     ]

@@ -18,6 +18,8 @@ _PATCH = 16
 
 
 def emit_pointwise(fused: FusedFunction) -> None:
+    if any(fused.routes[output].space for output in fused.outputs):
+        return _emit_side_by_side(fused)
     shape = shape_of(fused.outputs[0])
     if len(shape) > 1:
         written = fused.storage_order(shape)[-1]

@@ -1,0 +1,93 @@
+"""A small map costs little more than its launch, so those that can run at the same time share one."""
+
+import itertools
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import func
+
+from stridewise.dialects import module as modules
+from stridewise.dialects.op import Anchor
+from stridewise.dialects.tensor_type import layout_of
+from stridewise.passes.cleanup import sort_topologically
+from stridewise.passes.outline import copy_op, unshare_kernels
+
+# A larger map takes longer than a launch, and may want a schedule of its own.
+_MOST_ELEMENTS = 1 << 18
+_MOST_OPS = 128
+_MOST_BUFFERS = 32
+# A map that moves further keeps buffers alive for long, and makes alike layers differ.
+_FURTHEST_MOVE = 8
+
+
+@dataclass(eq=False)
+class _Launch:
+    position: int
+    calls: list[func.CallOp]
+    ops: int
+    buffers: int
+    is_read: bool = False
+
+
+def bundle_maps(graph: func.FuncOp) -> None:
+    """Puts small pointwise kernels that do not depend on each other in one launch."""
+    unshare_kernels(graph)
+    callees = modules.kernels(graph)
+    bundles: list[_Launch] = []
+    writers: dict[ir.Value, set[_Launch]] = {}
+    positions = itertools.count()
+    for op in modules.body(graph):
+        sources = set[_Launch]().union(*(writers.get(operand, ()) for operand in op.operands))
+        if isinstance(op, func.CallOp):
+            for source in sources:
+                source.is_read = True
+            body = modules.body(callees[op.callee.value])
+            launch = _Launch(next(positions), [op], len(body), len(op.operands) + len(op.results))
+            is_small = all(layout_of(result).size <= _MOST_ELEMENTS for result in op.results)
+            if is_small and not any(isinstance(each, Anchor) for each in body):
+                if bundles and _takes(bundles[-1], launch, sources):
+                    launch = bundles[-1]
+                else:
+                    bundles.append(launch)
+            sources = {launch}
+        writers.update(dict.fromkeys(op.results, sources))
+    merged = [bundle.calls for bundle in bundles if len(bundle.calls) > 1]
+    for calls in merged:
+        _merge(calls, [callees[call.callee.value] for call in calls])
+    if merged:
+        sort_topologically(graph)
+
+
+def _takes(bundle: _Launch, later: _Launch, sources: set[_Launch]) -> bool:
+    """The later map moves up if its operands are ready. Else the bundle waits, if nothing has read it."""
+    ops, buffers = bundle.ops + later.ops, bundle.buffers + later.buffers
+    if later.position - bundle.position > _FURTHEST_MOVE or ops > _MOST_OPS or buffers > _MOST_BUFFERS:
+        return False
+    if any(source.position >= bundle.position for source in sources):
+        if bundle.is_read:
+            return False
+        bundle.position = later.position
+    bundle.calls, bundle.ops, bundle.buffers = bundle.calls + later.calls, ops, buffers
+    return True
+
+
+def _merge(calls: list[func.CallOp], kernels: list[func.FuncOp]) -> None:
+    """The first kernel takes in the others. A buffer that two of them read is passed twice."""
+    first, *others = kernels
+    end, results = modules.terminator(first), modules.returned(first)
+    with ir.InsertionPoint(end):
+        for kernel in others:
+            copies = {x: first.entry_block.add_argument(x.type, x.location) for x in kernel.arguments}
+            for op in modules.body(kernel):
+                copy_op(op, copies)
+            results += [copies[value] for value in modules.returned(kernel)]
+        func.ReturnOp(results)
+    end.erase()
+    modules.update_signature(first)
+    operands = [operand for call in calls for operand in call.operands]
+    location = ir.Location.fused([call.location for call in calls])
+    together = func.CallOp(first, operands, loc=location, ip=ir.InsertionPoint(calls[0]))
+    for old, new in zip([result for call in calls for result in call.results], together.results):
+        old.replace_all_uses_with(new)
+    for op in (*calls, *others):
+        op.erase()
