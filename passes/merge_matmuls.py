@@ -43,7 +43,7 @@ def _is_worth_merging(op: ops.Matmul, constants: set[ir.Value], *, biased: bool)
 
 
 def _is_rearranged(value: ir.Value) -> bool:
-    """Whether a kernel of its own follows in any case, as for a rotary embedding, a cache or a head's norm."""
+    """Whether a kernel of its own follows in any case, as for a rotary embedding, a cache or a norm."""
     reads = list(views.readers(value))
     chains = (views.trace(reader.operands[position])[1] for reader, position in reads)
     in_parts = all(any(isinstance(view, ops.Slice) for view in chain) for chain in chains)
