@@ -83,6 +83,7 @@ def test_links_lead_from_a_node_to_its_buffer_and_assembly(visit, report):
     expect(page.locator(".plot rect.current")).to_be_visible()
     page.go_back()
     page.locator("aside a[href^='#kernels']").click()
+    expect(page.locator(".launches li li")).to_have_count(7)
     page.get_by_label("Filter the assembly").fill("s_endpgm")
     expect(page.locator(".assembly .block div").first).to_have_text("s_endpgm")
 

@@ -154,7 +154,8 @@ def _nodes(before: Listing, after: Listing, tables: Tables) -> list[Record]:
     """Each node, with the launches that do its work."""
     history, nodes = tables.history, list(tables.nodes)
     kinds: dict[Node, set[str]] = {node: set() for node in nodes}
-    computing, viewing = collections.defaultdict(set), collections.defaultdict(set)
+    computing: dict[Node, set[int]] = collections.defaultdict(set)
+    viewing: dict[Node, set[int]] = collections.defaultdict(set)
     for op in before.ops:
         for number in op["nodes"]:
             kinds[nodes[number]].add(op["kind"])

@@ -44,7 +44,6 @@ const link = (view, id, ...children) => h("a", { href: `#${view}/${id}` }, ...ch
 const layoutTag = (type) => (type.layout === "dense" ? muted("dense") : tag(type.layout, "layout"));
 const typeLine = (type) =>
   h("span.type", code(shapeText(type)), code(muted(stridesText(type))), layoutTag(type));
-const joined = (items, between = ", ") => items.flatMap((item, n) => (n ? [between, item] : [item]));
 
 const opTitle = (op) => (op.kind === "launch" ? `#${op.position} ${op.word}` : op.word);
 const opLink = (op) =>
@@ -54,7 +53,11 @@ const kernelLink = (kernel) => link("kernels", kernel.id, kernel.name);
 
 // Exporters name nodes by their path, so the end of a long name says most.
 const nodeCell = (nodes) =>
-  h("span.path", h("bdi", nodes[0]?.name, nodes.length > 1 && muted(` +${nodes.length - 1}`)));
+  h(
+    "span.path",
+    { title: nodes.map((node) => node.name).join("\n") },
+    h("bdi", nodes[0]?.name, nodes.length > 1 && muted(` +${nodes.length - 1}`)),
+  );
 
 const section = (title, ...children) =>
   children.flat(Infinity).some(Boolean) && h("section", h("h3", title), children);
@@ -64,7 +67,8 @@ const lines = (items) =>
     "ul.lines",
     items.map((item) => h("li", item)),
   );
-const nodeLines = (nodes) => lines(nodes.map((node) => [nodeLink(node), " ", muted(node.op)]));
+const nodeLines = (nodes) =>
+  lines(nodes.map((node) => [nodeLink(node), " ", !node.name.includes(node.op) && muted(node.op)]));
 const launchLines = (ops) => lines(ops.map((op) => [opLink(op), " ", muted(h("bdi", op.nodes[0]?.name))]));
 
 const facts = (entries) =>

@@ -75,11 +75,7 @@ function kernelDetails(kernel) {
   ]);
   resources.classList.add("paired");
   const mix = Object.entries(kernel.mainLoop ?? {});
-  const nodesBehind = (each) => [
-    link("after", each.id, h("b", `#${each.position}`)),
-    " ",
-    joined(each.nodes.map(nodeLink), muted(" · ")),
-  ];
+  const nodesBehind = (each) => [link("after", each.id, h("b", `#${each.position}`)), nodeLines(each.nodes)];
   const fold = (title, content) => h("details", h("summary", title), content);
   return [
     h("h2", kernel.name),

@@ -99,6 +99,8 @@ function drawArena(view, width, zoom) {
 function memoryView() {
   const zoom = { launches: 1, offsets: 1 },
     plot = h("div.plot");
+  // The list needs to know its room before the chart is drawn.
+  plot.style.height = `${CHART.height}px`;
   const limits = { launches: launches.length / 4, offsets: data.arena / 1024 };
   const redraw = () => plot.clientWidth && plot.replaceChildren(drawArena(view, plot.clientWidth, zoom));
   const zoomButtons = (axis) =>

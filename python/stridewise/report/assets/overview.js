@@ -91,6 +91,7 @@ function overview() {
         panel(
           "Run-time work after each pass",
           table(["Pass", "#Ops", "#Copies", "#Launches"], data.passes.map(step)),
+          data.settings.precision && h("p.muted", "Narrowing adds casts, which run inside the kernels."),
         ),
         panel("Compiled with", facts(settings.map(([name, value]) => [name, code(value)]))),
       ),
