@@ -5,8 +5,8 @@ import pytest
 
 import stridewise as sw
 from stridewise.verification import reference_outputs
-from support.node_models import Draws, Fixed, node_model
-from support.onnx_models import assert_same, interpret, parse_model, simulate
+from support.node_models import Draws, Fixed, node_model, run_kernels
+from support.onnx_models import assert_same, interpret, parse_model
 
 BATCH, LENGTH, PAST, HEADS, SIZE = 2, 5, 3, 4, 16
 WIDTH = HEADS * SIZE
@@ -98,7 +98,7 @@ LAYERS["embedding"][0].graph.output.pop()
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_are_one_kernel(name):
-    check(*LAYERS[name], simulate)
+    check(*LAYERS[name], run_kernels)
     assert len(kernels(LAYERS[name][0])) == 1
 
 
@@ -297,7 +297,7 @@ FUSING = {
 @pytest.mark.parametrize("name", FUSING)
 def test_attention_is_one_kernel(name):
     (model, feeds), most = FUSING[name]
-    check(model, feeds, simulate)
+    check(model, feeds, run_kernels)
     assert "attention" in kernels(model)
     assert len(kernels(model)) <= most, kernels(model)
 

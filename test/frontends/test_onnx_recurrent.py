@@ -5,8 +5,9 @@ import pytest
 
 import stridewise as sw
 from stridewise.verification import reference_outputs
-from support.node_models import Draws, Fixed, node_model
-from support.onnx_models import assert_same, interpret, simulate
+from support import checks
+from support.node_models import Draws, Fixed, node_model, run_kernels
+from support.onnx_models import assert_same, interpret
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -75,7 +76,7 @@ def test_the_batch_may_come_first(op_type):
 
 @pytest.mark.parametrize("op_type", GATES)
 def test_kernels(op_type):
-    check(*layer(op_type, steps=6, direction="bidirectional", lengths=[1, 6, 2]), simulate)
+    check(*layer(op_type, steps=6, direction="bidirectional", lengths=[1, 6, 2]), run_kernels)
 
 
 def test_f16_keeps_its_types():
@@ -102,6 +103,6 @@ def test_weights_of_the_wrong_shape_are_refused():
 
 def test_steps_share_their_kernels_under_precision():
     model, feeds = layer("LSTM", steps=16, batch=8, size=32, full=False)
-    program = sw.compile(model, target="gfx942", precision="f16")
+    program = sw.compile(model, target=checks.TARGET, precision="f16")
     assert len({launch.kernel for launch in program.launches}) <= 6
-    assert_same(program.run(feeds, device="sim:check"), reference_outputs(model, feeds), atol=2e-2)
+    assert_same(program.run(feeds, device=checks.DEVICE), reference_outputs(model, feeds), atol=2e-2)

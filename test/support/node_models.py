@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+import stridewise as sw
 from stridewise.frontends.onnx.tensors import ELEMENT_TYPES
+from support import checks
 
 
 class Fixed:
@@ -29,6 +31,11 @@ def node_model(name: str, *inputs, outputs=1, opset=21, **attributes):
     )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets), feeds
+
+
+def run_kernels(model, feeds):
+    """On the chip and device that pytest's options name."""
+    return sw.compile(model, target=checks.TARGET).run(feeds, device=checks.DEVICE)
 
 
 class Draws:
