@@ -161,6 +161,16 @@ def test_a_loop_that_data_ends_compiles_its_body_once(compiled):
     assert not compiled
 
 
+def test_data_inside_a_scan_is_never_specialised_on():
+    model = parse_model(
+        """(float[2,3] x) => (int64[2,1,?] y) {
+            y = Scan<num_scan_inputs = 1, body = row (float[3] r) => (int64[1,?] z) { z = NonZero(r) }>(x)
+        }"""
+    )
+    with pytest.raises(sw.Error, match="computed from data inside Scan"):
+        open_session(model).run(None, {"x": normal(2, 3)})
+
+
 def test_sequences_and_optionals():
     check = Checked(
         parse_model(

@@ -22,10 +22,10 @@ from stridewise.runtime.workspace import LoadedPlan, Workspace
 class Program:
     """Made by `compile` or `load`. One program may be run from several threads and on several streams."""
 
-    def __init__(self, plan: Plan, shared: Mapping[int, SharedConstant] | None = None) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
         # By position, the constants that a session's programs have in place of their plans' own.
-        self._shared = shared or {}
+        self._shared: Mapping[int, SharedConstant] = {}
         self._lock = threading.RLock()
         # By the name asked for and the GPU that holds the arrays.
         self._devices: dict[tuple[str | None, int | None], Device] = {}

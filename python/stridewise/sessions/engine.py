@@ -66,11 +66,14 @@ class Engine:
         self._weights = Weights()
         self._device_name = None if device is None else str(device)
         self._device: Device | None = None
+        self._empty: Program | None = None
         # This finds what is wrong with the options now, and not at the first run.
         self._empty = self.compile(Graph())
 
     def compile(self, graph: Graph, *, as_written: bool = False) -> Program:
         """Uses the graph up. Precision and patterns are for the model's nodes, not for one `as_written`."""
+        if self._empty and not graph._outputs:
+            return self._empty
         module = graph._finished()
         function = modules.main_graph(module)
         options = {} if as_written else dict(self._options)
@@ -81,13 +84,14 @@ class Engine:
         if self._tune:
             tune_kernels(function, self._target)
         plan, constants = assemble_without_constants(function, self._target)
-        program = Program(plan, self._weights.share(constants))
+        program = Program(plan)
+        program._shared = self._weights.share(constants)
         self.model.require_unchanged()
         return program
 
     def choose_device(self, array_index: int | None) -> None:
         """The first run decides for good, since results pass from one program to the next."""
-        if self._device is None:
+        if self._device is None and self._empty:
             with self.compiling:
                 self._device = self._device or self._empty._device(
                     devices.requested_name(self._device_name), array_index

@@ -1,6 +1,7 @@
 """Imports some of a model's nodes, and finds out which run-time values they must know to be compiled."""
 
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -141,8 +142,13 @@ class _Specialising(Constants):
         sources = self._sources(tensor._value)
         if any(source not in self._inputs for source in sources):
             raise Blocked(self.node, within=False)
-        if any(np.prod(self._inputs[source][1]) > _LARGEST_ATTRIBUTE for source in sources - {tensor._value}):
-            return super().required_value(tensor, name)
+        # ONNX's definition of an operator may do arithmetic on its shape inputs. A model's subgraph has data.
+        is_large = any(math.prod(self._inputs[source][1]) > _LARGEST_ATTRIBUTE for source in sources)
+        if sources != {tensor._value} and (is_large or any(ordering.subgraphs(self.node))):
+            raise Error(
+                f'"{name}" is computed from data inside {self.node.op_type}, where it cannot be read back; '
+                "compute it in nodes of their own, or use a Loop"
+            )
         known = {source: self._read(self._inputs[source][0]) for source in sources}
         return np.asarray(interpreter.constant_value(tensor._value, known))
 

@@ -47,7 +47,7 @@ class InferenceSession:
 
     def __init__(
         self,
-        path_or_bytes: Any,
+        model: Any,
         sess_options: Any = None,
         providers: Any = None,
         provider_options: Any = None,
@@ -70,8 +70,8 @@ class InferenceSession:
             raise Error(f"a session's outputs are dense; use sw.compile for output_layout={output_layout!r}")
         if type(cache_size) is not int or cache_size < 1:
             raise Error(f"`cache_size` must be a number of programs, at least 1, not {cache_size!r}")
-        model = HeldModel(path_or_bytes)
-        self._proto, graph = model.proto, model.proto.graph
+        held = HeldModel(model)
+        self._proto, graph = held.proto, held.proto.graph
         self._required = {value.name: value for value in inputs.run_time_inputs(graph)}
         self._declared = {value.name: value for value in graph.input}
         schemas.opset_versions(self._proto)
@@ -87,7 +87,7 @@ class InferenceSession:
             "patterns": as_patterns(patterns),
         }
         chip = api.choose_target(target or devices.detect_target(device) or chips.DEFAULT)
-        self._engine = Engine(model, chip, device, cache_size, tune, options)
+        self._engine = Engine(held, chip, device, cache_size, tune, options)
         self._densify = Function(self._engine, _copy)
         # By the initializers that the feeds override.
         self._schedules: Recent[Schedule] = Recent(cache_size)
