@@ -8,6 +8,8 @@ import pytest
 
 import stridewise as sw
 import stridewise.migraphx as migraphx
+from stridewise.runtime import devices
+from stridewise.runtime.driver import DriverAbsent
 from support.onnx_models import normal, parse_model
 
 GPU = migraphx.get_target("gpu")
@@ -166,6 +168,24 @@ def test_pointers_on_the_simulator_are_the_hosts(layer):
     assert arrays["main:#output_1"].tolist() == [96]
 
 
+def test_with_no_hip_library_there_is_one_warning(layer, monkeypatch):
+    def absent(kind):
+        raise DriverAbsent(kind)
+
+    monkeypatch.delenv("STRIDEWISE_DEVICE")
+    monkeypatch.setattr(devices, "_driver", absent)
+    monkeypatch.setattr(devices, "_gpus", {})
+    p = migraphx.parse_onnx(layer, 3)
+    p.compile(GPU, offload_copy=False)
+    with pytest.warns(RuntimeWarning, match="simulated") as caught:
+        params = {
+            name: migraphx.to_gpu(migraphx.fill_argument(s, 1))
+            for name, s in p.get_parameter_shapes().items()
+        }
+        assert [migraphx.from_gpu(p.run(params)[-1]).tolist() for _ in range(2)] == [[96], [96]]
+    assert len(caught) == 1
+
+
 def test_shapes():
     def properties(**keywords):
         s = migraphx.shape(lens=[2, 3, 4], **keywords)
@@ -187,6 +207,7 @@ def test_arguments_are_buffers_that_share_memory():
     assert (arg.tolist(), str(arg)) == ([0.5, 3, 1, 4, 2, 5], "0.5, 3, 1, 4, 2, 5")
     assert (arg.data_ptr(), memoryview(arg).strides) == (array.ctypes.data, (4, 12))
     assert type(np.array(arg)) is np.ndarray and np.argmax(arg) == 5 and (arg + 1).tolist()[0] == [1.5, 4]
+    assert np.transpose(arg).tolist() == array.tolist()
     assert struct.unpack(
         "2i", migraphx.create_argument(migraphx.shape(type="int32_t", lens=[2]), [4, 5])
     ) == (4, 5)

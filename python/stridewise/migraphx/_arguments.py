@@ -73,6 +73,11 @@ class OnHost(argument, np.ndarray):
     def __getitem__(self, key: Any) -> Any:
         return np.asarray(self)[key]
 
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy's functions give plain arrays, whose `tolist` nests."""
+        result = super().__array_function__(func, types, args, kwargs)
+        return np.asarray(result) if isinstance(result, OnHost) else result
+
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return np.asarray(array)[()] if return_scalar else np.asarray(array)
 

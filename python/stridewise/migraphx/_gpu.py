@@ -10,7 +10,6 @@ from stridewise.runtime.device import DEFAULT_STREAM, Device, Memory, Stream
 from stridewise.runtime.gpu import GpuDevice
 from stridewise.runtime.gpu_array import DeviceTensor
 from stridewise.runtime.plan import Plan
-from stridewise.runtime.program import Program
 
 # Any AMD chip leads to the same choice between the simulator and an error.
 _WITHOUT_A_GPU = "gfx942"
@@ -58,9 +57,9 @@ def located(pointer: AtPointer, device: Device) -> argument:
 
 
 def _default_device() -> Device:
-    """Wherever a program compiled now would run."""
+    """Wherever a program compiled now would run. If that is the simulator, running is what warns."""
     empty = Plan(devices.detect_target() or _WITHOUT_A_GPU, b"", {}, {}, (), np.zeros(0, np.uint8), 0, ())
-    return Program(empty)._resolve({}, {}, None, None)[0]
+    return devices.choose(empty, devices.requested_name(None), None)
 
 
 def _copy(source: argument) -> argument:
