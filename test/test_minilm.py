@@ -46,6 +46,9 @@ def test_the_quantized_model_is_within_its_own_noise():
         program.run(feeds, device=checks.DEVICE).values(),
         reference_outputs(path, feeds).values(),
     )
-    # ONNX Runtime differs from itself by 0.014 when its optimiser changes the order of float operations.
-    assert relative_error(got, want) < 0.03
+    # One float that rounds to the other code spreads, so ONNX Runtime's own optimiser changes its result.
+    (unquantized,) = reference_outputs(downloaded("model.onnx"), feeds).values()
+    noise = relative_error(want, unquantized)
+    assert relative_error(got, want) < noise
+    assert relative_error(got, unquantized) < 1.2 * noise
     assert program._plan.constants.nbytes < Path(path).stat().st_size

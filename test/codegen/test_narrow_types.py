@@ -10,7 +10,7 @@ from stridewise import dtypes
 from support import checks
 from support.quantized_models import codes, scales
 
-NARROW = dtypes.NARROW_FLOATS | dtypes.NARROW_INTEGERS
+NARROW = {**dtypes.NARROW_FLOATS, **dtypes.NARROW_INTEGERS}
 ROUNDED = [dtype for dtype in dtypes.NARROW_FLOATS.values() if dtype != dtypes.E8M0]
 
 
