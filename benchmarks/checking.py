@@ -1,5 +1,7 @@
 """Checks one ONNX file of the suite, in a process that has not loaded PyTorch and its own LLVM."""
 
+import contextlib
+import os
 import re
 import time
 from pathlib import Path
@@ -34,14 +36,14 @@ class Check:
         self._sensitivity = self._response_to_other_inputs() if device and not entry.needs_session else None
 
     def at(self, precision: str) -> Record:
-        started = time.perf_counter()
+        started = _cpu_seconds()
         if self._entry.needs_session:
             session = sw.InferenceSession(self._path, target=self._target, device=self._device)
             outputs = dict(zip(self._reference, session.run(list(self._reference), self._feeds)))
-            return {"compile_s": time.perf_counter() - started, **self._compare(outputs, precision)}
+            return {"compile_cpu_s": _cpu_seconds() - started, **self._compare(outputs, precision)}
         program = self._compile(self._path, None if precision == "f32" else precision)
+        record = {"launches": len(program.launches), "compile_cpu_s": _cpu_seconds() - started, "faults": []}
         compiled = time.perf_counter()
-        record = {"launches": len(program.launches), "compile_s": compiled - started, "faults": []}
         if self._device:
             outputs = program.run(self._feeds, device=self._device)
             record["run_s"] = time.perf_counter() - compiled
@@ -78,6 +80,16 @@ class Check:
         other = {name: -x if x.dtype.kind == "f" else (x + 1) // 2 for name, x in self._feeds.items()}
         outputs = reference_outputs(self._path, other)
         return max(relative_error(outputs[name], want) for name, want in self._reference.items())
+
+
+def _cpu_seconds() -> float:
+    """Of this process and the compiler's workers. Unlike the time of day, it ignores the other jobs."""
+    ticks = 0
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            _, parent, *fields = file.read_text().rpartition(")")[2].split()
+            ticks += sum(map(int, fields[9:13])) if int(parent) == os.getpid() else 0
+    return sum(os.times()[:4]) + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _filled_cache(path: Path, feeds: Feeds) -> Feeds:

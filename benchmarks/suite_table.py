@@ -4,7 +4,7 @@ from models import TOLERANCES
 from steps import Record
 from suite import SUITE
 
-_COLUMNS = ("model", "weights", "exporter", "error, f32", "f16", "launches", "compile s", "ran on")
+_COLUMNS = ("model", "weights", "exporter", "error, f32", "f16", "launches", "compile, CPU s", "ran on")
 
 
 def faults(row: Record) -> list[str]:
@@ -25,7 +25,7 @@ def table(rows: list[Record]) -> str:
     for (*names, place), by_precision in grouped.items():
         first = next(by_precision[each] for each in TOLERANCES if each in by_precision)
         errors = [_error(by_precision.get(each, {})) for each in TOLERANCES]
-        seconds = f"{first['compile_s']:.0f}" if "compile_s" in first else ""
+        seconds = f"{first['compile_cpu_s']:.0f}" if "compile_cpu_s" in first else ""
         cells.append((*names, *errors, str(first.get("launches", "")), seconds, place))
     lines = [f"| {' | '.join(each)} |" for each in cells]
     lines.insert(1, "|---" * len(_COLUMNS) + "|")
