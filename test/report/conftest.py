@@ -8,7 +8,9 @@ import pytest
 from stridewise.cli import main
 from support.onnx_models import parse_model
 
-GRAPH = """(float[8, 16] x, float[4, 6] z) => (float[128] y, float[24] flat, float[24] squashed) {
+# The copy of `big` is too large to share a launch with another map.
+GRAPH = """(float[8, 16] x, float[4, 6] z, float[1024, 1024] big)
+    => (float[128] y, float[1048576] flat, float[24] squashed) {
     [project] p = MatMul(x, w)
     [mean] m = ReduceMean(p, last)
     [centre] c = Sub(p, m)
@@ -20,7 +22,7 @@ GRAPH = """(float[8, 16] x, float[4, 6] z) => (float[128] y, float[24] flat, flo
     [again] q = MatMul(n, w)
     [turn] t = Transpose(q)
     [flatten] y = Reshape(t, all)
-    [turn_input] u = Transpose(z)
+    [turn_input] u = Transpose(big)
     [flatten_input] flat = Reshape(u, all)
     [flip] f = Slice(z, last, before_first, last, last)
     [flatten_flipped] g = Reshape(f, all)

@@ -75,12 +75,12 @@ def test_the_other_ways_in_which_a_copy_goes(write_report):
     g.output("c", g.contiguous(turned))
     g.output("d", g.contiguous(turned))
     g.output("e", g.constant(np.ones(3, np.float32)))
-    assert [(copy["fate"], copy["reason"]) for copy in write_report(g)[1]["copies"]] == [
-        ("removed", "the exp that follows reads its operand directly"),
-        ("removed", "its operand already has these strides"),
-        ("launched", "an output needs strides (4, 1), not (1, 6)"),
-        ("removed", "an earlier copy makes the same value"),
-        ("launched", "the caller may write to an output, so it cannot be a view of the weights"),
+    assert [(copy["removedBy"], copy["reason"]) for copy in write_report(g)[1]["copies"]] == [
+        ("simplify", "the exp that follows reads its operand directly"),
+        ("simplify", "its operand already has these strides"),
+        (None, "an output needs strides (4, 1), not (1, 6)"),
+        ("simplify", "an earlier copy makes the same value"),
+        (None, "the caller may write to an output, so it cannot be a view of the weights"),
     ]
 
 
