@@ -1,0 +1,66 @@
+"""Offsets past 2³¹ and 2³² elements, on the simulator, in mappings of which only a few pages are touched."""
+
+import math
+import mmap
+
+import numpy as np
+import pytest
+
+from stridewise.runtime import host_arrays, spans
+from stridewise.runtime.plan import Space
+from stridewise.runtime.simulated import SimulatedDevice
+from stridewise.runtime.simulator import Simulator
+from stridewise.runtime.workspace import LoadedPlan, Workspace
+from support import checks
+from support.large_tensors import CASES, ONLY_ON_HOPPER
+
+_MAP_NORESERVE = 0x4000
+_STRIDE = (1 << 31) + (1 << 20)
+
+
+def sparse(spec):
+    try:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        image = np.frombuffer(mmap.mmap(-1, spans.span_bytes(spec), flags), np.uint8)
+    except OSError as error:
+        pytest.skip(f"cannot reserve the addresses: {error}")
+    return host_arrays.view(image, spec, 0)
+
+
+def far_apart(array):
+    return (_STRIDE, *checks.element_strides(np.ascontiguousarray(array))[1:])
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if case.schedule not in ONLY_ON_HOPPER]
+)
+def test_items_that_lie_far_apart(name):
+    case = CASES[name]
+    items = case.items(3)
+    want = case.expected(items)
+    program = case.compile(3, "gfx942", far_apart(items), far_apart(want))
+    x, y = sparse(program.inputs["x"]), sparse(program.outputs["y"])
+    x[...] = items
+    # `run` would copy the gaps too.
+    workspace = Workspace(LoadedPlan(program._plan, SimulatedDevice(checked=True), {}))
+    addresses = {(Space.INPUT, 0): x.ctypes.data, (Space.RESULT, 0): y.ctypes.data}
+    workspace.launch(addresses, workspace.own_stream)
+    checks.assert_close(y, want, case.tolerance)
+
+
+@pytest.mark.parametrize("name", ["pointwise", "transposing", "rows", "matmul-Tiling", "attention"])
+def test_the_last_workgroup_of_a_dense_tensor(name):
+    """On a chip of one chiplet, where the last workgroup has the last tile."""
+    case = CASES[name]
+    items = case.items(32)
+    program = case.compile((1 << 32) // math.prod(case.item) + len(items), "gfx90a")
+    x, y = sparse(program.inputs["x"]), sparse(program.outputs["y"])
+    x[-len(items) :], last = items, y[-len(items) :]
+    last[...] = np.nan
+    (launch,) = program.launches
+    memory = {Space.INPUT: x, Space.RESULT: y, Space.CONSTANT: program._plan.constants}
+    buffers = [(memory[a.buffer.space].ctypes.data, a.buffer.nbytes) for a in launch.arguments]
+    Simulator(program.code_object).count_accesses(launch.kernel, launch.grid, launch.block, buffers)
+    written = ~np.isnan(last)
+    assert written.flat[-1]
+    checks.assert_close(last[written], case.expected(items)[written], case.tolerance)
