@@ -71,10 +71,14 @@ def test_boolean_kinds():
     check(lambda g, *xs: [g.elementwise(kind, *xs[: row.arity]) for kind, row in kinds.items()], x, y)
 
 
-@pytest.mark.parametrize("name", dtypes.BY_NAME)
+# test_narrow_types.py has the others.
+ORDINARY_TYPES = [name for name, dtype in dtypes.BY_NAME.items() if not dtypes.is_narrow(dtype)]
+
+
+@pytest.mark.parametrize("name", ORDINARY_TYPES)
 def test_casts_to_every_type(name):
     x = np.array([0, 1, 2.5, 0.4, 3.7, 100.9, 127, 64.001] * 2).astype(dtypes.as_dtype(name))
-    check(lambda g, x: [g.cast(x, other) for other in dtypes.BY_NAME], x, tolerance=0)
+    check(lambda g, x: [g.cast(x, other) for other in ORDINARY_TYPES], x, tolerance=0)
 
 
 def test_casts_of_negative_and_special_values():
