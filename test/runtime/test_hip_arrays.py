@@ -9,7 +9,6 @@ import pytest
 from hip_double.arrays import ForeignArray, ForeignStream, address, call, read
 from hip_double.harness import under_double
 from runtime import plans
-from stridewise import dtypes
 from stridewise.errors import Error
 from stridewise.runtime.plan import Buffer, Output, Space
 from stridewise.runtime.program import Program
@@ -121,18 +120,6 @@ def test_a_misaligned_input_is_copied_on_the_gpu_and_its_view_still_aliases_it(d
     assert address(results["x_t"]) == x.address
 
 
-OTHER_LAYOUTS = {"transposed": X.T, "reversed": X[::-1], "i64": X.astype("i8"), "bf16": X.astype(dtypes.BF16)}
-
-
-@pytest.mark.parametrize("name", OTHER_LAYOUTS)
-@under_double
-def test_another_layout_is_converted_with_a_warning(double, name):
-    x = OTHER_LAYOUTS[name]
-    with pytest.warns(RuntimeWarning, match='input "x".*converted on the host'):
-        y = Program(plans.affine()).run({"x": ForeignArray(x)})["y"]
-    np.testing.assert_array_equal(read(y), plans.expected(x.astype(np.float32)))
-
-
 @pytest.mark.parametrize("dtype", ["bool", "bf16", "f16", "i64", "u8"])
 @pytest.mark.parametrize(("shape", "strides"), [((), ()), ((0, 2), (2, 1)), ((2, 3), (-7, 2))])
 @under_double
@@ -185,8 +172,7 @@ def test_out_may_be_the_input(double):
 def test_out_may_be_slices_of_one_array(double):
     both, half = blank(), plans.spec((8, 4), (8, 1))
     out = {"left": both.view(half, 4), "right": both.view(half)}
-    with pytest.warns(RuntimeWarning, match="converted on the host"):
-        Program(plans.views()).run({"x": ForeignArray(X)}, out=out)
+    Program(plans.views()).run({"x": ForeignArray(X)}, out=out)
     np.testing.assert_array_equal(read(both), np.roll(Y, 4, axis=1))
 
 
@@ -251,4 +237,21 @@ def test_refusals_name_the_array(double):
     with pytest.raises(Error, match=r'out\["y"\] is read-only'):
         program.run({"x": x}, out={"y": blank(read_only=True)})
     with pytest.raises(BufferError, match="where it is"):
-        program.run({"x": x})["y"].__dlpack__(dl_device=(1, 0))
+        program.run({"x": x})["y"].__dlpack__(dl_device=(1, 0), copy=False)
+    with pytest.raises(BufferError, match="stream=-2"):
+        program.run({"x": x})["y"].__dlpack__(stream=-2)
+
+
+@under_double
+def test_a_consumer_may_ask_for_a_copy_on_the_host(double):
+    results = Program(plans.views()).run({"x": ForeignArray(X)}, stream=ForeignStream())
+    copies = {name: np.from_dlpack(result, device="cpu") for name, result in results.items()}
+    np.testing.assert_equal(copies, plans.expected_views(X))
+
+
+@under_double
+def test_a_consumer_may_order_its_own_stream(double):
+    y = Program(plans.affine()).run({"x": ForeignArray(X)}, stream=ForeignStream())["y"]
+    double.calls.clear()
+    y.__dlpack__(stream=-1)
+    assert "hipStreamWaitEvent" not in double.calls

@@ -57,9 +57,9 @@ class Segment:
         program = api.compile(graph, target=place.target, **settings.keywords)
         _log.info("%s", program)
         self._plan = plan = program._plan
-        device = program._device(place.name, None)
-        with device.current():
-            self._launcher = Launcher(program._load(device))
+        self._runner = program._device(place.name, None)
+        with self._runner.current():
+            self._launcher = Launcher(program._load(self._runner))
         self._device, self._is_gpu = place.torch_device, place.torch_device.type != "cpu"
         self._inputs, self._unguarded = inputs, unguarded
         self._on_host = [n for n, x in enumerate(inputs) if x.device != self._device]
@@ -84,13 +84,7 @@ class Segment:
         ]
         arena = self._bytes(self._plan.arena_bytes)
         addresses += map(torch.Tensor.data_ptr, (*buffers, arena))
-        if self._is_gpu:
-            stream = Stream(torch.cuda.current_stream(self._device).cuda_stream)
-            self._launcher.enqueue(
-                tuple(addresses), stream, is_captured=torch.cuda.is_current_stream_capturing()
-            )
-        else:
-            self._launcher.enqueue(tuple(addresses), Stream(DEFAULT_STREAM))
+        self._enqueue(tuple(addresses))
         # The compiler found these to be views of other memory, where PyTorch has a copy.
         for n in self._copied:
             output, described = self._outputs[n]
@@ -98,6 +92,13 @@ class Segment:
             if not described.is_empty:
                 outputs[n].copy_(_view(holders[output.buffer.position], output, described.torch_dtype))
         return outputs
+
+    def _enqueue(self, addresses: tuple[int, ...]) -> None:
+        handle = torch.cuda.current_stream(self._device).cuda_stream if self._is_gpu else DEFAULT_STREAM
+        is_captured = self._is_gpu and torch.cuda.is_current_stream_capturing()
+        enqueue = self._launcher.enqueue_each if is_captured else self._launcher.enqueue
+        with self._runner.current():
+            enqueue(addresses, Stream(handle))
 
     def _as_compiled(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         inputs = list(tensors)

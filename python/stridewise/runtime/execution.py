@@ -81,12 +81,12 @@ class Execution:
             and not any(map(source.may_overlap, _on_device(self.destinations)))
         ):
             self._homes[slot] = source.memory, source.start
-            if source.start % POINTER_ALIGNMENT == 0 or slot not in self._workspace.loaded.kernel_slots:
+            if source.start % POINTER_ALIGNMENT == 0 or not self._workspace.kernel_slots[slot]:
                 self.addresses[slot] = source.start
                 return
         memory = self._lease(slot, spans.span_bytes(spec))
         staging, label = DeviceTensor(memory, memory.address, spec), arguments.input_label(name)
-        self._before.append(partial(transfers.stage, self._device, source, staging, self._stream, label))
+        self._before.append(partial(transfers.stage, self._workspace, source, staging, self._stream, label))
 
     def _place_results(self) -> set[str]:
         """Returns the outputs that kernels write straight into the caller's arrays."""
@@ -136,7 +136,9 @@ class Execution:
 
     def _deliver(self, output: Output, destination: Array, label: str) -> None:
         result = self._tensor(output)
-        self._after.append(partial(transfers.deliver, self._device, result, destination, self._stream, label))
+        self._after.append(
+            partial(transfers.deliver, self._workspace, result, destination, self._stream, label)
+        )
 
     def _result(self, output: Output) -> np.ndarray | GpuArray:
         if isinstance(self._device, GpuDevice) and (self._resident or _on_device(self.sources)):

@@ -77,14 +77,21 @@ class GpuArray:
         copy: bool | None = None,
     ) -> object:
         device = self.__dlpack_device__()
+        versioned = max_version is not None and max_version[0] >= 1
+        if dl_device is not None and tuple(dl_device) == (dlpack.CPU, 0) and copy is not False:
+            values, spec = np.asarray(self), self._tensor.spec
+            return dlpack.lend(
+                host_arrays.address_of(values), spec, (dlpack.CPU, 0), values, False, versioned
+            )
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError(f"a result can only be shared where it is, on {self._device.name}")
+        if stream is not None and not (isinstance(stream, int) and stream >= _UNORDERED):
+            raise BufferError(f"stream={stream!r} is neither a stream's integer handle nor -1")
         if stream is None or stream == self._device.driver.dlpack_default_stream:
             stream = DEFAULT_STREAM
         with self._device.current():
             tensor = self._share(Stream(stream))
         address = tensor.start + spans.origin_bytes(tensor.spec)
-        versioned = max_version is not None and max_version[0] >= 1
         return dlpack.lend(address, tensor.spec, device, tensor.memory, tensor.memory.read_only, versioned)
 
     def _share(self, consumer: Stream) -> DeviceTensor:

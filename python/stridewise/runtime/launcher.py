@@ -1,61 +1,76 @@
-"""Runs a plan over memory that the caller owns and orders, as a framework with its own allocator does."""
+"""Enqueues a plan's kernels over given addresses, which the caller owns and orders."""
 
 import collections
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from stridewise.runtime.device import Call, Stream
-from stridewise.runtime.plan import Buffer, Space
-from stridewise.runtime.workspace import Enqueue, LoadedPlan
+from stridewise.runtime.device import Call, Device, Stream
+from stridewise.runtime.plan import Buffer, Plan, Space
+from stridewise.runtime.shared_constant import SharedConstant
 
-_REMEMBERED_ADDRESS_SETS = 32
+Enqueue = Callable[[Stream], None]
+
+_REMEMBERED_ADDRESS_SETS = 16
+
+
+class LoadedPlan:
+    """A plan's kernels and weights on one device, which all its workspaces share."""
+
+    def __init__(self, plan: Plan, device: Device, shared: Mapping[int, SharedConstant]) -> None:
+        self.plan = plan
+        self.device = device
+        self.module = device.load(plan) if plan.launches else None
+        stream = device.create_stream()
+        self.constants = device.place_constants(plan.constants, stream)
+        self.shared = {position: constant.on(device, stream) for position, constant in shared.items()}
 
 
 class Launcher:
-    """It checks nothing, copies nothing and never waits for a run."""
+    """It checks nothing, copies nothing and never waits for a run. Its device must be current.
+
+    `addresses` are those of the inputs, then the result buffers, then the arena, each aligned.
+    """
 
     def __init__(self, loaded: LoadedPlan) -> None:
         self._loaded = loaded
         self._lock = threading.Lock()
-        with loaded.device.current():
-            self._scratch = loaded.device.create_stream()
+        # Graphs are recorded on it.
+        self.own_stream = loaded.device.create_stream()
         # By the addresses baked into it, a graph; or None for addresses that have been used only once.
         self._graphs: collections.OrderedDict[tuple[int, ...], Enqueue | None] = collections.OrderedDict()
 
-    def enqueue(self, addresses: tuple[int, ...], stream: Stream, *, is_captured: bool = False) -> None:
-        """`addresses` are those of the inputs, the result buffers and the arena, each aligned.
-
-        `is_captured` says that the caller is recording the stream into a graph of its own.
-        """
-        module = self._loaded.module
-        if module is None:
-            return
-        with self._lock, self._loaded.device.current():
-            if is_captured:
-                module.launch(self._calls(addresses), stream)
-            elif addresses in self._graphs:
-                self._graphs.move_to_end(addresses)
-                graph = self._graphs[addresses] or module.record(self._calls(addresses), self._scratch)
-                self._graphs[addresses] = graph
-                graph(stream)
-            else:
+    def enqueue(self, addresses: tuple[int, ...], stream: Stream) -> None:
+        """A graph pays only if it is replayed, so addresses must recur first."""
+        with self._lock:
+            if addresses not in self._graphs:
                 self._graphs[addresses] = None
                 if len(self._graphs) > _REMEMBERED_ADDRESS_SETS:
                     self._graphs.popitem(last=False)
-                module.launch(self._calls(addresses), stream)
+                self.enqueue_each(addresses, stream)
+                return
+            self._graphs.move_to_end(addresses)
+            graph = self._graphs[addresses] = self._graphs[addresses] or self.record(addresses)
+            graph(stream)
+
+    def enqueue_each(self, addresses: Sequence[int], stream: Stream) -> None:
+        """With no graph, so the stream may be one that is being captured."""
+        if module := self._loaded.module:
+            module.launch(self._calls(addresses), stream)
+
+    def record(self, addresses: Sequence[int]) -> Enqueue:
+        """All the launches as one graph."""
+        module = self._loaded.module
+        return module.record(self._calls(addresses), self.own_stream) if module else lambda stream: None
 
     def _calls(self, addresses: Sequence[int]) -> list[Call]:
-        plan = self._loaded.plan
+        plan, shared = self._loaded.plan, self._loaded.shared
+        bases = {Space.ARENA: addresses[-1], Space.CONSTANT: self._loaded.constants.address}
 
         def address(buffer: Buffer) -> int:
-            if buffer.space is Space.CONSTANT and buffer.position in self._loaded.shared:
-                return self._loaded.shared[buffer.position].address
-            if buffer.space is Space.CONSTANT:
-                return self._loaded.constants.address + buffer.position
-            if buffer.space is Space.ARENA:
-                return addresses[-1] + buffer.position
+            if buffer.space is Space.CONSTANT and buffer.position in shared:
+                return shared[buffer.position].address
+            if buffer.space in bases:
+                return bases[buffer.space] + buffer.position
             return addresses[buffer.position + (len(plan.inputs) if buffer.space is Space.RESULT else 0)]
 
-        return [
-            (launch, [address(a.buffer) + a.offset for a in launch.arguments]) for launch in plan.launches
-        ]
+        return [(each, [address(a.buffer) + a.offset for a in each.arguments]) for each in plan.launches]

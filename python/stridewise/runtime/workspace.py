@@ -4,39 +4,23 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from stridewise.errors import Error
-from stridewise.runtime.device import Call, Device, Event, Memory, Stream
+from stridewise.runtime.conversions import Converter
+from stridewise.runtime.device import Event, Memory, Stream
 from stridewise.runtime.gpu import GpuDevice
-from stridewise.runtime.plan import Buffer, Plan, Space
-from stridewise.runtime.shared_constant import SharedConstant
+from stridewise.runtime.launcher import Enqueue, Launcher, LoadedPlan
+from stridewise.runtime.plan import Buffer, Space
 
 # An input or result buffer: its space and position.
 Slot = tuple[Space, int]
-Enqueue = Callable[[Stream], None]
 
 _SPARES_PER_SLOT = 4
-_REMEMBERED_ADDRESS_SETS = 16
 
 
 def slot_of(buffer: Buffer) -> Slot:
     return buffer.space, buffer.position
-
-
-class LoadedPlan:
-    """A plan's kernels and weights on one device, which all its workspaces share."""
-
-    def __init__(self, plan: Plan, device: Device, shared: Mapping[int, SharedConstant]) -> None:
-        self.plan = plan
-        self.device = device
-        self.module = device.load(plan) if plan.launches else None
-        stream = device.create_stream()
-        self.constants = device.place_constants(plan.constants, stream)
-        self.shared = {position: constant.on(device, stream) for position, constant in shared.items()}
-        buffers = (argument.buffer for launch in plan.launches for argument in launch.arguments)
-        # The inputs and results that some kernel is given.
-        self.kernel_slots = tuple({slot_of(b): 0 for b in buffers if b.space in (Space.INPUT, Space.RESULT)})
 
 
 class Workspace:
@@ -46,11 +30,17 @@ class Workspace:
         self.loaded = loaded
         self.device = device = loaded.device
         self.arena = device.allocate(loaded.plan.arena_bytes)
-        self.own_stream = device.create_stream()
+        self._launcher = Launcher(loaded)
+        self.own_stream = self._launcher.own_stream
+        self.converter = Converter(device)
+        plan = loaded.plan
+        used = {slot_of(argument.buffer) for launch in plan.launches for argument in launch.arguments}
+        slots = [(Space.INPUT, n) for n in range(len(plan.inputs))]
+        slots += [(Space.RESULT, n) for n in range(len(plan.result_bytes))]
+        # For each input and result, whether some kernel is given it.
+        self.kernel_slots = {slot: slot in used for slot in slots}
         self._lock = threading.Lock()
         self._spares: dict[Slot, collections.deque[Memory]] = {}
-        # By the addresses baked into it, a graph; or None for addresses that have been used only once.
-        self._graphs: collections.OrderedDict[tuple[int, ...], Enqueue | None] = collections.OrderedDict()
         # The end of each asynchronous run, oldest first, with the caller's arrays that it uses.
         self._in_flight: collections.deque[tuple[Event, object]] = collections.deque()
         if isinstance(device, GpuDevice):
@@ -98,38 +88,15 @@ class Workspace:
 
     def record(self, addresses: Mapping[Slot, int]) -> Enqueue:
         """All the launches as one graph over these addresses."""
-        module = self.loaded.module
-        if module is None:
-            return lambda stream: None
-        return module.record(self._calls(addresses), self.own_stream)
+        return self._launcher.record(self._in_order(addresses))
 
     def launch(self, addresses: Mapping[Slot, int], stream: Stream) -> None:
-        """Enqueues all the launches. A graph pays only if it is replayed, so addresses must recur first."""
-        module = self.loaded.module
-        if module is None:
-            return
-        key = tuple(addresses[slot] for slot in self.loaded.kernel_slots)
-        if key not in self._graphs:
-            self._graphs[key] = None
-            if len(self._graphs) > _REMEMBERED_ADDRESS_SETS:
-                self._graphs.popitem(last=False)
-            module.launch(self._calls(addresses), stream)
-            return
-        self._graphs.move_to_end(key)
-        graph = self._graphs[key] = self._graphs[key] or self.record(addresses)
-        graph(stream)
+        self._launcher.enqueue(self._in_order(addresses), stream)
 
-    def _calls(self, addresses: Mapping[Slot, int]) -> list[Call]:
-        bases = {Space.ARENA: self.arena.address, Space.CONSTANT: self.loaded.constants.address}
-
-        def address(buffer: Buffer) -> int:
-            if buffer.space is Space.CONSTANT and buffer.position in self.loaded.shared:
-                return self.loaded.shared[buffer.position].address
-            base = bases.get(buffer.space)
-            return addresses[slot_of(buffer)] if base is None else base + buffer.position
-
-        launches = self.loaded.plan.launches
-        return [(launch, [address(a.buffer) + a.offset for a in launch.arguments]) for launch in launches]
+    def _in_order(self, addresses: Mapping[Slot, int]) -> tuple[int, ...]:
+        # An address that no kernel is given must not call for another graph.
+        given = [addresses[slot] if is_used else 0 for slot, is_used in self.kernel_slots.items()]
+        return *given, self.arena.address
 
 
 def _give_back(spares: weakref.ref[collections.deque[Memory]], memory: Memory) -> None:

@@ -1,0 +1,109 @@
+"""Changes a GPU array's layout or element type on the GPU, where the compiler is there to make the kernel."""
+
+import collections
+from dataclasses import replace
+
+import numpy as np
+
+from stridewise import dtypes
+from stridewise.errors import Error
+from stridewise.runtime import spans
+from stridewise.runtime.device import Device, Memory, Stream
+from stridewise.runtime.gpu import GpuDevice
+from stridewise.runtime.gpu_array import DeviceTensor
+from stridewise.runtime.launcher import Launcher, LoadedPlan
+from stridewise.runtime.plan import POINTER_ALIGNMENT, Plan, Space, TensorSpec
+
+_REMEMBERED_CONVERSIONS = 32
+
+
+class NeedsHost(Exception):
+    """Says why the GPU cannot do a conversion."""
+
+
+class Converter:
+    """It belongs to a workspace, whose turns keep two runs from using its buffers at once."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._loaded: collections.OrderedDict[object, _Conversion] = collections.OrderedDict()
+
+    def convert(self, source: DeviceTensor, destination: DeviceTensor, stream: Stream) -> None:
+        """Writes the destination's elements, and nothing between them."""
+        if spans.is_empty(source.spec):
+            return
+        source, destination = _without_shared_repeats(source, destination)
+        if spans.same_layout(source.spec, destination.spec):
+            self._copy_ranges(source.start, destination, stream)
+            return
+        conversion = self._conversion(source, destination.spec)
+        is_aligned = destination.start % POINTER_ALIGNMENT == 0
+        written = destination.start if is_aligned else conversion.scratch().address
+        conversion.enqueue(source.start - source.start % POINTER_ALIGNMENT, written, stream)
+        if not is_aligned:
+            self._copy_ranges(written, destination, stream)
+
+    def _copy_ranges(self, source: int, destination: DeviceTensor, stream: Stream) -> None:
+        assert isinstance(self._device, GpuDevice)
+        for start, nbytes in spans.solid_ranges(destination.spec):
+            self._device.copy(destination.start + start, source + start, nbytes, stream)
+
+    def _conversion(self, source: DeviceTensor, destination: TensorSpec) -> "_Conversion":
+        lead, spare_bytes = divmod(source.start % POINTER_ALIGNMENT, source.spec.dtype.itemsize)
+        if spare_bytes:
+            raise NeedsHost("its elements are not aligned")
+        assert isinstance(self._device, GpuDevice)
+        key = source.spec, lead, destination
+        if key not in self._loaded:
+            self._loaded[key] = _Conversion(self._device, _plan(*key, self._device.chip))
+            if len(self._loaded) > _REMEMBERED_CONVERSIONS:
+                self._loaded.popitem(last=False)
+        self._loaded.move_to_end(key)
+        return self._loaded[key]
+
+
+class _Conversion:
+    def __init__(self, device: GpuDevice, plan: Plan) -> None:
+        self._device, self._plan = device, plan
+        self._launcher = Launcher(LoadedPlan(plan, device, {}))
+        self._arena = device.allocate(plan.arena_bytes)
+        self._changed = device.allocate(1) if "changed" in plan.outputs else None
+        self._scratch: Memory | None = None
+
+    def scratch(self) -> Memory:
+        self._scratch = self._scratch or self._device.allocate(self._plan.outputs["copy"].buffer.nbytes)
+        return self._scratch
+
+    def enqueue(self, source: int, destination: int, stream: Stream) -> None:
+        results = [self._changed.address if self._changed else 0] * len(self._plan.result_bytes)
+        results[self._plan.outputs["copy"].buffer.position] = destination
+        self._launcher.enqueue((source, *results, self._arena.address), stream)
+        if self._changed:
+            answer = np.empty(1, np.uint8)
+            self._device.download(answer, self._changed.address, stream)
+            if answer[0]:
+                raise NeedsHost("its values would change")
+
+
+def _plan(source: TensorSpec, lead: int, destination: TensorSpec, chip: str) -> Plan:
+    if spans.may_overlap_itself(destination):
+        raise NeedsHost("it must be checked that its values repeat")
+    if source.dtype != destination.dtype and any(dtypes.is_narrow(x.dtype) for x in (source, destination)):
+        raise NeedsHost("an 8-bit float's values must be checked")
+    try:
+        # The one place where the runtime reaches for the compiler.
+        from stridewise.copy_programs import copy_plan
+
+        plan = copy_plan(source, lead, destination, chip)
+    except (ImportError, Error) as error:
+        raise NeedsHost(f"no kernel can be compiled for it ({error})") from None
+    copy = plan.outputs["copy"]
+    assert copy.buffer.space is Space.RESULT and copy.buffer.nbytes == spans.span_bytes(destination)
+    return plan
+
+
+def _without_shared_repeats(*tensors: DeviceTensor) -> list[DeviceTensor]:
+    """Along an axis that both broadcast, one element stands for all."""
+    axes = zip(tensors[0].spec.shape, *(x.spec.strides for x in tensors))
+    shape = tuple(size if any(strides) else 1 for size, *strides in axes)
+    return [replace(x, spec=replace(x.spec, shape=shape)) for x in tensors]
