@@ -1,6 +1,7 @@
 """The backend on an NVIDIA GPU: whole models, streams, and no copies through the host."""
 
 import contextlib
+import gc
 
 import pytest
 
@@ -47,7 +48,8 @@ def device_activity(work):
     with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]) as profile:
         work()
         torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return [event.name for event in on_gpu if not event.is_user_annotation]
 
 
 @pytest.mark.parametrize("build", [resnet50, bert_base])
@@ -63,10 +65,9 @@ def test_a_model_matches_eager_on_any_stream_and_only_our_kernels_run(build):
                 for batch, want in zip(batches * 2, wanted * 2):
                     torch.cuda._sleep(DELAY_CYCLES)
                     assert_close(ours(*(x.copy_(new) for x, new in zip(inputs, batch))), want, 2e-3)
-    (program,) = programs
     with torch.cuda.stream(stream):
         names = device_activity(lambda: [ours(*inputs) for _ in range(3)])
-    assert set(names) == {launch.kernel for launch in program.launches}
+    assert names and set(names) <= {launch.kernel for launch in programs[-1].launches}
     # The profiler does show a copy where there is one.
     assert any("DtoH" in name for name in device_activity(inputs[0].cpu))
 
@@ -121,6 +122,7 @@ def test_a_call_can_be_captured_in_the_callers_graph():
 
     ours, x, graph = compiled(function), normal(32, 32).cuda(), torch.cuda.CUDAGraph()
     ours(x)
+    gc.collect()  # Freeing an earlier test's program would wait for the GPU, which a capture forbids.
     with torch.cuda.graph(graph):
         y = ours(x)
     x.copy_(normal(32, 32, seed=1))

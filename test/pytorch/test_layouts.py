@@ -21,6 +21,13 @@ def written_through_a_view(x):
     return y, y[1]
 
 
+def written_in_place(x):
+    y, z = x.clone().masked_fill_(x > 0, 1), torch.empty(x.shape)
+    torch.mul(x, 2, out=z)
+    x.add_(1)
+    return y, y[1:, :1].expand(2, 3, 4, 5), z
+
+
 def mutates_its_input(x):
     x[:, 1].add_(1)
     return x, x.transpose(0, 1), x * 2
@@ -42,6 +49,8 @@ CASES = {
     "equal results": (lambda x: (x + 1, x + 1, (x + 1)[1].clone()), X),
     "one result twice": (one_result_twice, X),
     "written through a view": (written_through_a_view, X),
+    "written in place": (written_in_place, LAST),
+    "resized": (lambda x: F.interpolate(x, scale_factor=2.0), LAST[:, :1]),
     "mutated input": (mutates_its_input, LAST),
     "strided inputs": (torch.add, normal(9, 7)[1::2, 1:].T, normal(6, 1).expand(6, 4)),
     "overlapping input": (torch.exp, normal(9)[1:].unfold(0, 4, 2)),
@@ -80,6 +89,7 @@ def test_the_storage_offset_may_change_between_calls(function, monkeypatch):
         assert torch.equal(ours(whole[start : start + 8]), function(whole[start : start + 8]))
 
 
+@pytest.mark.filterwarnings("ignore:stridewise. aten.as_strided_scatter")
 def test_inputs_that_alias_each_other_may_be_mutated():
     def function(a, b):
         a.mul_(2)

@@ -4,7 +4,9 @@ import math
 
 import pytest
 
-from support.torch_checks import check, normal, torch
+import stridewise as sw
+from support import checks
+from support.torch_checks import assert_close, check, normal, torch
 
 F = torch.nn.functional
 X, Y = normal(4, 6), normal(4, 6, seed=1)
@@ -20,6 +22,7 @@ CASES = {
         lambda x: (x.sign(), x.relu(), x.trunc(), x.clamp(-1, 2), x.isnan(), x // 0.1),
         SPECIAL,
     ),
+    "angles": (lambda x: torch.atan2(x, x[:, None]), SPECIAL),
     "integers": (lambda n: (n // -2, n % 3, n.div(2, rounding_mode="trunc"), n / 2, n > 0.5, ~n << 1), WHOLE),
     "booleans": (lambda m: (m + m.flip(0), m * m.flip(1), m.sum(0), m.any(1), m.all(), m.cumsum(1)), MASK),
     "numbers beyond f16": (lambda x: (x * 1e-9 * 1e5, x / torch.tensor(1e6), x == 0.1), (X * 1000).half()),
@@ -57,6 +60,44 @@ def test_attention_is_one_kernel(masking):
 
     (program,) = check(function, *HEADS)
     assert len(program.launches) == 1
+
+
+aten = torch.ops.aten
+Q, K, V = (normal(1, 2, 8, 8, seed=seed) for seed in range(3))
+BIAS, NORM = normal(1, 2, 8, 8, seed=3), (IMAGE, *normal(4, 4).abs(), False, 0.1, 0.5)
+# Each with its arguments, and the same in terms that the CPU has.
+ONLY_ON_GPUS = {
+    "_scaled_dot_product_flash_attention": ((Q, K, V, 0.0, True), (Q, K, V, None, 0.0, True)),
+    "_scaled_dot_product_efficient_attention": ((Q, K, V, BIAS, False), (Q, K, V, BIAS)),
+    "_scaled_dot_product_cudnn_attention": ((Q, K, V, None, False, 0.0, True), (Q, K, V, None, 0.0, True)),
+    "cudnn_batch_norm": (NORM, (*NORM, False)),
+    "miopen_batch_norm": (NORM, (*NORM, False)),
+}
+
+
+@pytest.mark.parametrize("name", ONLY_ON_GPUS)
+def test_operators_that_only_gpu_graphs_hold(name):
+    from stridewise.frontends.aten.importer import registry
+
+    arguments, on_cpu = ONLY_ON_GPUS[name]
+    g = sw.Graph()
+    operands = [g.constant(x.numpy()) if isinstance(x, torch.Tensor) else x for x in arguments]
+    g.output("y", registry.apply(g, getattr(aten, name).default, operands, {})[0])
+    reference = torch.batch_norm if "norm" in name else F.scaled_dot_product_attention
+    assert_close(torch.tensor(checks.interpret(g, {})[0]), reference(*on_cpu))
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}], ids=["post", "pre"])
+def test_pytorchs_own_transformer_layers(options):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options).eval()
+    masks = {"src_mask": torch.ones(7, 7).triu(1) > 0} if options else {"src_key_padding_mask": ~MASK[:2]}
+    weights = list(layer.self_attn.parameters())
+
+    def function(x):
+        return layer(x, **masks), torch._native_multi_head_attention(x, -x, x + 1, 8, 2, *weights)
+
+    check(function, normal(2, 7, 8))
 
 
 def test_a_layernorm_fuses_with_its_neighbours():

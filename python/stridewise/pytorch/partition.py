@@ -158,7 +158,9 @@ class _Casting:
         return pytree.tree_map_only(Described, stand_in, self._facts[node])
 
     def _is_housekeeping(self, node: fx.Node) -> bool:
-        """Moving a tensor between devices, or working on single numbers on the host beside a GPU."""
+        """A check, a move between devices, or work on single numbers on the host beside a GPU."""
+        if "assert" in operator_name(node):
+            return True
         tensors = tensors_in([self._facts[each] for each in (node, *node.all_input_nodes)])
         if node.target is aten._to_copy.default and len({x.device for x in tensors}) > 1:
             return True

@@ -3,7 +3,8 @@
 Fake tensors would cost less, but their strides are not always those of the kernels that they stand for.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +21,7 @@ class Rehearsal(fx.Interpreter):
         self.facts: dict[fx.Node, Any] = {}
         # The nodes whose results all lie in the storage of their first argument.
         self.views: set[fx.Node] = set()
-        traced = _traced_devices(module)
-        gpus = [device for device in traced if device.type == "cuda"]
-        with torch.no_grad(), torch.random.fork_rng(gpus):
+        with torch.no_grad(), leaving_no_trace(module):
             self.run(*arguments)
         devices = [x.device for x in tensors_in(list(self.facts.values()))]
         # Where the kernels run. A graph for a GPU may also hold numbers on the host.
@@ -38,11 +37,20 @@ class Rehearsal(fx.Interpreter):
         return value
 
 
-def _traced_devices(module: fx.GraphModule) -> set[torch.device]:
-    examples = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
-    return {x.device for x in examples if isinstance(x, torch.Tensor)}
+@contextlib.contextmanager
+def leaving_no_trace(module: fx.GraphModule) -> Iterator[None]:
+    """Undoes what running the graph does to the random generators and to the gradient mode."""
+    examples = [node.meta.get("val", node.meta.get("example_value")) for node in module.graph.nodes]
+    devices = {x.device for x in pytree.tree_leaves(examples) if isinstance(x, torch.Tensor)}
+    gpus = [device for device in devices if device.type == "cuda"]
+    with torch.random.fork_rng(gpus), torch.set_grad_enabled(torch.is_grad_enabled()):
+        yield
+
+
+def storage_of(x: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, even an empty one."""
+    return x.untyped_storage()._cdata if x.layout == torch.strided else id(x)
 
 
 def _storages(value: Any) -> set[int]:
-    tensors = [x for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
-    return {x.untyped_storage()._cdata if x.layout == torch.strided else id(x) for x in tensors}
+    return {storage_of(x) for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)}

@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from stridewise.pytorch.partition import partition
 from stridewise.pytorch.rehearsal import Rehearsal
 from stridewise.pytorch.settings import Settings
+from stridewise.pytorch.signature import MOST_SPECIALIZATIONS, Signature
 from stridewise.pytorch.stitching import stitch
-
-MOST_SPECIALIZATIONS = 64
 
 
 class SpecializingGraph:
@@ -24,16 +22,8 @@ class SpecializingGraph:
         """The inputs at the positions in `weights` are compiled in, for as long as they do not change."""
         self._module, self._settings = module, settings
         self._inputs = module.graph.find_nodes(op="placeholder")
-        examples = [node.meta.get("val") for node in self._inputs]
-        # Dynamo's guards fix everything about a tensor but its symbolic sizes and its storage offset.
-        reads_storage = any(_reads_storage(node) for node in module.graph.nodes)
-        tensors = {n: x for n, x in enumerate(examples) if isinstance(x, torch.Tensor)}
-        self._open_tensors = [n for n, x in tensors.items() if reads_storage or free_symbols(x)]
-        self._offsets = self._open_tensors if reads_storage else []
-        self._numbers = [
-            n for n, x in enumerate(examples) if isinstance(x, (int, float, *torch.types.py_sym_types))
-        ]
-        self._weights = [n for n in weights if n in tensors]
+        self._signature = Signature(module)
+        self._weights = [n for n in weights if isinstance(self._inputs[n].meta.get("val"), torch.Tensor)]
         self._frozen: _Frozen | None = None
         self._specialized: dict[Hashable, Callable[..., Any]] = {}
         self._lock = threading.Lock()
@@ -41,11 +31,7 @@ class SpecializingGraph:
     def __call__(self, arguments: list[Any]) -> Any:
         if self._frozen and not self._frozen.matches(arguments):
             self._thaw()
-        key = (
-            *[arguments[n] for n in self._numbers],
-            *[(arguments[n].shape, arguments[n].stride()) for n in self._open_tensors],
-            *[arguments[n].storage_offset() for n in self._offsets],
-        )
+        key = self._signature.key(arguments)
         return (self._specialized.get(key) or self._specialize(key, arguments))(*arguments)
 
     def _specialize(self, key: Hashable, arguments: list[Any]) -> Callable[..., Any]:
@@ -62,7 +48,7 @@ class SpecializingGraph:
             return self._specialized[key]
 
     def _compile(self, arguments: list[Any]) -> Callable[..., Any]:
-        if effect := next(filter(None, map(_effect, self._module.graph.nodes)), None):
+        if effect := next(filter(None, map(side_effect, self._module.graph.nodes)), None):
             self._settings.warn_once(effect, "has side effects, so its whole graph runs in PyTorch")
             return self._module.forward
         if self._weights and not self._frozen:
@@ -96,11 +82,7 @@ class _Frozen:
         return [(arguments[n].data_ptr(), arguments[n]._version) for n in self.positions]
 
 
-def _reads_storage(node: fx.Node) -> bool:
-    return node.op == "call_function" and any(w in str(node.target) for w in ("as_strided", "storage_offset"))
-
-
-def _effect(node: fx.Node) -> str | None:
+def side_effect(node: fx.Node) -> str | None:
     """The operator, if it must not be run a second time."""
     if node.target is torch.ops.higher_order.with_effects:
         return str(node.args[1])

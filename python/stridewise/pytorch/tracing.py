@@ -8,8 +8,10 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
+from stridewise.pytorch.eager_layouts import EagerLayouts
+from stridewise.pytorch.rehearsal import storage_of
 from stridewise.pytorch.settings import Settings
-from stridewise.pytorch.specialization import SpecializingGraph
+from stridewise.pytorch.specialization import SpecializingGraph, side_effect
 
 
 def compile_module(
@@ -17,8 +19,21 @@ def compile_module(
 ) -> Callable[..., Any]:
     settings = Settings(options, mode)
 
+    # The arguments that the graph changes, once it is known that running it again can do no other harm.
+    written: list[int] | None = None
+
     def for_inference(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return SpecializingGraph(graph, settings, _weight_positions() if settings.freeze else [])
+        nonlocal written
+        metadata = torch._guards.TracingContext.get().fw_metadata
+        changed = [
+            n for n, each in enumerate(metadata.input_info) if each.mutates_data or each.mutates_metadata
+        ]
+        # Arguments that are written and alias each other are merged, and then positions differ.
+        is_merged = bool(changed) and _have_shared_storage(example_inputs)
+        if not is_merged and not any(map(side_effect, graph.graph.nodes)):
+            written = changed if len(metadata.input_info) == len(example_inputs) else None
+        weights = [n for n in metadata.static_input_indices if n not in changed]
+        return SpecializingGraph(graph, settings, weights if settings.freeze else [])
 
     def for_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return SpecializingGraph(graph, settings, [])
@@ -33,10 +48,10 @@ def compile_module(
     compiler = aot_autograd(
         inference_compiler=for_inference, fw_compiler=for_forward, bw_compiler=for_backward
     )
-    return compiler(module, example_inputs)
+    compiled = compiler(module, example_inputs)
+    return compiled if written is None else EagerLayouts(module, compiled, written)
 
 
-def _weight_positions() -> list[int]:
-    """The inputs that are parameters and buffers, and that the graph does not write."""
-    metadata = torch._guards.TracingContext.get().fw_metadata
-    return sorted(set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices))
+def _have_shared_storage(values: Sequence[Any]) -> bool:
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    return len(set(map(storage_of, tensors))) < len(tensors)

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.aten.descriptions import Described
 
@@ -18,6 +19,9 @@ from stridewise.frontends.aten.descriptions import Described
 def decompose(op: torch._ops.OpOverload, arguments: Any, wanted: tuple[int, ...] | None) -> fx.GraphModule:
     """A graph from the tensors among the described `(args, kwargs)` to a list of the wanted results."""
     leaves, structure = pytree.tree_flatten(arguments)
+    if op.name().startswith(("aten::upsample_bi", "aten::upsample_tri", "aten::upsample_linear")):
+        # These do not round as PyTorch's kernels do.
+        require(leaves[0].torch_dtype.is_floating_point, "it interpolates integers")
     # Numbers that compare equal, as 1 and 1.0 or the two zeros do, need not give equal graphs.
     return _traced(op, tuple(leaves), structure, wanted, repr(arguments))
 

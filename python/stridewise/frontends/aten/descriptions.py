@@ -1,6 +1,6 @@
 """What is known of a PyTorch tensor without its values, and conversions of types and values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,9 @@ class Described:
     @property
     def is_empty(self) -> bool:
         return 0 in self.shape
+
+    def moved_by(self, elements: int) -> "Described":
+        return replace(self, offset=self.offset + elements)
 
     def allocate(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.torch_dtype, device=self.device)

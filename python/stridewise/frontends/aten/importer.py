@@ -33,7 +33,7 @@ def import_node(
     require(isinstance(op, torch._ops.OpOverload) and tensors_in(result), "it has no kernel")
     require(not op._schema.is_mutable, "it writes in place")
     is_single = isinstance(result, Described)
-    wanted = None if is_single else tuple(sorted({user.args[1] for user in node.users}))
+    wanted = None if is_single else tuple(sorted({user.args[1] for user in node.users if user.users}))
     expected = [result] if wanted is None else [result[n] for n in wanted]
     require(all(isinstance(each, Described) for each in expected), "a result is not a tensor")
     arguments = fx.node.map_arg((node.args, node.kwargs), value_of)

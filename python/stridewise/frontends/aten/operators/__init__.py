@@ -8,5 +8,6 @@ from stridewise.frontends.aten.operators import (  # noqa: F401
     normalization,
     products,
     reductions,
+    transformers,
     windows,
 )

@@ -10,7 +10,7 @@ from stridewise.frontends.graph import Graph, Operand
 from stridewise.frontends.tensor import Tensor
 
 
-@operator("scalar_tensor")
+@operator("scalar_tensor", "prims.scalar_tensor")
 def filled(g: Graph, value: Operand, *, result: Described) -> Tensor:
     return g.broadcast(as_type(g, value, result.dtype), result.shape)
 

@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from stridewise import dtypes
+from stridewise.dialects import ops
 from stridewise.dialects.op import require
 from stridewise.frontends.aten.descriptions import Described, numpy_dtype
 from stridewise.frontends.aten.operators.operands import as_type, promoted, wide_type, widened
@@ -27,7 +29,7 @@ _KINDS = {
     **dict.fromkeys(("min.other", "clamp_max"), "minimum"),
     "neg": "negative",
     "bitwise_not": "invert",
-    "mul": "multiply",
+    **dict.fromkeys(("mul", "prims.mul"), "multiply"),
     "pow": "power",
 }
 _FOR_BOOLEANS = {"add": "bitwise_or", "multiply": "bitwise_and"}
@@ -53,7 +55,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 _ROUNDINGS: dict[str, Callable[..., Tensor]] = {
     "floor": lambda g, x: g.floor(x),
     "ceil": lambda g, x: g.ceil(x),
-    "round.default": lambda g, x: g.rint(x),
+    **dict.fromkeys(("round.default", "prims.round"), lambda g, x: g.rint(x)),
     "trunc": lambda g, x: g.where(x < 0, g.ceil(x), g.floor(x)),
 }
 
@@ -146,6 +148,22 @@ def floor_divide(g: Graph, x: Operand, y: Operand, *, result: Described) -> Tens
 def sign(g: Graph, x: Tensor) -> Tensor:
     """PyTorch's sign of NaN is zero."""
     return x if x.dtype == dtypes.BOOL else g.cast(x > 0, x.dtype) - g.cast(x < 0, x.dtype)
+
+
+@operator("signbit")
+def sign_bit(g: Graph, x: Tensor) -> Tensor:
+    if not dtypes.is_float(x.dtype):
+        return x < 0
+    return g._build(ops.Bitcast, x, dtype=np.dtype(f"i{x.dtype.itemsize}")) < 0
+
+
+@operator("atan2")
+def arctan2(g: Graph, y: Tensor, x: Tensor, *, result: Described) -> Tensor:
+    require(result.dtype != dtypes.F64, "arctan has no kernel in f64")
+    y, x = (g.cast(each, dtypes.F32) for each in (y, x))
+    slope = g.where(g.equal(abs(y), abs(x)), g.cast(g.not_equal(y, 0), dtypes.F32), abs(y / x))
+    angle = g.where(sign_bit(g, x), math.pi - g.arctan(slope), g.arctan(slope))
+    return g.where(sign_bit(g, y), -angle, angle)
 
 
 @operator("where.self")

@@ -92,8 +92,8 @@ def batch_norm(
     return y if bias is None else y + per_channel(g, bias, x), mean, inverse_deviation
 
 
-@operator("miopen_batch_norm")
-def miopen_batch_norm(g: Graph, *arguments: Any) -> tuple[Any, ...]:
+@operator("cudnn_batch_norm", "miopen_batch_norm")
+def vendor_batch_norm(g: Graph, *arguments: Any) -> tuple[Any, ...]:
     *tensors, training, momentum, epsilon = arguments
     require(not training, "it is in training mode")
     return batch_norm(g, *tensors, momentum, epsilon)
