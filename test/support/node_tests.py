@@ -70,14 +70,18 @@ def difference(got, want, case) -> str | None:
         return f"a result is a {type(got).__name__}, not an array"
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"a result is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
-    if "float" in want.dtype.name:
+    remark, name = "", want.dtype.name
+    if "float" in name:
         got, want = got.astype(np.float64), want.astype(np.float64)
         agrees = np.isclose(got, want, case.rtol, max(case.atol, SMALLEST_ATOL), equal_nan=True)
+        if name == "bfloat16" and np.allclose(got, want, 2**-6, case.atol, equal_nan=True):
+            remark = ", which is within the 2^-6 that ONNX's own runner allows bf16"
     else:
         agrees = got == want
     if np.all(agrees):
         return None
-    return f"{np.sum(~agrees)} of {want.size} elements differ: {got[~agrees][0]} should be {want[~agrees][0]}"
+    example = f"{got[~agrees][0]} should be {want[~agrees][0]}"
+    return f"{np.sum(~agrees)} of {want.size} elements differ: {example}{remark}"
 
 
 def run_all(cases, target, device, jobs) -> dict[str, Result]:

@@ -53,7 +53,7 @@ def _selected(g: Graph, condition: Tensor, a: Value, b: Value) -> Value:
 
 
 @contextlib.contextmanager
-def _speculating(condition: Tensor, node: Node) -> Iterator[None]:
+def _speculating(condition: Tensor, node: Node, *, go_on_if_known: bool = False) -> Iterator[None]:
     """Whatever stops both ways from being compiled, a known condition might get round it."""
     try:
         yield
@@ -63,7 +63,8 @@ def _speculating(condition: Tensor, node: Node) -> Iterator[None]:
         except Error as error:
             error.args = (f"{cause}, and {error}",)
             raise error from None
-        raise
+        if not go_on_if_known:
+            raise
 
 
 @operator("If")
@@ -71,13 +72,15 @@ def if_(
     g: Graph, cond: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, node: Node
 ) -> list[Value | None]:
     cond = _condition(g, cond)
-    if node.constants.is_constant(cond):
-        branch = then_branch if node.constants.required_value(cond, "cond") else else_branch
-        results = branch(outputs=node.used_outputs)
-    else:
-        with _speculating(cond, node):
+    results = None
+    if not node.constants.is_constant(cond):
+        # If the branches do not fit together, a session may still know the condition.
+        with _speculating(cond, node, go_on_if_known=True):
             both = (branch(outputs=node.used_outputs) for branch in (then_branch, else_branch))
             results = [_selected(g, cond, a, b) for a, b in zip(*both)]
+    if results is None:
+        branch = then_branch if node.constants.required_value(cond, "cond") else else_branch
+        results = branch(outputs=node.used_outputs)
     return list(map(dict(zip(node.used_outputs, results)).get, range(node.output_count)))
 
 
