@@ -11,6 +11,7 @@ import os
 import pickle
 import queue
 import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -96,8 +97,8 @@ class _Worker:
         is_fresh = time.monotonic() - self.since < IDLE_SECONDS / 2 and self.jobs_given < _MOST_JOBS_EACH
         return is_fresh and self._process.poll() is None
 
-    def stop(self) -> None:
-        self._process.kill()
+    def stop(self, signal_number: int = signal.SIGKILL) -> None:
+        self._process.send_signal(signal_number)
         self._log.close()
         with contextlib.suppress(OSError), self._process:
             pass
@@ -143,4 +144,4 @@ def _idle_workers() -> Iterator[_Worker]:
 @atexit.register
 def stop_idle_workers() -> None:
     for worker in _idle_workers():
-        worker.stop()
+        worker.stop(signal.SIGTERM)

@@ -21,10 +21,10 @@ from stridewise.passes.pipeline import Pass, run_passes
 from stridewise.passes.plan_memory import Allocation, lifetimes
 from stridewise.passes.set_input_strides import set_input_strides
 from stridewise.report.assembly import main_loop, read_resources
-from stridewise.report.kernels import flops_of
 from stridewise.report.listing import Listing, Record, Tables
 from stridewise.report.text import instruction_mix
 from stridewise.targets.target import Target
+from stridewise.timing.arithmetic import flops_of
 from stridewise.timing.tuning import tune_kernels
 
 

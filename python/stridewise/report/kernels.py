@@ -1,23 +1,20 @@
 """Gathers the figures of each kernel in a fused graph."""
 
 import collections
-import math
 from dataclasses import dataclass
 
 import numpy as np
-from mlir import ir
 from mlir.dialects import func
 
 from stridewise.codegen.assemble import compile_calls
 from stridewise.codegen.kernel import CompiledKernel
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops
-from stridewise.dialects.op import Anchor
-from stridewise.dialects.tensor_type import shape_of, type_of
+from stridewise.dialects.tensor_type import type_of
 from stridewise.errors import Error
 from stridewise.report.assembly import Resources, main_loop, read_resources
 from stridewise.runtime.simulator import AccessCounts, Simulator
 from stridewise.targets.target import Target
+from stridewise.timing.arithmetic import flops_of
 
 
 @dataclass(frozen=True)
@@ -65,15 +62,6 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
         )
 
     return [report(name, call) for name, call in calls.items()]
-
-
-def flops_of(op: ir.OpView) -> int:
-    """Two for each product in a contraction. Other arithmetic counts one for each element that it covers."""
-    if isinstance(op, ops.Matmul):
-        return 2 * math.prod(shape_of(op.result)) * shape_of(op.operands[0])[-1]
-    if isinstance(op, ops.Conv):
-        return 2 * math.prod(shape_of(op.result)) * math.prod(shape_of(op.operands[1])[1:])
-    return math.prod(shape_of(op.operands[0])) if isinstance(op, ops.Elementwise | Anchor) else 0
 
 
 def _simulator(graph: func.FuncOp, target: Target) -> Simulator:
