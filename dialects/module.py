@@ -30,7 +30,9 @@ KERNEL = "sw.kernel"
 
 
 def new_context() -> ir.Context:
-    context = ir.Context()
+    """Load any other dialect before running a pass that uses it: MLIR aborts if the pass itself does."""
+    # Loading them all would take ten times as long. The parser loads those that it meets.
+    context = ir.Context(load_on_create_dialects=["func"])
     # Our passes are Python, so MLIR's threads would only wait for the interpreter lock.
     context.enable_multithreading(False)
     irdl.load_dialects(ir.Module.parse(IRDL_FILE.read_text(), context))

@@ -95,6 +95,8 @@ def _process(
             manager.enable_timing()
 
     context = modules.new_context()
+    # MLIR aborts if a pass loads a dialect, and these passes may be anyone's.
+    context.load_all_available_dialects()
     # Errors arrive as exceptions, so the handler sees only warnings and remarks.
     with context.attach_diagnostic_handler(record):
         try:

@@ -55,6 +55,7 @@ def module_at(
     if tune:
         tune_kernels(modules.main_graph(module), chip)
     if stage != "fused":
+        module.context.load_all_available_dialects()
         run_passes(
             module, [Pass(generate_kernels if stage == "gpu" else lower_kernels, {"target": chip.name})]
         )

@@ -49,6 +49,7 @@ class CompiledKernel:
 
 def compile_kernel(function: func.FuncOp, target: Target, stage: str | None = None) -> CompiledKernel:
     """A `stage` of "gpu", "rocdl", "llvm" or "asm" stops there, and gives that text as the code."""
+    function.context.load_all_available_dialects()
     with function.context, ir.Location.unknown():
         name = function.sym_name.value
         module = ir.Module.create()

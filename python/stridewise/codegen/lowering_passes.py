@@ -53,6 +53,7 @@ def lower_kernels(graph: func.FuncOp, *, target: str | None = None) -> None:
                 )
             # A context of its own, since a pass may not start passes that load dialects.
             lowered = modules.parse(container.operation.get_asm(use_local_scope=True))
+            lowered.context.load_all_available_dialects()
             with modules.working_on(lowered):
                 lower(lowered, chip)
             parsed = ir.Module.parse(str(lowered))
