@@ -1,5 +1,6 @@
 """Applies `input_strides` to a graph that was built with others."""
 
+import operator
 from collections.abc import Mapping, Sequence
 
 from mlir.dialects import func
@@ -14,11 +15,15 @@ from stridewise.passes.relayout import relayout
 def set_input_strides(graph: func.FuncOp, *, strides: Mapping[str, Sequence[int]]) -> None:
     """Gives inputs new strides. Their views follow, so this comes before the result types are fixed."""
     inputs = dict(zip(modules.input_names(graph), graph.arguments))
-    for name, steps in strides.items():
+    for name, given in strides.items():
         if name not in inputs:
             raise Error(f'input_strides names "{name}", but the inputs are {list(inputs)}')
+        try:
+            steps = tuple(map(operator.index, given))
+        except TypeError:
+            raise Error(f'the strides of input "{name}" must be integers, not {given!r}') from None
         old = type_of(inputs[name])
         if len(steps) != len(old.shape):
-            raise Error(f'input "{name}" has shape {old.shape}, which strides {tuple(steps)} do not fit')
-        inputs[name].set_type(TensorType(old.dtype, Layout(old.shape, tuple(map(int, steps)))).to_mlir())
+            raise Error(f'input "{name}" has shape {old.shape}, which strides {steps} do not fit')
+        inputs[name].set_type(TensorType(old.dtype, Layout(old.shape, steps)).to_mlir())
     relayout(graph, lambda op: layout_of(op.result), keep_results=False)

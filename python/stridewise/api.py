@@ -4,8 +4,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stridewise.codegen.assemble import assemble
 from stridewise.dialects import module as modules
+from stridewise.errors import Error
 from stridewise.frontends.reader import is_mlir_file, read_model
 from stridewise.passes.pipeline import Pass, default_pipeline, run_passes
 from stridewise.patterns.definition import Pattern, as_patterns
@@ -16,6 +19,17 @@ from stridewise.runtime.program import Program
 from stridewise.targets import chips
 from stridewise.targets.target import Target
 from stridewise.timing.tuning import tune_kernels
+
+_KEYWORD_TYPES: dict[str, tuple[Any, str]] = {
+    "target": (str, 'the name of a chip, such as "gfx942"'),
+    "shapes": (Mapping, "a dict from input name to shape"),
+    "dims": (Mapping, "a dict from symbolic dimension to size"),
+    "input_strides": (Mapping, "a dict from input name to strides"),
+    "output_layout": (Iterable, "a word, or a dict from output name to a word or strides"),
+    "precision": (str, 'a word, such as "f16"'),
+    "keep_f32": (Iterable, "a list of node names or operator types"),
+    "tune": (object, "True or False"),
+}
 
 
 def compile(
@@ -32,10 +46,11 @@ def compile(
     tune: bool = False,
 ) -> Program:
     """Compiles a path (ONNX or .mlir), bytes, an `onnx.ModelProto` or a `Graph`. It never needs a GPU."""
-    chip = choose_target(target)
     patterns = as_patterns(patterns)
     binding: dict[str, Any] = {"shapes": shapes, "dims": dims, "input_strides": input_strides}
     options: dict[str, Any] = {"output_layout": output_layout, "precision": precision, "keep_f32": keep_f32}
+    require_types(target=target, tune=tune, **binding, **options)
+    chip = choose_target(target)
     # Patterns and tuning depend on more than their arguments, MLIR text can name any file of weights, and
     # `keep_f32` has a warning to give.
     repeatable = not (patterns or tune or keep_f32 or is_mlir_file(model))
@@ -56,6 +71,15 @@ def compile(
     if cached:
         cached.write(program, data_files)
     return program
+
+
+def require_types(**keywords: Any) -> None:
+    """Of `compile`'s keywords. What is inside them is checked where it is used."""
+    for name, value in keywords.items():
+        kind, wanted = _KEYWORD_TYPES[name]
+        is_absent = value is None or (isinstance(value, list | tuple) and not value)
+        if isinstance(value, np.ndarray) or not (is_absent or isinstance(value, kind)):
+            raise Error(f"`{name}` must be {wanted}, not {value!r:.80}")
 
 
 def pipeline(patterns: Iterable[Pattern] = (), **options: Any) -> list[Pass]:

@@ -117,7 +117,7 @@ def as_dtype(spelling: Any) -> np.dtype:
     is_short_name = isinstance(spelling, str) and re.fullmatch(r"bool|(b?f|i|u)\d+(e\w+)?", spelling)
     try:
         dtype = BY_NAME.get(spelling) if is_short_name else np.dtype(spelling)
-    except TypeError:
+    except (SyntaxError, TypeError, ValueError):
         dtype = None
     if dtype is None or dtype not in NAMES:
         raise Error(f"element type {spelling!r} is not supported; use one of {', '.join(BY_NAME)}")

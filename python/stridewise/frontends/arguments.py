@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,10 +19,40 @@ def integers(values: Any, what: str) -> Shape:
         raise Error(f"{what} must be integers, not {values!r}") from None
 
 
+def integer(value: Any, what: str) -> int:
+    try:
+        return int(value)
+    except (OverflowError, TypeError, ValueError):
+        raise Error(f"{what} must be an integer, not {value!r}") from None
+
+
+def real(value: Any, what: str) -> float:
+    try:
+        return float(value)
+    except (OverflowError, TypeError, ValueError):
+        raise Error(f"{what} must be a number, not {value!r}") from None
+
+
+def flag(value: Any, what: str) -> bool:
+    try:
+        return bool(value)
+    except (TypeError, ValueError):
+        raise Error(f"{what} must be True or False, not {value!r}") from None
+
+
+def text(value: Any, what: str) -> str:
+    # A lone surrogate is in no encoding.
+    if not isinstance(value, str) or re.search("[\ud800-\udfff]", value):
+        raise Error(f"{what} must be a string of characters, not {value!r}")
+    return value
+
+
 def shape(sizes: Any) -> Shape:
     result = integers(sizes, "sizes")
     if any(size < 0 for size in result):
         raise Error(f"shape {result} has a negative size")
+    if any(size >> 63 for size in result):
+        raise Error(f"shape {result} is too large: each size must fit in 64 bits")
     return result
 
 

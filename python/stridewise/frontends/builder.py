@@ -45,7 +45,7 @@ class Builder(abc.ABC):
 
     def transpose(self, x: Operand, axes: Sequence[int] | None = None) -> Tensor:
         x = self._tensor(x)
-        order = reversed(range(x.ndim)) if axes is None else axes
+        order = reversed(range(x.ndim)) if axes is None else arguments.integers(axes, "axes")
         return self._build(ops.Transpose, x, permutation=tuple(arguments.axis(a, x.ndim) for a in order))
 
     def broadcast(self, x: Operand, shape: Sequence[int]) -> Tensor:
@@ -100,7 +100,7 @@ class Builder(abc.ABC):
         return x if x.dtype == dtype else self._build(ops.Cast, x, dtype=dtype)
 
     def elementwise(self, kind: str, *operands: Operand) -> Tensor:
-        row = elementwise.KINDS.get(kind)
+        row = elementwise.KINDS.get(arguments.text(kind, "the kind"))
         if row is None or row.arity != len(operands):
             raise Error(f'there is no elementwise kind "{kind}" with {len(operands)} operands')
         tensors = self._promoted(operands, to_float=row.accepts == elementwise.FLOATS)
@@ -116,6 +116,8 @@ class Builder(abc.ABC):
         return self._build(ops.Pad, x, fill, low=low, high=high)
 
     def concat(self, tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+        if not np.iterable(tensors):
+            raise Error(f"pass a list of tensors to concatenate, not {tensors!r}")
         parts = self._promoted(tensors)
         if not parts:
             raise Error("there is nothing to concatenate")
@@ -127,7 +129,9 @@ class Builder(abc.ABC):
     def gather(self, x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
         """NumPy's `take`, except that an index out of range gives zero."""
         x = self.reshape(x, (-1,)) if axis is None else self._tensor(x)
-        return self._build(ops.Gather, x, self._tensor(indices), axis=arguments.axis(axis or 0, x.ndim))
+        return self._build(
+            ops.Gather, x, self._tensor(indices), axis=arguments.axis(0 if axis is None else axis, x.ndim)
+        )
 
     def reduce(self, kind: str, x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
         """`kind` is "sum", "prod", "max" or "min", each of which is also a method."""
@@ -135,7 +139,7 @@ class Builder(abc.ABC):
         axes = arguments.axes(axis, x.ndim)
         reduced = self._build(ops.Reduce, x, axes=axes, kind=kind)
         kept = [size for a, size in enumerate(x.shape) if a not in axes]
-        return reduced if keepdims else self.reshape(reduced, kept)
+        return reduced if arguments.flag(keepdims, "keepdims") else self.reshape(reduced, kept)
 
     def mean(self, x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
         (x,) = self._promoted([x], to_float=True)
@@ -156,7 +160,8 @@ class Builder(abc.ABC):
         """Normalises over one axis or several. With `centered=False` it is RMSNorm."""
         x = self._tensor(x)
         axes = arguments.axes(axis, x.ndim)
-        x = self._build(ops.Layernorm, x, axes=axes, epsilon=float(epsilon), centered=bool(centered))
+        epsilon, centered = arguments.real(epsilon, "epsilon"), arguments.flag(centered, "centered")
+        x = self._build(ops.Layernorm, x, axes=axes, epsilon=epsilon, centered=centered)
         x = x if scale is None else x * scale
         return x if bias is None else x + bias
 
@@ -167,13 +172,14 @@ class Builder(abc.ABC):
     def scan(self, kind: str, x: Operand, axis: int | None = None) -> Tensor:
         """A running `reduce`. `cumsum` and `cumprod` are also methods."""
         x = self._countable(self.reshape(x, (-1,)) if axis is None else x, kind)
-        return self._build(ops.Scan, x, axis=arguments.axis(axis or 0, x.ndim), kind=kind)
+        return self._build(ops.Scan, x, axis=arguments.axis(0 if axis is None else axis, x.ndim), kind=kind)
 
     def argsort(self, x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
         """As i64. Equal elements keep their order in either direction, and NaN is the greatest."""
         x = self._tensor(x)
         axis = arguments.axis(axis, x.ndim)
-        return sorting.first_in_order(self, x, axis, x.shape[axis], descending=bool(descending))
+        descending = arguments.flag(descending, "descending")
+        return sorting.first_in_order(self, x, axis, x.shape[axis], descending=descending)
 
     def put_along_axis(
         self, x: Operand, indices: Operand, values: Operand, axis: int, reduce: str | None = None
@@ -209,7 +215,7 @@ class Builder(abc.ABC):
         """`x` is (batch, channel, *space), `weight` (out, in ÷ groups, *window), `padding` as for `pad`."""
         x, weight = self._promoted([x, weight])
         sliding = _sliding(max(x.ndim - 2, 0), strides, padding, dilations)
-        return self._build(ops.Conv, x, weight, groups=int(groups), **sliding)
+        return self._build(ops.Conv, x, weight, groups=arguments.integer(groups, "groups"), **sliding)
 
     def pool(
         self,
@@ -221,7 +227,7 @@ class Builder(abc.ABC):
         dilations: Any = 1,
     ) -> Tensor:
         """A `reduce` over a window that slides along the last axes. Padding takes no part."""
-        sizes = arguments.shape(window)
+        kind, sizes = arguments.text(kind, "the kind"), arguments.shape(window)
         sliding = _sliding(len(sizes), strides, padding, dilations)
         return self._build(ops.Pool, self._tensor(x), kind=kind, window=sizes, **sliding)
 
@@ -274,7 +280,7 @@ class Builder(abc.ABC):
         return self.constant(operand, dtype) if _is_python_number(operand) else self.cast(operand, dtype)
 
     def _countable(self, operand: Operand, kind: str) -> Tensor:
-        x = self._tensor(operand)
+        x, kind = self._tensor(operand), arguments.text(kind, "the kind")
         return self.cast(x, "i64") if x.dtype == dtypes.BOOL and kind in ("sum", "prod") else x
 
     def _promoted(self, operands: Sequence[Operand], *, to_float: bool = False) -> list[Tensor]:

@@ -35,7 +35,7 @@ class Graph(Builder):
     def input(
         self, name: str, shape: Sequence[int], dtype: Any = "f32", strides: Sequence[int] | None = None
     ) -> Tensor:
-        if name in self._inputs:
+        if arguments.text(name, "an input's name") in self._inputs:
             raise Error(f'the graph already has an input named "{name}"')
         tensor_type = TensorType(dtypes.as_dtype(dtype), strided_layout(arguments.shape(shape), strides))
         with self._building():
@@ -44,7 +44,7 @@ class Graph(Builder):
         return Tensor(self, value)
 
     def output(self, name: str, value: Operand) -> None:
-        if name in self._outputs:
+        if arguments.text(name, "an output's name") in self._outputs:
             raise Error(f'the graph already has an output named "{name}"')
         self._outputs[name] = self._tensor(value)
 

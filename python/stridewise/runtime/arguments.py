@@ -1,5 +1,6 @@
 """Checks what a caller passes to `run` and `bind`, and turns it into arrays and a stream."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -52,7 +53,8 @@ def as_stream(stream: Any) -> Stream:
     elif hasattr(stream, "ptr"):  # CuPy.
         handle = stream.ptr
     elif hasattr(stream, "__int__") and not isinstance(stream, bool | float):
-        handle = int(stream)
+        with contextlib.suppress(TypeError, ValueError):
+            handle = int(stream)
     if not isinstance(handle, int) or not 0 <= handle < 2**64:
         raise Error(f"stream={stream!r} is not a stream; pass its integer handle, or a torch.cuda.Stream")
     return Stream(handle, stream)

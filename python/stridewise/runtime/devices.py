@@ -24,7 +24,7 @@ _gpus: dict[tuple[str, int], GpuDevice] = {}
 
 def detect_target(device: str | None = None) -> str | None:
     """The chip of the GPU that programs would run on, or None if there is none."""
-    name = requested_name(device)
+    name = requested_name(None if device is None else str(device))
     for candidate in [name] if name else _DRIVER_TYPES:
         try:
             kind, index = _parse_gpu_name(candidate)

@@ -66,6 +66,8 @@ class InferenceSession:
         disabled_optimizers: Any = None,
         enable_fallback: Any = None,
     ) -> None:
+        api.require_types(shapes=shapes, dims=dims, input_strides=input_strides, output_layout=output_layout)
+        api.require_types(target=target, precision=precision, keep_f32=keep_f32, tune=tune)
         if output_layout != "dense":
             raise Error(f"a session's outputs are dense; use sw.compile for output_layout={output_layout!r}")
         if type(cache_size) is not int or cache_size < 1:
@@ -117,11 +119,13 @@ class InferenceSession:
     ) -> list[Any]:
         """The named outputs, or all in the model's order. They are on the GPU if any feed is."""
         declared = {value.name: value for value in self._proto.graph.output}
-        if isinstance(output_names, str | Mapping):
+        if isinstance(output_names, str | Mapping) or not isinstance(output_names, Iterable | None):
             raise Error("the first argument of `run` is a list of output names, or None for all of them")
-        names = list(output_names or [value.name for value in self._proto.graph.output])
+        names = list(() if output_names is None else output_names) or [
+            v.name for v in self._proto.graph.output
+        ]
         for name in names:
-            if name not in declared:
+            if not isinstance(name, str) or name not in declared:
                 raise Error(f'there is no output "{name}"; the model\'s outputs are: {_quoted(declared)}')
         given = self._checked(input_feed)
         gpu = arguments.gpu_index(
@@ -148,7 +152,8 @@ class InferenceSession:
 
     def _kept(self, keep_f32: Collection[str]) -> set[str]:
         """A stage is told only of the names that it has, so the unknown ones are reported here."""
-        kept = {keep_f32} if isinstance(keep_f32, str) else set(keep_f32)
+        names = [keep_f32] if isinstance(keep_f32, str) else keep_f32 or ()
+        kept = {graph_arguments.text(name, "each name in `keep_f32`") for name in names}
         nodes = all_nodes(self._proto.graph.node)
         absent = kept - {word for node in nodes for word in (ordering.label(node), node.op_type)}
         if absent and not self._proto.functions:
