@@ -1,5 +1,6 @@
 """What all `sw` ops share: typed attributes, and one type rule that both builds and verifies."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -14,8 +15,14 @@ from stridewise.errors import Error
 class Parameter:
     """One of an op's parameters, read as a Python value. Without `encode`, the result type holds it."""
 
-    def __init__(self, decode: Callable[[Any], Any], encode: Callable[[Any], ir.Attribute] | None) -> None:
-        self.decode, self.encode = decode, encode
+    def __init__(
+        self,
+        decode: Callable[[Any], Any],
+        encode: Callable[[Any], ir.Attribute] | None,
+        accepts: Callable[[ir.Attribute], bool] = lambda attribute: True,
+    ) -> None:
+        # Text may hold attributes that IRDL lets through and `decode` cannot read.
+        self.decode, self.encode, self.accepts = decode, encode, accepts
 
     def __set_name__(self, owner: type["Op"], name: str) -> None:
         self.name = name
@@ -28,11 +35,13 @@ class Parameter:
 
 
 def integers() -> Parameter:
-    return Parameter(tuple, lambda values: ir.DenseI64ArrayAttr.get(list(values)))
+    return Parameter(tuple, lambda values: ir.DenseI64ArrayAttr.get(list(map(_i64, values))), _is_integers)
 
 
 def integer() -> Parameter:
-    return Parameter(_value, lambda value: ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value))
+    return Parameter(
+        _value, lambda value: ir.IntegerAttr.get(ir.IntegerType.get_signless(64), _i64(value)), _is_integer
+    )
 
 
 def real() -> Parameter:
@@ -40,11 +49,19 @@ def real() -> Parameter:
 
 
 def flag() -> Parameter:
-    return Parameter(lambda attribute: bool(attribute.value), ir.BoolAttr.get)
+    return Parameter(lambda attribute: bool(attribute.value), ir.BoolAttr.get, _is_integer)
 
 
 def text() -> Parameter:
-    return Parameter(_value, ir.StringAttr.get)
+    return Parameter(_value, ir.StringAttr.get, is_text)
+
+
+def path() -> Parameter:
+    """As bytes, since a file's name need not be UTF-8."""
+    return Parameter(
+        lambda attribute: os.fsdecode(attribute.value_bytes),
+        lambda name: ir.StringAttr.get(os.fsencode(name)),
+    )
 
 
 def result_shape() -> Parameter:
@@ -57,6 +74,30 @@ def result_dtype() -> Parameter:
 
 def _value(attribute: ir.Attribute) -> Any:
     return attribute.value
+
+
+def _i64(value: int) -> int:
+    if not -(1 << 63) <= value < 1 << 63:
+        raise Error(f"{value} does not fit in 64 bits")
+    return value
+
+
+def _is_integer(attribute: ir.Attribute) -> bool:
+    if isinstance(attribute, ir.IntegerAttr):
+        return 0 < getattr(attribute.type, "width", 64) <= 64
+    return isinstance(attribute, ir.BoolAttr)
+
+
+def _is_integers(attribute: ir.Attribute) -> bool:
+    arrays = (ir.DenseI64ArrayAttr, ir.DenseI32ArrayAttr, ir.DenseI16ArrayAttr, ir.DenseI8ArrayAttr)
+    return isinstance(attribute, arrays)
+
+
+def is_text(attribute: ir.Attribute) -> bool:
+    """An escape can put any byte in a string."""
+    if not isinstance(attribute, ir.StringAttr):
+        return False
+    return attribute.value_bytes.decode(errors="ignore").encode() == attribute.value_bytes
 
 
 def require(condition: object, message: str) -> None:

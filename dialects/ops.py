@@ -36,6 +36,8 @@ def _read_dense_attribute(attribute: ir.Attribute) -> np.ndarray:
     require(str(attribute.type.element_type) != "bf16", "a bf16 constant must be written as f32 values")
     is_narrow = re.fullmatch(r"f[468]E.*|u?i[24]", str(attribute.type.element_type))
     require(not is_narrow, "a constant of a narrow type must be written as f32, i8 or ui8 values")
+    is_readable = re.fullmatch(r"i1|f(16|32|64)|[su]?i(8|16|32|64)|index", str(attribute.type.element_type))
+    require(is_readable, f"a constant cannot hold {attribute.type.element_type} values")
     if attribute.is_splat and str(attribute.type.element_type) == "i1":
         # The bindings would unpack only the first eight.
         return np.full(attribute.type.shape, bool(attribute.get_splat_value().value))
@@ -56,7 +58,7 @@ class Constant(Literal, name="constant"):
 class Weight(Literal, name="weight"):
     """Little-endian data at a byte offset in a file, mapped when it is needed. Under a byte, packed."""
 
-    file = op.text()
+    file = op.path()
     offset = op.integer()
     shape = op.result_shape()
     dtype = op.result_dtype()

@@ -1,5 +1,7 @@
 """Checks the rules for shapes and layouts, which IRDL cannot state."""
 
+import collections
+
 from mlir import ir
 from mlir.dialects import func
 
@@ -7,8 +9,9 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.locations import blame
-from stridewise.dialects.op import Compute, Op, require
+from stridewise.dialects.op import Compute, Op, is_text, require
 from stridewise.dialects.tensor_type import layout_of, type_of
+from stridewise.errors import Error
 
 
 def verify(module: ir.Module | ir.Operation) -> None:
@@ -19,14 +22,32 @@ def verify(module: ir.Module | ir.Operation) -> None:
             require(len(function.body.blocks) == 1, "a function must have a body of one block")
             for argument in function.arguments:
                 type_of(argument)
+            require(
+                isinstance(list(function.entry_block)[-1], func.ReturnOp), "a function must end in a return"
+            )
+            _verify_names(function)
         for op in modules.body(function):
             with blame(op.location):
                 if not isinstance(op, func.CallOp):
                     _verify_op(op)
 
 
+def _verify_names(function: func.FuncOp) -> None:
+    for key in ("arg_attrs", "res_attrs"):
+        if key not in function.attributes:
+            continue
+        for entry in function.attributes[key]:
+            require(modules.NAME not in entry or is_text(entry[modules.NAME]), f"{modules.NAME} must be text")
+    for kind, names in (("input", modules.input_names(function)), ("output", modules.output_names(function))):
+        for name, count in collections.Counter(names).most_common(1):
+            require(count == 1, f'{count} {kind}s are named "{name}"')
+
+
 def _verify_op(op: ir.OpView) -> None:
     require(isinstance(op, Op), f"{op.operation.name} is not an op of the sw dialect")
+    for name, parameter in op.PARAMETERS.items():
+        if name in op.attributes and not parameter.accepts(op.attributes[name]):
+            raise Error(f'attribute "{name}" cannot be {op.attributes[name]}')
     declared, inferred = type_of(op.result), op.inferred_type()
     if isinstance(op, Compute):
         same = (declared.dtype, declared.shape) == (inferred.dtype, inferred.shape)

@@ -32,7 +32,9 @@ def directory() -> Path:
 def digest(*parts: str | bytes) -> str:
     hasher = hashlib.sha256()
     for part in parts:
-        hasher.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+        hasher.update(
+            hashlib.sha256(part.encode(errors="surrogatepass") if isinstance(part, str) else part).digest()
+        )
     return hasher.hexdigest()
 
 

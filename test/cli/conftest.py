@@ -16,6 +16,7 @@ def _in_process(entry_point, capsysbinary):
     """Starting Python would take most of each test's time."""
 
     def run(*words):
+        sys.stderr.reconfigure(errors="backslashreplace")  # As Python sets up the real one.
         try:
             status = entry_point([str(word) for word in words])
         except SystemExit as exit:

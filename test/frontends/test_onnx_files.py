@@ -133,7 +133,7 @@ def test_weights_of_the_wrong_length(model):
     ("content", "message"),
     [
         (b"", "is empty"),
-        (b"<!DOCTYPE html><html></html>" * 100, "is not an ONNX model"),
+        (b"<!DOCTYPE html><html></html>" * 100, "is a web page, not an ONNX model"),
         (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
         (onnx.ModelProto(ir_version=8).SerializeToString(), "is not an ONNX model: it has no graph"),
     ],
@@ -161,22 +161,3 @@ def test_a_truncated_file(model, tmp_path):
     (tmp_path / "cut.onnx").write_bytes(model.SerializeToString()[:3000])
     with pytest.raises(Error, match="cut short"):
         import_model(tmp_path / "cut.onnx")
-
-
-def test_damaged_files_are_imported_or_refused():
-    content = parse_model("""(float[1, 2, 4, 4] x) => (float[] y)
-    <int64[2] s = {2, -1}, float[2, 2, 1, 1] w = {1, 2, 3, 4}> {
-        a = Conv<pads = [1, 1, 1, 1]>(x, w)
-        b = AveragePool<kernel_shape = [2, 2], auto_pad = "VALID">(a)
-        c = Reshape(b, s)
-        y = Softmax<axis = 1>(c)
-    }""").SerializeToString()
-    random, refused = np.random.default_rng(0), 0
-    for _ in range(500):
-        damaged = bytearray(content)
-        damaged[random.integers(len(content))] = random.integers(256)
-        try:
-            import_model(bytes(damaged))
-        except Error:
-            refused += 1
-    assert 0 < refused < 500

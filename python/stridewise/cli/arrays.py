@@ -9,6 +9,7 @@ import numpy as np
 from stridewise import dtypes, verification
 from stridewise.cli import console
 from stridewise.errors import Error
+from stridewise.runtime import host_arrays
 from stridewise.runtime.plan import TensorSpec
 
 _MOST_ELEMENTS_SHOWN = 64
@@ -35,6 +36,9 @@ def complete_inputs(
     for name, spec in specs.items():
         if name in given and _in_a_file(spec.dtype) == given[name].dtype == dtypes.F32:
             feeds[name] = given[name].astype(spec.dtype, copy=False)
+        elif name in given:
+            # `Program.run` would do this itself, but a reference must get the same values.
+            feeds[name] = host_arrays.converted(given[name], spec.dtype, f'input "{name}"')
     missing = {name: spec for name, spec in specs.items() if name not in given}
     if missing:
         console.report(f"using seeded values for {', '.join(missing)}")

@@ -1,6 +1,7 @@
 """The flags that several commands share, and the `compile` keywords that they stand for."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -127,8 +128,8 @@ def layout(text: str) -> Layout:
 
 class _ByName(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, text: Any, option_string: str | None = None) -> None:
-        # Numbers hold no "=", so a name before them may. A file's path may hold one too.
-        name, equals, value = text.partition("=") if self.const is str else text.rpartition("=")
+        # Numbers hold no "=", so a name before them may.
+        name, equals, value = _name_and_file(text) if self.const is str else text.rpartition("=")
         try:
             if not (name and equals):
                 raise ValueError(text)
@@ -151,6 +152,12 @@ class _OutputLayout(_ByName):
         else:
             self.const, self.metavar = layout, "preserve, dense or OUTPUT=preserve|dense|4,1"
             super().__call__(parser, namespace, text)
+
+
+def _name_and_file(text: str) -> tuple[str, str, str]:
+    """Either may hold a "=", so the split is the first that leaves a file."""
+    splits = ((text[:at], "=", text[at + 1 :]) for at, letter in enumerate(text) if letter == "=")
+    return next((split for split in splits if os.path.exists(split[2])), text.partition("="))  # noqa: PTH110
 
 
 def _strides(text: str) -> tuple[int, ...]:

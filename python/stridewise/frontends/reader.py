@@ -7,10 +7,12 @@ from typing import Any
 
 from mlir import ir
 
+from stridewise import lookalikes
 from stridewise.dialects import module as modules
 from stridewise.dialects import verifier
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.errors import Error
+from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 
 ByInput = Mapping[str, Sequence[int]] | None
@@ -41,9 +43,9 @@ def read_model(
         raise Error(f'there is no dimension "{next(iter(dims))}": only ONNX models have symbolic dimensions')
     graph = modules.main_graph(module)
     fixed = dict(zip(modules.input_names(graph), map(shape_of, graph.arguments)))
-    for name, shape in (shapes or {}).items():
-        if fixed.get(name) != tuple(shape):
-            raise Error(f'shape {tuple(shape)} was given for "{name}", but the inputs are fixed at {fixed}')
+    for name, sizes in (shapes or {}).items():
+        if fixed.get(name) != (shape := arguments.integers(sizes, f'the sizes of input "{name}"')):
+            raise Error(f'shape {shape} was given for "{name}", but the inputs are fixed at {fixed}')
     return module
 
 
@@ -53,8 +55,17 @@ def is_mlir_file(model: Any) -> bool:
 
 def _parse_file(path: Path) -> ir.Module:
     try:
-        module = modules.parse(path.read_text(encoding="utf-8-sig"))
+        content = path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if diagnosis := lookalikes.diagnosis(content[: lookalikes.HEAD_BYTES], "MLIR text"):
+        raise Error(f"{path} {diagnosis}")
+    try:
+        module = modules.parse(content.decode("utf-8-sig"))
         verifier.verify(module)
-    except (OSError, UnicodeError, Error) as error:
-        raise Error(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+        modules.main_graph(module)
+    except UnicodeError as error:
+        raise Error(f"{path} is not MLIR text in UTF-8: {error}") from None
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
     return module

@@ -1,5 +1,6 @@
 """The .swx container: a preamble, a JSON header and sections of bytes. See docs/file-format.md."""
 
+import contextlib
 import dataclasses
 import json
 import mmap
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise import files
+from stridewise import files, lookalikes
 from stridewise.errors import Error
 from stridewise.runtime import file_header
 from stridewise.runtime.plan import Plan
@@ -61,9 +62,11 @@ def from_bytes(content: bytes | mmap.mmap, label: str) -> Plan:
     """The plan's constants are a view of `content`."""
     data = memoryview(content)
     if data[: len(MAGIC)] != MAGIC:
-        raise ForeignFile(
-            f"{label} is not a Stridewise program; make one with Program.save or stridewise compile"
-        )
+        if data[: len(MAGIC) // 2] == MAGIC[: len(MAGIC) // 2]:
+            raise _damaged(label, "it is truncated, or was copied as text")
+        diagnosis = lookalikes.diagnosis(bytes(data[: lookalikes.HEAD_BYTES]), "a Stridewise program")
+        otherwise = "is not a Stridewise program; make one with Program.save or stridewise compile"
+        raise ForeignFile(f"{label} {diagnosis or otherwise}")
     if len(data) < _HEADER_START:
         raise _damaged(label, "it is truncated")
     _, version, checksum = _IDENTITY.unpack_from(data)
@@ -121,10 +124,11 @@ def _padding(offset: int) -> int:
     return -offset % _SECTION_ALIGNMENT
 
 
-def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise Error(f"{path!r:.80} is not the path of a file")
-    return Path(path)
+def _as_path(path: Any) -> Path:
+    with contextlib.suppress(TypeError, UnicodeError):
+        if b"\0" not in os.fsencode(path):
+            return Path(path)
+    raise Error(f"{path!r:.80} is not the path of a file")
 
 
 def _damaged(label: str, reason: str) -> Error:

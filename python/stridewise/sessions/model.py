@@ -26,7 +26,7 @@ class HeldModel:
         if self.proto is source:
             self.proto = _copy(self.proto)
         embedded = []
-        for tensor in _stored_tensors(self.proto):
+        for tensor in model_file.stored_tensors(self.proto):
             if tensor.data_location == TensorProto.EXTERNAL:
                 self._open_data(tensor)
             elif tensor.data_type != TensorProto.STRING:
@@ -88,18 +88,6 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         yield node
         for graph in ordering.subgraphs(node):
             yield from all_nodes(graph.node)
-
-
-def _stored_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    nodes = list(all_nodes([*model.graph.node, *(n for function in model.functions for n in function.node)]))
-    graphs = [model.graph, *(graph for node in nodes for graph in ordering.subgraphs(node))]
-    attributes = [attribute for node in nodes for attribute in node.attribute]
-    attributes += [default for function in model.functions for default in function.attribute_proto]
-    yield from (tensor for graph in graphs for tensor in graph.initializer)
-    yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
-    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
-    sparse += [attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor")]
-    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
 def _raw_data(tensor: TensorProto) -> bytes:

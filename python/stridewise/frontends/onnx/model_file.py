@@ -1,5 +1,7 @@
 """Reads a model without reading its weights."""
 
+import collections
+import functools
 import mmap
 import os
 from collections.abc import Iterator
@@ -7,16 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.parser
+from google.protobuf.descriptor import FieldDescriptor
 
+from stridewise import lookalikes
 from stridewise.errors import Error
 
 # Larger tensors stay in their file, and out of the IR.
 INLINE_BYTES = 1024
+# The location of data in the model's own file, whose name need not be text that a message can hold.
+OWN_FILE = "//"
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"]
-_LFS_POINTER = b"version https://git-lfs"
+_LONGEST_REASON = 200
+# Nothing that is computed depends on these fields.
+_UNREAD = ("doc_string", "metadata_props", "producer_name", "training_info", "value_info")
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -29,39 +38,90 @@ def load(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
         return _parse(bytes(source), "the data given as a model"), None
     if not isinstance(source, str | os.PathLike):
         raise Error(f"an ONNX model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    path = Path(source).absolute()
     try:
+        path = Path(source).absolute()
         with path.open("rb") as file:
-            text_format = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
-            if text_format not in (None, "protobuf") or os.fstat(file.fileno()).st_size <= INLINE_BYTES:
-                return _parse(file.read(), str(source), text_format), path
+            if text_format(path) or os.fstat(file.fileno()).st_size <= INLINE_BYTES:
+                return _parse(file.read(), str(source), text_format(path)), path
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                return _parse(content, str(source), file_name=path.name), path
-    except (OSError, ValueError) as error:
+                return _parse(content, str(source), is_mapped=True), path
+    except (OSError, TypeError, ValueError) as error:
         raise Error(f"cannot read {source}: {getattr(error, 'strerror', error)}") from None
 
 
-def _parse(content: Any, what: str, encoding: str | None = None, file_name: str = "") -> onnx.ModelProto:
-    if not len(content):
-        raise Error(f"{what} is empty")
-    if content[: len(_LFS_POINTER)] == _LFS_POINTER:
-        raise Error(f"{what} is a Git LFS pointer, not an ONNX model; fetch it with `git lfs pull`")
+def stored_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """Initializers and attributes, of subgraphs and functions too."""
+    return [message for message in _messages(model) if isinstance(message, onnx.TensorProto)]
+
+
+def text_format(path: Path) -> str | None:
+    name = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+    return None if name == "protobuf" else name
+
+
+def _parse(content: Any, what: str, encoding: str | None = None, is_mapped: bool = False) -> onnx.ModelProto:
+    if diagnosis := lookalikes.diagnosis(content[: lookalikes.HEAD_BYTES], "an ONNX model"):
+        raise Error(f"{what} {diagnosis}")
     try:
-        if file_name:
-            content = _without_weights(content, range(len(content)), onnx.ModelProto.DESCRIPTOR, file_name)
-        model = onnx.load_model_from_string(content, encoding or "protobuf")
-    except Exception:  # Each of ONNX's formats has exceptions of its own.
-        raise Error(f"{what} is not an ONNX model, or is damaged or cut short") from None
+        if is_mapped:
+            content = _without_weights(content, range(len(content)), onnx.ModelProto.DESCRIPTOR)
+        model = _from_text(content, encoding) if encoding else onnx.ModelProto.FromString(content)
+    except Exception as error:  # Each of ONNX's formats has exceptions of its own.
+        reason = (
+            f" as {encoding} in UTF-8: {_shortened(error)}" if encoding else ", or is damaged or cut short"
+        )
+        raise Error(f"{what} is not an ONNX model{reason}") from None
     return _checked(model, what)
+
+
+def _from_text(content: bytes, encoding: str) -> onnx.ModelProto:
+    text = content.decode("utf-8-sig")
+    # Its serializer warns that the format is experimental.
+    if encoding == "onnxtxt":
+        return onnx.parser.parse_model(text)
+    return onnx.load_model_from_string(text, encoding)
+
+
+def _shortened(error: Exception) -> str:
+    said = error.args[0] if len(error.args) == 1 else error
+    words = (said.decode(errors="replace") if isinstance(said, bytes) else str(said)).split()
+    text, half = " ".join(words), _LONGEST_REASON // 2
+    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
 
 
 def _checked(model: onnx.ModelProto, what: str) -> onnx.ModelProto:
     if not model.graph.output:
         raise Error(f"{what} is not an ONNX model: it has no graph with outputs")
+    for message in _messages(model):
+        for name, value in _values(message, FieldDescriptor.TYPE_STRING):
+            # Protobuf gives a string that it cannot decode as bytes.
+            if isinstance(value, bytes):
+                raise Error(f"{what} is damaged: the {name} {value!r:.{_LONGEST_REASON}} is not UTF-8")
     return model
 
 
-def _without_weights(content: Any, message: range, descriptor: Any, file_name: str) -> bytes:
+def _messages(model: onnx.ModelProto) -> Iterator[Any]:
+    pending = collections.deque[Any]([model])
+    while pending:
+        yield (message := pending.popleft())
+        pending += (inner for _, inner in _values(message, FieldDescriptor.TYPE_MESSAGE))
+
+
+def _values(message: Any, kind: int) -> Iterator[tuple[str, Any]]:
+    """`ListFields` would copy the weights."""
+    for name, is_single in _fields_of_kind(message.DESCRIPTOR, kind):
+        if not is_single:
+            yield from ((name, value) for value in getattr(message, name))
+        elif message.HasField(name):
+            yield name, getattr(message, name)
+
+
+@functools.cache
+def _fields_of_kind(descriptor: Any, kind: int) -> list[tuple[str, bool]]:
+    return [(f.name, f.has_presence) for f in descriptor.fields if f.type == kind and f.name not in _UNREAD]
+
+
+def _without_weights(content: Any, message: range, descriptor: Any) -> bytes:
     """Re-encodes a message, with a reference to the file in place of each large `raw_data`."""
     pieces: list[bytes] = []
     for number, start, payload in _fields(content, message):
@@ -69,16 +129,16 @@ def _without_weights(content: Any, message: range, descriptor: Any, file_name: s
         if field is _RAW_DATA:
             reference = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
             for key, value in {
-                "location": file_name,
+                "location": OWN_FILE,
                 "offset": payload.start,
                 "length": len(payload),
             }.items():
                 reference.external_data.add(key=key, value=str(value))
             # A tensor may say after its data that the data is not external, and the last word counts.
-            rest = _without_weights(content, range(payload.stop, message.stop), descriptor, file_name)
+            rest = _without_weights(content, range(payload.stop, message.stop), descriptor)
             return b"".join([*pieces, rest, reference.SerializeToString()])
         if field is not None and field.message_type is not None:
-            inner = _without_weights(content, payload, field.message_type, file_name)
+            inner = _without_weights(content, payload, field.message_type)
             pieces += [_encode_varint(number << 3 | _LENGTH_DELIMITED), _encode_varint(len(inner)), inner]
         else:
             pieces.append(content[start : payload.stop])

@@ -35,6 +35,8 @@ def opset_versions(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
 
 @functools.cache
 def find(op_type: str, domain: str, opset: int) -> OpSchema | None:
+    if opset.bit_length() >= 32:
+        return None
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:

@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
-from stridewise import dtypes, packing
+from stridewise import dtypes, lookalikes, packing
 from stridewise.dialects import interpreter, ops
 from stridewise.errors import Error
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.model_file import INLINE_BYTES
+from stridewise.frontends.onnx.model_file import INLINE_BYTES, OWN_FILE
 from stridewise.frontends.tensor import Tensor
 
 # Where external data is found: beside the model's file, or in a table of files by location.
@@ -61,6 +61,16 @@ def stored_tensor(graph: Graph, proto: TensorProto | SparseTensorProto, model_pa
     return graph._build(ops.Weight, file=str(file), offset=offset, shape=shape, dtype=dtype)
 
 
+def embed(proto: TensorProto, model_path: DataSource) -> None:
+    """Reads a tensor's external data, if it has any, into its message."""
+    if proto.data_location == TensorProto.EXTERNAL:
+        size = packing.nbytes(math.prod(proto.dims), dtype_for(proto.data_type))
+        file, offset = _external(proto, size, model_path, set())
+        proto.raw_data = np.fromfile(file, np.uint8, size, offset=offset).tobytes()
+        proto.ClearField("data_location")
+        proto.ClearField("external_data")
+
+
 def _embedded(proto: TensorProto, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     try:
         array = numpy_helper.to_array(proto)
@@ -86,12 +96,17 @@ def _external(
         data_file(location, model_path, looked_at) if isinstance(model_path, Path) else model_path[location]
     )
     if file.stat().st_size < int(offset) + size:
-        raise Error(f"{file} is cut short: it must have at least {int(offset) + size} bytes")
+        with file.open("rb") as opened:
+            diagnosis = lookalikes.diagnosis(opened.read(lookalikes.HEAD_BYTES), "the model's weights")
+        otherwise = f"is cut short: it must have at least {int(offset) + size} bytes"
+        raise Error(f"{file.resolve()} {diagnosis or otherwise}")
     return file, int(offset)
 
 
 def data_file(location: str, model_path: Path, looked_at: set[Path]) -> Path:
     """A model must not be able to read any file that it likes into its weights."""
+    if location == OWN_FILE:
+        return model_path.resolve()
     relative = PurePosixPath(os.path.normpath(location))
     # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
     folders = [model_path.parent.resolve(), model_path.resolve().parent]
