@@ -1,0 +1,70 @@
+"""The sound files that the fuzzer starts from."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+from onnx import helper, numpy_helper
+
+import stridewise as sw
+from stridewise.cli.stages import IMPORTED, text_at
+from stridewise.runtime import file_format
+
+TESTS = Path(__file__).parent.parent
+DOMAINS = {"ms": "com.microsoft", "ml": "ai.onnx.ml"}
+# The one file of external data, which lies beside every mutant.
+DATA_FILE = "weights.bin"
+DATA = np.linspace(-1, 1, 1024, dtype=np.float32).tobytes()
+
+
+def onnx_models() -> tuple[list[onnx.ModelProto], list[onnx.ModelProto]]:
+    """Those that compile, and those that need a session."""
+    text = Path(__file__).with_name("models.txt").read_text()
+    compiled, others = (
+        [_parsed(each) for each in re.sub(r"(?m)^#.*", "", part).strip().split("\n\n")]
+        for part in re.split(r"# Only a session.*", text)
+    )
+    return [*compiled, _with_stored_weights()], others
+
+
+def _parsed(text: str) -> onnx.ModelProto:
+    opset, graph = re.fullmatch(r"(\d*)(.*)", text, re.DOTALL).groups()
+    graph = re.sub(r"\b(ms|ml)\.", lambda match: f"{DOMAINS[match[1]]}.", graph)
+    opsets = {"": opset or 21, "local": 1, "com.microsoft": 1, "ai.onnx.ml": 3}
+    listed = ", ".join(f'"{name}": {version}' for name, version in opsets.items() if name in graph)
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{listed}]> seed {graph}")
+    for value in [value for value in model.graph.input if value.name.isupper()]:
+        tensor = value.type.tensor_type
+        shape = [dimension.dim_value for dimension in tensor.shape.dim]
+        values = np.asarray(np.random.default_rng(0).uniform(1, 3, shape))
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        model.graph.initializer.append(numpy_helper.from_array(values.astype(dtype), value.name))
+        model.graph.input.remove(value)
+    return model
+
+
+def _with_stored_weights() -> onnx.ModelProto:
+    model = _parsed("(float[2,20] x) => (y) { a = MatMul(x, external) y = Add(a, sparse) }")
+    external = model.graph.initializer.add(name="external", dims=[20, 16], data_type=onnx.TensorProto.FLOAT)
+    external.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": DATA_FILE, "offset": "64", "length": "1280"}.items():
+        external.external_data.add(key=key, value=value)
+    values = numpy_helper.from_array(np.float32([1, 2]), "sparse")
+    indices = numpy_helper.from_array(np.int64([[0, 1], [1, 3]]))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [2, 16]))
+    return model
+
+
+def mlir_text(model: onnx.ModelProto, fused: bool) -> str:
+    return text_at("fused" if fused else IMPORTED, model, target="gfx942")
+
+
+def saved_programs() -> list[bytes]:
+    g = sw.Graph()
+    x = g.input("x", (4, 8))
+    g.output("y", g.softmax(x @ np.ones((8, 8), np.float32)))
+    g.output("view", x[::2, None])
+    plans = (sw.compile(g, target=target)._plan for target in ("gfx942", "sm_90"))
+    return [(TESTS / "runtime" / "version-1.swx").read_bytes(), *map(file_format.to_bytes, plans)]
