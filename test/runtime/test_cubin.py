@@ -10,6 +10,7 @@ from hip_double.harness import under_double
 from runtime import plans
 from runtime.cuda_gpu import TARGET, needs_cuda
 from stridewise.runtime import cubin
+from stridewise.runtime.devices import detect_target
 from stridewise.runtime.program import Program, load
 
 needs_ptxas = pytest.mark.skipif(not any(cubin.assemblers()), reason="ptxas is not installed")
@@ -59,7 +60,7 @@ def test_the_code_object_is_loaded_if_the_driver_refuses_the_cubin(double):
 @needs_cuda
 @needs_ptxas
 def test_a_cubin_runs_without_its_ptx(tmp_path):
-    plan = saved_and_loaded(plans.affine(target=TARGET), tmp_path)._plan
+    plan = saved_and_loaded(plans.affine(target=detect_target("cuda")), tmp_path)._plan
     check_run(Program(dataclasses.replace(plan, code_object=b"")), "cuda")
 
 
