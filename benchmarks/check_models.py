@@ -64,7 +64,7 @@ def rows_of(name: str, exporter: str, cores: list[int], options: argparse.Namesp
     if not precisions:
         return []
     too_slow = entry.large and options.device.startswith("sim") and name not in options.names
-    device = None if too_slow else options.device
+    device = None if too_slow or options.device == "none" else options.device
     published = entry.model.ready_onnx and not options.random_weights
     row = {
         "model": name,
@@ -90,6 +90,9 @@ def jobs(options: argparse.Namespace) -> list[tuple[str, str]]:
         if entry.only_published and options.random_weights:
             print(f"{name} is left out: it exists only with its real weights", file=sys.stderr)
             continue
+        if entry.needs_session and options.device == "none":
+            print(f"{name} is left out: a session compiles only as it runs", file=sys.stderr)
+            continue
         exporters = [each for each in EXPORTERS if options.exporter in (each, "both")]
         published = entry.model.ready_onnx and not options.random_weights
         found += [(name, each) for each in exporters[: 1 if published else None]]
@@ -102,7 +105,11 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--precision", choices=TOLERANCES, help="only this one")
     add("--target", default="gfx942", metavar="CHIP", help="see `stridewise targets`")
-    add("--device", default="sim", help='"sim" (the default), "sim:check", "hip" or "cuda"')
+    add(
+        "--device",
+        default="sim",
+        help='"sim" (the default), "sim:check", "hip", "cuda", or "none" to only compile',
+    )
     add("--random-weights", action="store_true", help="even where real ones are published; needs no network")
     add("--jobs", type=int, default=1, help="how many models to export and check at a time")
     add("--seconds", type=float, help="fail whatever is unfinished after this long")

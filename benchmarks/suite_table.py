@@ -16,17 +16,16 @@ def line(row: Record) -> str:
 
 
 def table(rows: list[Record]) -> str:
-    """Markdown, with a model's precisions side by side, and then the failures."""
-    grouped: dict[tuple[str, ...], dict[str, Record]] = {}
-    for row in sorted(rows, key=lambda row: (list(SUITE).index(row["model"]), row["exporter"])):
-        key = SUITE[row["model"]].title, row["weights"], row["exporter"], _place(row)
-        grouped.setdefault(key, {})[row["precision"]] = row
+    """Markdown, and then the failures. A model's exporters share a line, which has the worse figures."""
+    grouped: dict[tuple[str, ...], list[Record]] = {}
+    for row in sorted(rows, key=lambda row: list(SUITE).index(row["model"])):
+        grouped.setdefault((SUITE[row["model"]].title, row["weights"], _place(row)), []).append(row)
     cells = [_COLUMNS]
-    for (*names, place), by_precision in grouped.items():
-        first = next(by_precision[each] for each in TOLERANCES if each in by_precision)
-        errors = [_error(by_precision.get(each, {})) for each in TOLERANCES]
-        seconds = f"{first['compile_cpu_s']:.0f}" if "compile_cpu_s" in first else ""
-        cells.append((*names, *errors, str(first.get("launches", "")), seconds, place))
+    for (title, weights, place), group in grouped.items():
+        exporter, *others = {row["exporter"] for row in group}
+        errors = [_error([row for row in group if row["precision"] == each]) for each in TOLERANCES]
+        costs = [_largest(group, key, ".0f") for key in ("launches", "compile_cpu_s")]
+        cells.append((title, weights, "both" if others else exporter, *errors, *costs, place))
     lines = [f"| {' | '.join(each)} |" for each in cells]
     lines.insert(1, "|---" * len(_COLUMNS) + "|")
     return "\n".join(lines + [f"FAILED {line(row)}" for row in rows if faults(row)])
@@ -38,9 +37,13 @@ def _place(row: Record) -> str:
     return f"{row['target']}, simulated" if row["device"].startswith("sim") else row["target"]
 
 
-def _error(row: Record) -> str:
-    if row and faults(row):
+def _error(rows: list[Record]) -> str:
+    if any(map(faults, rows)):
         return "failed"
-    if "spread" in row:
-        return f"{row['stage_error']:.1e}; whole {row['error']:.1e}, spread {row['spread']:.1e}"
-    return f"{row['error']:.1e}" if "error" in row else ""
+    whole, stage, spread = (_largest(rows, key, ".1e") for key in ("error", "stage_error", "spread"))
+    return f"{stage}; whole {whole}, spread {spread}" if stage else whole
+
+
+def _largest(rows: list[Record], key: str, style: str) -> str:
+    figures = [row[key] for row in rows if key in row]
+    return format(max(figures), style) if figures else ""
