@@ -76,7 +76,12 @@ def functions(module: ir.Module | ir.Operation) -> list[func.FuncOp]:
 
 def graphs(module: ir.Module | ir.Operation) -> list[func.FuncOp]:
     """The public functions. The private ones are their kernels."""
-    return [function for function in functions(module) if "sym_visibility" not in function.attributes]
+    return [function for function in functions(module) if _is_public(function)]
+
+
+def _is_public(function: func.FuncOp) -> bool:
+    attributes = function.attributes
+    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
 
 
 def main_graph(module: ir.Module) -> func.FuncOp:

@@ -94,10 +94,7 @@ def _is_integers(attribute: ir.Attribute) -> bool:
 
 
 def is_text(attribute: ir.Attribute) -> bool:
-    """An escape can put any byte in a string."""
-    if not isinstance(attribute, ir.StringAttr):
-        return False
-    return attribute.value_bytes.decode(errors="ignore").encode() == attribute.value_bytes
+    return isinstance(attribute, ir.StringAttr)
 
 
 def require(condition: object, message: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stridewise.codegen.assemble import assemble
 from stridewise.dialects import module as modules
-from stridewise.errors import Error
+from stridewise.errors import Error, needing_memory
 from stridewise.frontends.reader import is_mlir_file, read_model
 from stridewise.passes.pipeline import Pass, default_pipeline, run_passes
 from stridewise.patterns.definition import Pattern, as_patterns
@@ -32,6 +32,7 @@ _KEYWORD_TYPES: dict[str, tuple[Any, str]] = {
 }
 
 
+@needing_memory()
 def compile(
     model: Any,
     *,

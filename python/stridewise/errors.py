@@ -13,6 +13,14 @@ class PackageAbsent(Error, ImportError):
 
 
 @contextlib.contextmanager
+def needing_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise Error(f"there is not enough memory to compile the model. {error}".strip()) from error
+
+
+@contextlib.contextmanager
 def needing_compiler() -> Iterator[None]:
     try:
         yield

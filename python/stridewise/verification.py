@@ -3,7 +3,6 @@
 import os
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,8 +37,6 @@ def reference_outputs(model: Any, feeds: Mapping[str, np.ndarray]) -> dict[str, 
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else os.fspath(model)
-    if isinstance(source, str) and not _opens_in_onnx_runtime(source):
-        source = _as_bytes(source)
     try:
         session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         results = session.run(None, {name: np.asarray(array, order="C") for name, array in feeds.items()})
@@ -48,22 +45,6 @@ def reference_outputs(model: Any, feeds: Mapping[str, np.ndarray]) -> dict[str, 
             f"ONNX Runtime cannot run this model, so there is nothing to check against: {error}"
         ) from None
     return {output.name: result for output, result in zip(session.get_outputs(), results)}
-
-
-def _opens_in_onnx_runtime(path: str) -> bool:
-    """It reads no text format, and no path that is not UTF-8."""
-    from stridewise.frontends.onnx import model_file
-
-    return model_file.text_format(Path(path)) is None and path.encode(errors="ignore") == os.fsencode(path)
-
-
-def _as_bytes(path: str) -> bytes:
-    from stridewise.frontends.onnx import model_file, tensors
-
-    model, absolute = model_file.load(path)
-    for tensor in model_file.stored_tensors(model):
-        tensors.embed(tensor, absolute)
-    return model.SerializeToString()
 
 
 def relative_error(got: np.ndarray, want: np.ndarray) -> float:

@@ -69,7 +69,8 @@ BAD = {
     "cut.mlir": (MLIR[:120].encode(), "line 3"),
     "binary.mlir": (model(), "is not MLIR text"),
     "attribute.mlir": (mlir("axis = 0", "axis = 0 : i128"), 'line 3: attribute "axis"'),
-    "bytes.mlir": (mlir('"sum"', r'"\FF"'), 'line 3: attribute "kind"'),
+    "bytes.mlir": (mlir("-> !t\n", '-> !t loc("\\FF")\n'), "line 3: the escapes"),
+    "deep.mlir": (mlir("axis = 0", "axis = " + "[" * 10**5), "line 3: brackets are nested"),
     "name.mlir": (mlir('"z"', "1"), "sw.name must be text"),
     "names.mlir": (mlir('"z"', '"x"'), '2 inputs are named "x"'),
     "cut.swx": (PROGRAM[:-9], "is damaged"),
@@ -77,6 +78,13 @@ BAD = {
     "as text.swx": (PROGRAM.replace(b"\r\n", b"\n"), "copied as text"),
     "newer.swx": (PROGRAM[:8] + struct.pack("<I", 99) + PROGRAM[12:], "format version 99"),
 }
+
+
+def test_a_constant_larger_than_memory():
+    op = '"sw.constant"() {value = dense<1.0> : tensor<99999999999999xf32>} : ()'
+    Path("m.mlir").write_bytes(mlir('"sw.scan"(%x) {axis = 0, kind = "sum"} : (!t)', op))
+    with pytest.raises(sw.Error, match="not enough memory"):
+        sw.compile("m.mlir")
 
 
 @pytest.mark.parametrize("name", BAD)

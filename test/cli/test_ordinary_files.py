@@ -135,7 +135,7 @@ def test_text_formats_saved_on_windows(works_everywhere, suffix, encoding):
 
 def test_mlir_saved_on_windows(stridewise, stridewise_opt, run_command):
     onnx.save(layer(), "m.onnx")
-    text = stridewise("read", "m.onnx").out
+    text = stridewise("read", "m.onnx").out.replace("func.func", "func.func public")
     Path("m.mlir").write_text(f"// Café\n{text}", "utf-8-sig", newline="\r\n")
     assert_right(run_command("m.mlir"))
     assert stridewise_opt("m.mlir", "--simplify").status == 0

@@ -75,7 +75,7 @@ def of_text(text: str, random: Random, other: str) -> str:
     elif re.fullmatch(r"-?\d+", old):
         new = str(integer(random, int(old)))
     elif old[0] == '"' and random.random() < 0.3:
-        new = json.dumps(random.choice(NAMES), ensure_ascii=False)
+        new = random.choice([*(json.dumps(name, ensure_ascii=False) for name in NAMES), r'"\FF"'])
     else:
         new = random.choice(similar)
     # Changing every use keeps a value's type the same wherever it is spelled out.

@@ -1,7 +1,9 @@
 """Compares a program's outputs with those of a reference, and reports the result."""
 
 import argparse
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +36,8 @@ def check(
         values = interpreter.interpret(graph, [feeds[name] for name in program.inputs])
         expected = dict(zip(program.outputs, values))
     else:
-        reference, expected = "ONNX Runtime", verification.reference_outputs(arguments.model, feeds)
+        reference = "ONNX Runtime"
+        expected = verification.reference_outputs(_for_onnx_runtime(arguments.model), feeds)
     tolerance = arguments.tolerance
     if tolerance is None:
         narrow = "precision" in keywords or any(map(_has_narrow_floats, modules.functions(module)))
@@ -52,6 +55,18 @@ def check(
         f"on {running.describe_device(program, arguments.device)}"
     )
     return console.SUCCESS if matches else console.FAILURE
+
+
+def _for_onnx_runtime(path: str) -> Any:
+    """It reads no text format and no path that is not UTF-8, so it gets those models whole."""
+    from stridewise.frontends.onnx import model_file, tensors
+
+    if not model_file.text_format(Path(path)) and path.encode(errors="ignore") == os.fsencode(path):
+        return path
+    model, absolute = model_file.load(path)
+    for tensor in model_file.stored_tensors(model):
+        tensors.embed(tensor, absolute)
+    return model
 
 
 def _has_narrow_floats(function: func.FuncOp) -> bool:

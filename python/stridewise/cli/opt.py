@@ -14,6 +14,7 @@ from stridewise.cli.diagnostics import Diagnostic
 from stridewise.cli.pipeline_text import PassTable
 from stridewise.codegen.lowering_passes import LOWERING_PASSES
 from stridewise.dialects import module as modules
+from stridewise.dialects.screening import screen
 from stridewise.errors import Error
 from stridewise.passes.pipeline import PASSES, Pass, run_passes
 from stridewise.patterns.loading import load_pass
@@ -117,7 +118,11 @@ def _read(path: str) -> tuple[str, str]:
     name = "<stdin>" if path == console.STANDARD_STREAM else path
     try:
         content = sys.stdin.buffer.read() if path == console.STANDARD_STREAM else Path(path).read_bytes()
-        return name, content.decode("utf-8-sig")
+        text = content.decode("utf-8-sig")
+        screen(text)
+        return name, text
+    except Error as error:
+        raise Error(f"{name}: {error}") from None
     except OSError as error:
         raise Error(f'cannot read "{name}": {error.strerror}') from None
     except UnicodeError:

@@ -10,6 +10,7 @@ from mlir import ir
 from stridewise import lookalikes
 from stridewise.dialects import module as modules
 from stridewise.dialects import verifier
+from stridewise.dialects.screening import screen
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.errors import Error
 from stridewise.frontends import arguments
@@ -61,7 +62,9 @@ def _parse_file(path: Path) -> ir.Module:
     if diagnosis := lookalikes.diagnosis(content[: lookalikes.HEAD_BYTES], "MLIR text"):
         raise Error(f"{path} {diagnosis}")
     try:
-        module = modules.parse(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        screen(text)
+        module = modules.parse(text)
         verifier.verify(module)
         modules.main_graph(module)
     except UnicodeError as error:

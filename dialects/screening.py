@@ -1,0 +1,33 @@
+"""Refuses MLIR text that would kill the process: deep nesting overflows the parser's stack, and the bindings
+abort on a name that is not UTF-8."""
+
+import re
+
+from stridewise.errors import Error
+
+_DEEPEST = 256
+_TOKEN = re.compile(r'//.*|(?P<path>\bfile\s*=\s*)?"(?P<string>(?:[^"\\\n]++|\\.)*+)"|->|[(\[{<>}\])]')
+_ESCAPE = re.compile(rb"\\(?:([0-9A-Fa-f]{2})|.)")
+_DEPTH_CHANGE = dict.fromkeys("([{<", 1) | dict.fromkeys(">}])", -1)
+
+
+def screen(text: str) -> None:
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        depth = max(depth + _DEPTH_CHANGE.get(token[0], 0), 0)
+        if depth > _DEEPEST:
+            reason = f"brackets are nested more than {_DEEPEST} deep"
+        elif token["string"] and not token["path"] and not _is_utf8(token["string"]):
+            reason = f"the escapes in {token[0]:.80} are not UTF-8"
+        else:
+            continue
+        line = text.count("\n", 0, token.start()) + 1
+        raise Error(f"line {line}: {reason}")
+
+
+def _is_utf8(string: str) -> bool:
+    try:
+        _ESCAPE.sub(lambda escape: bytes([int(escape[1] or b"0", 16)]), string.encode()).decode()
+    except UnicodeError:
+        return False
+    return True
