@@ -87,6 +87,23 @@ def test_a_constant_larger_than_memory():
         sw.compile("m.mlir")
 
 
+def test_an_output_name_that_npz_cannot_hold(stridewise):
+    Path("m.onnx").write_bytes(model("y = Identity(x)").replace(b"\x01y", b"\x01\x00"))
+    outcome = stridewise("run", "m.onnx", "-o", "out.npz")
+    assert (outcome.status, Path("out.npz").exists()) == (1, False)
+    assert "cannot hold" in outcome.err
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"NUMPY", b"numpy"), (b"20), }", b"20,  }"), (b"20)", b"99)")])
+def test_a_damaged_array(stridewise, old, new):
+    Path("m.onnx").write_bytes(model())
+    np.save("x.npy", normal(2, 20))
+    Path("x.npy").write_bytes(Path("x.npy").read_bytes().replace(old, new))
+    outcome = stridewise("run", "m.onnx", "--input", "x=x.npy")
+    assert outcome.status == 1
+    assert '"x.npy" is not an array' in outcome.err
+
+
 @pytest.mark.parametrize("name", BAD)
 def test_a_bad_file(stridewise, name):
     content, cause = BAD[name]

@@ -1,6 +1,7 @@
 """Inputs from .npy files, and outputs as text and as an .npz file."""
 
 import io
+import tokenize
 import zipfile
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ from stridewise.runtime import host_arrays
 from stridewise.runtime.plan import TensorSpec
 
 _MOST_ELEMENTS_SHOWN = 64
+_LONGEST_MEMBER_NAME = 65_000
 
 
 def read_inputs(paths: Mapping[str, str] | None) -> dict[str, np.ndarray]:
@@ -23,7 +25,7 @@ def read_inputs(paths: Mapping[str, str] | None) -> dict[str, np.ndarray]:
                 inputs[name] = np.lib.format.read_array(file, allow_pickle=False)
         except OSError as error:
             raise Error(f'input "{name}": cannot read "{path}": {error.strerror or error}') from None
-        except (ValueError, EOFError) as error:
+        except (EOFError, OverflowError, SyntaxError, TypeError, ValueError, tokenize.TokenError) as error:
             raise Error(f'input "{name}": "{path}" is not an array saved by numpy.save ({error})') from None
     return inputs
 
@@ -60,6 +62,9 @@ def write_outputs(outputs: Mapping[str, np.ndarray], path: str) -> None:
     # numpy.savez takes names as keywords, so it cannot save an output called "file".
     with zipfile.ZipFile(content, "w") as archive:
         for name, array in outputs.items():
+            # A zip file would end the name at a NUL, without a word.
+            if "\0" in name or len(name.encode()) > _LONGEST_MEMBER_NAME:
+                raise Error(f"output {name!r:.80} has a name that an .npz file cannot hold; rename it")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, _portable(array))
     with console.output(path) as file:

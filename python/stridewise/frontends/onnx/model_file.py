@@ -10,7 +10,6 @@ from typing import Any
 
 import onnx
 import onnx.parser
-from google.protobuf.descriptor import FieldDescriptor
 
 from stridewise import lookalikes
 from stridewise.errors import Error
@@ -23,6 +22,7 @@ OWN_FILE = "//"
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"]
+_STRING, _MESSAGE = _RAW_DATA.TYPE_STRING, _RAW_DATA.TYPE_MESSAGE
 _LONGEST_REASON = 200
 # Nothing that is computed depends on these fields.
 _UNREAD = ("doc_string", "metadata_props", "producer_name", "training_info", "value_info")
@@ -93,7 +93,7 @@ def _checked(model: onnx.ModelProto, what: str) -> onnx.ModelProto:
     if not model.graph.output:
         raise Error(f"{what} is not an ONNX model: it has no graph with outputs")
     for message in _messages(model):
-        for name, value in _values(message, FieldDescriptor.TYPE_STRING):
+        for name, value in _values(message, _STRING):
             # Protobuf gives a string that it cannot decode as bytes.
             if isinstance(value, bytes):
                 raise Error(f"{what} is damaged: the {name} {value!r:.{_LONGEST_REASON}} is not UTF-8")
@@ -104,7 +104,7 @@ def _messages(model: onnx.ModelProto) -> Iterator[Any]:
     pending = collections.deque[Any]([model])
     while pending:
         yield (message := pending.popleft())
-        pending += (inner for _, inner in _values(message, FieldDescriptor.TYPE_MESSAGE))
+        pending += (inner for _, inner in _values(message, _MESSAGE))
 
 
 def _values(message: Any, kind: int) -> Iterator[tuple[str, Any]]:
