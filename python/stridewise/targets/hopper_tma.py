@@ -35,6 +35,10 @@ class Tma(TileEngine):
     def meet(self) -> None:
         assembly("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
+    def part(self) -> None:
+        # Not relaxed: the thread's arrivals at other members' signals must land before they leave.
+        assembly("barrier.cluster.arrive.release; barrier.cluster.wait;")
+
     def arrive(self, signal: ir.Value, member: ir.Value, wanted: ir.Value) -> None:
         text = (
             "{ .reg .b32 theirs; @$2 mapa.shared::cluster.u32 theirs, $0, $1;"

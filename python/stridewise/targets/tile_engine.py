@@ -32,6 +32,10 @@ class TileEngine(abc.ABC):
         """Waits for every thread of the cluster, and shows them the signals made so far."""
 
     @abc.abstractmethod
+    def part(self) -> None:
+        """Waits for every thread of the cluster, and for all their arrivals at signals."""
+
+    @abc.abstractmethod
     def arrive(self, signal: ir.Value, member: ir.Value, wanted: ir.Value) -> None:
         """If `wanted`, arrives at that member's copy of the signal."""
 

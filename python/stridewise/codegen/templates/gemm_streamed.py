@@ -96,7 +96,7 @@ class StreamedGemm:
         self.builder.await_earlier_kernels()
         self.builder.either(within(self.thread, _TEAMS * self.pipeline.threads), self._consume, self._produce)
         # A workgroup must outlast the others' arrivals at its signals.
-        self.engine.meet()
+        (self.engine.part if self.schedule.cluster > 1 else self.engine.meet)()
 
     def _produce(self) -> None:
         schedule, engine = self.schedule, self.engine
