@@ -63,6 +63,16 @@ typedef struct {
     uintptr_t pointers[MAX_POINTERS];
 } Launch;
 
+// hipKernelNodeParams.
+typedef struct {
+    uint32_t block[3];
+    void **extra;
+    Function *function;
+    uint32_t grid[3];
+    void **parameters;
+    uint32_t lds_bytes;
+} KernelNode;
+
 typedef struct {
     uintptr_t destination, source;
     size_t nbytes;
@@ -120,13 +130,14 @@ Status perform_copy(Copy *copy, int device);
 
 // modules.c
 Status perform_launch(const Launch *launch, int device);
+Status read_node(const KernelNode *node, Launch *launch);
 
 // streams.c
 Status enqueue(void *stream, Operation operation);
 Status synchronize_stream(void *stream);
 Status synchronize_device(void);
 Status check_not_capturing(void);
-void reset_default_streams(void);
+void reset_streams(void);
 
 #define TRY(call)                                  \
     do {                                           \

@@ -19,7 +19,7 @@ import sys
 import sysconfig
 import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -73,6 +73,11 @@ def under_double(test):
 
     in_worker.__signature__ = inspect.Signature(list(inspect.signature(test).parameters.values())[1:])
     return needs_hip_python(in_worker)
+
+
+def in_another_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
 
 
 def forget_devices():

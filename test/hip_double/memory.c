@@ -75,6 +75,7 @@ HIP_CALL(hipMalloc, (void **pointer, size_t nbytes), (pointer, nbytes)) {
 }
 
 HIP_CALL(hipFree, (uintptr_t address), (address)) {
+    TRY(check_not_capturing());
     TRY(synchronize_device());
     if (!address) return hipSuccess;
     Allocation *allocation = allocation_at(address);

@@ -90,6 +90,17 @@ Status perform_launch(const Launch *launch, int device) {
     return hipSuccess;
 }
 
+Status read_node(const KernelNode *node, Launch *launch) {
+    REQUIRE(find(node->function, FUNCTION), hipErrorInvalidHandle, "an unknown function");
+    REQUIRE(node->parameters && !node->extra, hipErrorInvalidValue, "a node's arguments are not `kernelParams`");
+    *launch = (Launch){.function = node->function};
+    memcpy(launch->grid, node->grid, sizeof launch->grid);
+    memcpy(launch->block, node->block, sizeof launch->block);
+    for (uint32_t i = 0; i < node->function->info.pointer_count; i++)
+        launch->pointers[i] = *(uintptr_t *)node->parameters[i];
+    return check_geometry(launch, node->lds_bytes);
+}
+
 HIP_CALL(hipModuleLaunchKernel,
          (Function *function, uint32_t gx, uint32_t gy, uint32_t gz, uint32_t bx, uint32_t by, uint32_t bz,
           uint32_t lds_bytes, void *stream, void **parameters, void **extra),

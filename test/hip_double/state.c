@@ -123,5 +123,5 @@ EXPORT void double_reset(void) {
     calls_until_failure = -1;
     current_device = 0;
     last_error = hipSuccess;
-    reset_default_streams();
+    reset_streams();
 }

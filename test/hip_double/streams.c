@@ -5,13 +5,15 @@
 
 #include "double.h"
 
-enum { NON_BLOCKING = 1, CAPTURE_THREAD_LOCAL = 1 };
+enum { NON_BLOCKING = 1 };
+typedef enum { GLOBAL, THREAD_LOCAL, RELAXED } CaptureMode;
 
 struct Stream {
     Object object;
     Queue pending, captured;
     uint64_t enqueued, done;
     bool capturing, invalidated;
+    CaptureMode mode;
     pthread_t capturing_thread;
 };
 
@@ -27,8 +29,12 @@ typedef struct {
 } Graph;
 
 static Stream default_streams[MAX_DEVICES];
+static _Thread_local CaptureMode thread_mode;
 
-void reset_default_streams(void) { memset(default_streams, 0, sizeof default_streams); }
+void reset_streams(void) {
+    memset(default_streams, 0, sizeof default_streams);
+    thread_mode = GLOBAL;
+}
 
 static void append(Queue *queue, Operation operation) {
     Operation *node = malloc(sizeof *node);
@@ -56,11 +62,13 @@ static Status find_idle_stream(void *handle, Stream **stream) {
     return (*stream)->capturing ? invalidate(*stream) : hipSuccess;
 }
 
-// A capturing thread may not allocate, free or wait.
+// A thread may not allocate, free or wait during its own capture, nor during another's global one.
 Status check_not_capturing(void) {
+    if (thread_mode == RELAXED) return hipSuccess;
     for (Object *object = newest_object(); object; object = object->older) {
         Stream *stream = (Stream *)object;
-        if (object->kind != STREAM || !stream->capturing) continue;
+        if (object->kind != STREAM || !stream->capturing || stream->mode == RELAXED) continue;
+        if (stream->mode == GLOBAL && thread_mode == GLOBAL) return invalidate(stream);
         if (pthread_equal(stream->capturing_thread, pthread_self())) return invalidate(stream);
     }
     return hipSuccess;
@@ -103,17 +111,22 @@ Status synchronize_stream(void *handle) {
     return advance_to(end_of(stream));
 }
 
-// Illegal while any thread is capturing. A destroyed stream's work still completes.
+// A destroyed stream's work still completes.
 Status synchronize_device(void) {
     for (Object *object = newest_object(); object; object = object->older) {
         Stream *stream = (Stream *)object;
         if (object->kind != STREAM || object->device != current_device) continue;
-        TRY(stream->capturing ? invalidate(stream) : advance_to(end_of(stream)));
+        TRY(advance_to(end_of(stream)));
     }
     return synchronize_stream(NULL);
 }
 
-HIP_CALL(hipDeviceSynchronize, (void), ()) { return synchronize_device(); }
+// Illegal while any thread is capturing, in any mode and on any device.
+HIP_CALL(hipDeviceSynchronize, (void), ()) {
+    for (Object *object = newest_object(); object; object = object->older)
+        if (object->kind == STREAM && ((Stream *)object)->capturing) return invalidate((Stream *)object);
+    return synchronize_device();
+}
 
 HIP_CALL(hipStreamSynchronize, (void *stream), (stream)) { return synchronize_stream(stream); }
 
@@ -126,6 +139,12 @@ HIP_CALL(hipStreamCreateWithFlags, (Stream **stream, unsigned flags), (stream, f
 HIP_CALL(hipStreamDestroy, (Stream *stream), (stream)) {
     TRY(destroy(stream, STREAM));
     stream->capturing = false;
+    return hipSuccess;
+}
+
+HIP_CALL(hipStreamGetDevice, (Stream *stream, int *device), (stream, device)) {
+    REQUIRE(!stream || find(stream, STREAM), hipErrorInvalidHandle, "an unknown or destroyed stream");
+    *device = stream ? stream->object.device : current_device;
     return hipSuccess;
 }
 
@@ -151,6 +170,10 @@ HIP_CALL(hipEventRecord, (Event *event, void *handle), (event, handle)) {
 HIP_CALL(hipEventQuery, (Event *event), (event)) {
     TRY(check_not_capturing());
     REQUIRE(find(event, EVENT), hipErrorInvalidHandle, "an unknown or destroyed event");
+    // HIP reads the stream's capture status here, without asking whether the stream still exists.
+    Stream *stream = event->point.stream;
+    REQUIRE(!stream || stream->object.kind != STREAM || stream->object.live, hipErrorInvalidHandle,
+            "querying an event of a destroyed stream");
     return has_passed(event->point) ? hipSuccess : hipErrorNotReady;
 }
 
@@ -159,13 +182,28 @@ HIP_CALL(hipStreamWaitEvent, (void *stream, Event *event, unsigned flags), (stre
     return enqueue(stream, (Operation){.kind = WAIT, .wait = event->point});
 }
 
-HIP_CALL(hipStreamBeginCapture, (void *handle, int mode), (handle, mode)) {
+HIP_CALL(hipThreadExchangeStreamCaptureMode, (CaptureMode *mode), (mode)) {
+    REQUIRE((unsigned)*mode <= RELAXED, hipErrorInvalidValue, "no such capture mode");
+    CaptureMode previous = thread_mode;
+    thread_mode = *mode;
+    *mode = previous;
+    return hipSuccess;
+}
+
+HIP_CALL(hipStreamIsCapturing, (void *handle, int *capture), (handle, capture)) {
+    Stream *stream;
+    TRY(find_stream(handle, &stream));
+    *capture = stream->capturing ? 1 + stream->invalidated : 0;
+    return hipSuccess;
+}
+
+HIP_CALL(hipStreamBeginCapture, (void *handle, CaptureMode mode), (handle, mode)) {
     Stream *stream;
     REQUIRE(handle, hipErrorStreamCaptureUnsupported, "capturing the default stream");
-    REQUIRE(mode == CAPTURE_THREAD_LOCAL, hipErrorInvalidValue, "the double has only thread-local capture");
     TRY(find_stream(handle, &stream));
     REQUIRE(!stream->capturing, hipErrorIllegalState, "the stream is already capturing");
     stream->capturing = true;
+    stream->mode = mode;
     stream->invalidated = false;
     stream->capturing_thread = pthread_self();
     stream->captured = (Queue){0};
@@ -188,6 +226,25 @@ static Status end_capture(void *handle, Graph **graph, Status injected) {
 // A capture ends even when this call fails.
 EXPORT Status hipStreamEndCapture(void *stream, Graph **graph) {
     return end_call(end_capture(stream, graph, begin_call(__func__)));
+}
+
+HIP_CALL(hipGraphCreate, (Graph **graph, unsigned flags), (graph, flags)) {
+    REQUIRE(flags == 0, hipErrorInvalidValue, "hipGraphCreate takes no flags");
+    *graph = create(GRAPH, sizeof **graph);
+    return hipSuccess;
+}
+
+HIP_CALL(hipGraphAddKernelNode,
+         (Operation **node, Graph *graph, Operation **earlier, size_t count, const KernelNode *described),
+         (node, graph, earlier, count, described)) {
+    REQUIRE(find(graph, GRAPH), hipErrorInvalidHandle, "an unknown or destroyed graph");
+    REQUIRE(count <= 1 && (count ? *earlier : NULL) == graph->launches.last, hipErrorInvalidValue,
+            "a node that does not follow the one before it");
+    Operation operation = {.kind = LAUNCH};
+    TRY(read_node(described, &operation.launch));
+    append(&graph->launches, operation);
+    *node = graph->launches.last;
+    return hipSuccess;
 }
 
 HIP_CALL(hipGraphDestroy, (Graph *graph), (graph)) { return destroy(graph, GRAPH); }

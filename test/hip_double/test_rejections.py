@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hip_double.arrays import call
-from hip_double.harness import needs_hip_python, rocm_path, under_double
+from hip_double.harness import in_another_thread, needs_hip_python, rocm_path, under_double
 from runtime import plans
 
 
@@ -28,10 +28,10 @@ class Scene:
         arguments = tuple(arguments or self.pointers)
         call("hipModuleLaunchKernel", self.kernel, grid, 1, 1, block, 1, 1, lds, self.stream, None, arguments)
 
-    def begin_capture(self, stream=None):
+    def begin_capture(self, stream=None, mode="ThreadLocal"):
         from hip import hip
 
-        mode = hip.hipStreamCaptureMode.hipStreamCaptureModeThreadLocal
+        mode = hip.hipStreamCaptureMode[f"hipStreamCaptureMode{mode}"]
         call("hipStreamBeginCapture", self.stream if stream is None else stream, mode)
 
     def graph(self):
@@ -41,6 +41,11 @@ class Scene:
 
     def wait(self):
         call("hipStreamSynchronize", self.stream)
+
+    def event(self):
+        event = call("hipEventCreateWithFlags", 0)
+        call("hipEventRecord", event, self.stream)
+        return event
 
     def free(self):
         call("hipFree", self.pointers[0])
@@ -75,6 +80,18 @@ MISUSES = {
     "malloc in capture": (lambda s: (s.begin_capture(), call("hipMalloc", 4)), "during capture"),
     "free in capture": (lambda s: (s.begin_capture(), s.free()), "during capture"),
     "wait in capture": (lambda s: (s.begin_capture(), s.wait()), "during capture"),
+    "free in another thread's capture": (
+        lambda s: (s.begin_capture(mode="Global"), in_another_thread(s.free)),
+        "during capture",
+    ),
+    "device wait in a relaxed capture": (
+        lambda s: (s.begin_capture(mode="Relaxed"), call("hipDeviceSynchronize")),
+        "during capture",
+    ),
+    "event of a dead stream": (
+        lambda s: (event := s.event(), call("hipStreamDestroy", s.stream), call("hipEventQuery", event)),
+        "event of a destroyed stream",
+    ),
 }
 
 

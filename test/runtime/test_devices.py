@@ -8,7 +8,7 @@ import pytest
 
 from runtime import plans
 from stridewise.errors import Error
-from stridewise.runtime import devices, hip
+from stridewise.runtime import devices, hip_library
 from stridewise.runtime.cuda import ptx_runs_on
 from stridewise.runtime.program import Program
 
@@ -26,7 +26,7 @@ def no_bindings(monkeypatch):
 
 @pytest.fixture
 def no_hip_library(monkeypatch):
-    monkeypatch.setattr(hip, "_installed_library", lambda: None)
+    monkeypatch.setattr(hip_library, "installed", lambda: None)
 
 
 def test_no_target_is_detected():

@@ -74,26 +74,6 @@ def test_threads_run_bind_and_free_at_once(double):
 
 
 @under_double
-def test_freeing_waits_for_a_capture_to_end(double):
-    doomed = [Program(plans.affine())]
-    check_run(doomed[0])
-
-    class CollectsDuringCapture(tuple):
-        def __iter__(self):
-            doomed.clear()
-            return super().__iter__()
-
-    plan = plans.affine()
-    launches = tuple(
-        dataclasses.replace(each, grid=CollectsDuringCapture(each.grid)) for each in plan.launches
-    )
-    bound = Program(dataclasses.replace(plan, launches=launches)).bind({"x": plans.sample()})
-    assert not doomed
-    assert double.live()["module"] == 1
-    np.testing.assert_array_equal(bound.run()["y"], plans.expected(plans.sample()))
-
-
-@under_double
 def test_a_second_gpu_leaves_the_current_device_alone(double):
     double.pretend(devices=2)
     program = Program(plans.affine())
@@ -186,7 +166,7 @@ def test_a_failure_of_any_call_is_reported_and_leaks_nothing(double):
         assert len(reports) == 1 and "hipErrorUnknown" in reports[0], (index, name, reports)
         assert not double.rejection(), (index, name)
         # A handle whose own release failed is all that may remain.
-        lost = "while freeing" in reports[0] and name != "hipDeviceSynchronize"
+        lost = "while freeing" in reports[0] and name != "hipMalloc"
         assert sum(double.live().values()) <= lost, (index, name, double.live())
     double.reset()
 

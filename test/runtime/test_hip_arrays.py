@@ -208,7 +208,8 @@ def test_a_bound_run_is_one_graph_launch(double):
             x.write(plans.sample(seed))
             double.calls.clear()
             y = bound.run()["y"]
-            assert double.calls == ["hipGetDevice", "hipGraphLaunch"]
+            mode = "hipThreadExchangeStreamCaptureMode"
+            assert double.calls == ["hipGetDevice", mode, "hipStreamIsCapturing", "hipGraphLaunch", mode]
             np.testing.assert_array_equal(read(y), plans.expected(plans.sample(seed)))
         x.write(X)
         bound.run()

@@ -18,8 +18,10 @@ class CudaDriver(Driver):
     kind = "cuda"
     dlpack_device_type = dlpack.CUDA
     dlpack_default_stream = 1
+    defers_destruction = True
 
     def __init__(self) -> None:
+        super().__init__()
         try:
             from cuda.bindings import driver as cuda
 
@@ -49,9 +51,8 @@ class CudaDriver(Driver):
         self.record_event = checked(cuda.cuEventRecord)
         self.wait_for_event = checked(cuda.cuStreamWaitEvent)
         self.unload_module = checked(cuda.cuModuleUnload)
-        thread_local = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        self.begin_capture = checked(cuda.cuStreamBeginCapture, thread_local)
-        self.end_capture = checked(cuda.cuStreamEndCapture)
+        self.capture_status = checked(cuda.cuStreamIsCapturing)
+        self.create_graph = checked(cuda.cuGraphCreate, 0)
         self.destroy_graph = checked(cuda.cuGraphDestroy)
         self.instantiate = checked(cuda.cuGraphInstantiate)
         self.destroy_executable = checked(cuda.cuGraphExecDestroy)
@@ -60,6 +61,11 @@ class CudaDriver(Driver):
         self._push_context = checked(cuda.cuCtxPushCurrent)
         self._pop_context = checked(cuda.cuCtxPopCurrent)
         self._launch = checked(cuda.cuLaunchKernelEx)
+        self._add_node = checked(cuda.cuGraphAddKernelNode)
+        # Version 13 of the bindings dropped the suffix.
+        self._add_edges = checked(getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies))
+        self._exchange_mode = checked(cuda.cuThreadExchangeStreamCaptureMode)
+        self._modes = {int(mode): mode for mode in cuda.CUstreamCaptureMode}
 
     def chip(self, index: int) -> str:
         major, minor = (self._attribute(index, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
@@ -85,6 +91,9 @@ class CudaDriver(Driver):
     def leave(self, previous: None) -> None:
         self._pop_context()
 
+    def exchange_capture_mode(self, mode: int) -> int:
+        return int(self._exchange_mode(self._modes[mode]))
+
     def load_module(self, code_object: bytes) -> Any:
         log, option = bytearray(_JIT_LOG_BYTES), self._cuda.CUjit_option
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
@@ -104,9 +113,6 @@ class CudaDriver(Driver):
         return kernel
 
     def launch(self, kernel: Any, launch: Launch, addresses: Sequence[int], stream: int) -> None:
-        maps = [self._tensor_map(each, addresses[each.argument]) for each in launch.tile_maps]
-        types = (ctypes.c_void_p,) * len(addresses) + (None,) * len(maps)
-        parameters = ((*addresses, *maps), types) if types else 0
         config = self._cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
@@ -116,13 +122,37 @@ class CudaDriver(Driver):
             early.id = self._cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
-        self._launch(config, kernel, parameters, 0)
+        self._launch(config, kernel, self._parameters(launch, addresses), 0)
+
+    def add_node(self, graph: Any, after: Any, kernel: Any, launch: Launch, addresses: Sequence[int]) -> Any:
+        cuda = self._cuda
+        # The node's description points into these without keeping them alive.
+        parameters = self._parameters(launch, addresses)
+        described = cuda.CUDA_KERNEL_NODE_PARAMS()
+        described.func, described.kernelParams = kernel, parameters
+        described.gridDimX, described.gridDimY, described.gridDimZ = launch.grid
+        described.blockDimX, described.blockDimY, described.blockDimZ = launch.block
+        described.sharedMemBytes = launch.dynamic_shared_bytes
+        if after is None:
+            return self._add_node(graph, [], 0, described)
+        if not launch.starts_early:
+            return self._add_node(graph, [after], 1, described)
+        node, edge = self._add_node(graph, [], 0, described), cuda.CUgraphEdgeData()
+        edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+        edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        self._add_edges(graph, [after], [node], [edge], 1)
+        return node
 
     def event_has_passed(self, event: Any) -> bool:
         (status,) = self._cuda.cuEventQuery(event)
         if status and status != self._cuda.CUresult.CUDA_ERROR_NOT_READY:
             raise self._failure("cuEventQuery", status)
         return not status
+
+    def _parameters(self, launch: Launch, addresses: Sequence[int]) -> Any:
+        maps = [self._tensor_map(each, addresses[each.argument]) for each in launch.tile_maps]
+        types = (ctypes.c_void_p,) * len(addresses) + (None,) * len(maps)
+        return ((*addresses, *maps), types) if types else 0
 
     def _tensor_map(self, tiles: TileMap, address: int) -> Any:
         cuda = self._cuda

@@ -1,11 +1,16 @@
 """The driver calls that HIP and CUDA have in common."""
 
 import abc
+import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from stridewise.errors import Error
 from stridewise.runtime.plan import Launch, Plan
+
+# Both vendors number it so. A thread in this mode may allocate, free and wait while others capture streams.
+RELAXED_CAPTURE_MODE = 2
 
 
 class DriverAbsent(Error):
@@ -20,6 +25,8 @@ class Driver(abc.ABC):
     dlpack_device_type: int
     # The number by which DLPack names the default stream.
     dlpack_default_stream: int
+    # Whether an executable graph may be destroyed while it runs.
+    defers_destruction: bool
 
     device_count: Callable[[], int]
     synchronize_device: Callable[[], None]
@@ -34,6 +41,8 @@ class Driver(abc.ABC):
     create_stream: Callable[[], Any]
     destroy_stream: Callable[[int], None]
     synchronize_stream: Callable[[int], None]
+    # Zero unless the stream is being captured.
+    capture_status: Callable[[int], int]
 
     create_event: Callable[[], Any]
     destroy_event: Callable[[Any], None]
@@ -42,12 +51,16 @@ class Driver(abc.ABC):
 
     unload_module: Callable[[Any], None]
 
-    begin_capture: Callable[[int], None]
-    end_capture: Callable[[int], Any]
+    create_graph: Callable[[], Any]
     destroy_graph: Callable[[Any], None]
     instantiate: Callable[[Any, int], Any]
     destroy_executable: Callable[[Any], None]
     launch_executable: Callable[[Any, int], None]
+
+    def __init__(self) -> None:
+        # A forked child has the driver's state, but neither its threads nor its queues.
+        self.is_inherited = False
+        os.register_at_fork(after_in_child=partial(setattr, self, "is_inherited", True))
 
     @abc.abstractmethod
     def chip(self, index: int) -> str:
@@ -72,6 +85,10 @@ class Driver(abc.ABC):
     def leave(self, previous: Any) -> None: ...
 
     @abc.abstractmethod
+    def exchange_capture_mode(self, mode: int) -> int:
+        """Sets this thread's mode, and gives the one that it had."""
+
+    @abc.abstractmethod
     def load_module(self, code_object: bytes) -> Any: ...
 
     @abc.abstractmethod
@@ -81,7 +98,17 @@ class Driver(abc.ABC):
     def launch(self, kernel: Any, launch: Launch, addresses: Sequence[int], stream: int) -> None: ...
 
     @abc.abstractmethod
+    def add_node(self, graph: Any, after: Any, kernel: Any, launch: Launch, addresses: Sequence[int]) -> Any:
+        """Adds a launch that follows the node `after`, unless that is None, and gives its node."""
+
+    @abc.abstractmethod
     def event_has_passed(self, event: Any) -> bool: ...
+
+    def wait_until_idle(self) -> None:
+        self.synchronize_device()
+
+    def check_foreign_stream(self, stream: int, index: int) -> None:  # noqa: B027 - CUDA checks for itself
+        """Refuses a caller's stream that would not order our work on this device."""
 
     def _acknowledge_failure(self) -> None:  # noqa: B027 - only HIP remembers failures
         """Keeps a failure that we report from being reported again to other users of the driver."""

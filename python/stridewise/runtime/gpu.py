@@ -1,27 +1,19 @@
 """A GPU as a device: everything that HIP and CUDA share above their driver calls."""
 
-import collections
 import contextlib
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from stridewise.errors import Error
-from stridewise.runtime.device import Call, Device, Event, Memory, Module, Stream
-from stridewise.runtime.driver import Driver
+from stridewise.runtime.device import DEFAULT_STREAM, Call, Device, Event, Memory, Module, Stream
+from stridewise.runtime.driver import RELAXED_CAPTURE_MODE, Driver
 from stridewise.runtime.host_arrays import address_of
-from stridewise.runtime.plan import Plan
-
-
-class _Release(NamedTuple):
-    destroy: Callable[[], None]
-    wait: bool
-    needs: object
+from stridewise.runtime.plan import Launch, Plan
 
 
 class Resource:
@@ -39,18 +31,36 @@ class GpuDevice(Device):
         self.driver = driver
         self.index = index
         self.chip = driver.chip(index)
-        # Freeing is illegal during a capture, but the garbage collector can ask for it at any moment,
-        # on any thread. So releases queue up, and whoever holds this lock works them off.
-        self._capturing_or_releasing = threading.Lock()
-        self._releases: collections.deque[_Release] = collections.deque()
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        previous = self.driver.enter(self.index)
+        driver = self.driver
+        if driver.is_inherited:
+            raise Error(
+                f"{self.name} cannot be used in a process that was forked after the driver was opened, which "
+                'compiling does too; fork earlier, or start the process with "spawn"'
+            )
+        previous = driver.enter(self.index)
         try:
-            yield
+            # Otherwise our allocations and waits would fail during another thread's capture, and ruin it.
+            mode = driver.exchange_capture_mode(RELAXED_CAPTURE_MODE)
+            try:
+                yield
+            finally:
+                driver.exchange_capture_mode(mode)
         finally:
-            self.driver.leave(previous)
+            driver.leave(previous)
+
+    def check_foreign_stream(self, stream: Stream) -> None:
+        self.driver.check_foreign_stream(stream.handle, self.index)
+        self.check_not_captured(stream)
+
+    def check_not_captured(self, stream: Stream) -> None:
+        if stream.handle != DEFAULT_STREAM and self.driver.capture_status(stream.handle):
+            raise Error(
+                "the stream is being captured into a graph, which cannot hold a run; "
+                "run outside the capture, where Program.bind makes a graph of its own"
+            )
 
     def load(self, plan: Plan) -> Module:
         return _GpuModule(self, plan)
@@ -91,37 +101,17 @@ class GpuDevice(Device):
         self, handle: Any, destroy: Callable[[Any], None], *, wait: bool = True, needs: object = None
     ) -> Resource:
         """With `wait`, the handle is destroyed only once the GPU is idle. `needs` outlives the handle."""
-        release = _Release(partial(destroy, handle), wait, needs)
-        return Resource(handle, partial(self._release, release))
+        return Resource(handle, partial(self._release, partial(destroy, handle), wait, needs))
 
-    @contextlib.contextmanager
-    def capturing(self) -> Iterator[None]:
-        try:
-            with self._capturing_or_releasing:
-                yield
-        finally:
-            self._work_off_releases()
-
-    def _release(self, release: _Release) -> None:
-        self._releases.append(release)
-        self._work_off_releases()
-
-    def _work_off_releases(self) -> None:
-        while self._releases and self._capturing_or_releasing.acquire(blocking=False):
-            try:
-                self._destroy_oldest()
-            finally:
-                self._capturing_or_releasing.release()
-
-    def _destroy_oldest(self) -> None:
-        if not self._releases:
+    def _release(self, destroy: Callable[[], None], wait: bool, needs: object) -> None:
+        """The garbage collector calls this at any moment, on any thread."""
+        if self.driver.is_inherited:
             return
-        release = self._releases.popleft()
         with self._reporting_failure(), self.current():
-            if release.wait:
+            if wait:
                 with self._reporting_failure():
-                    self.driver.synchronize_device()
-            release.destroy()
+                    self.driver.wait_until_idle()
+            destroy()
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -135,7 +125,8 @@ class GpuDevice(Device):
 class _GpuEvent(Event):
     def __init__(self, device: GpuDevice, stream: Stream) -> None:
         self._driver = driver = device.driver
-        self._event = device.own(driver.create_event(), driver.destroy_event, wait=False)
+        # HIP looks at an event's stream again when it is asked about the event.
+        self._event = device.own(driver.create_event(), driver.destroy_event, wait=False, needs=stream)
         driver.record_event(self._event.handle, stream.handle)
 
     def has_passed(self) -> bool:
@@ -176,20 +167,30 @@ class _GpuModule(Module):
             try:
                 self._device.driver.launch(self._kernels[launch.kernel], launch, addresses, stream.handle)
             except Error as error:
-                raise Error(f'cannot launch kernel "{launch.kernel}": {error}') from None
+                raise _refused(launch, error) from None
 
     def record(self, calls: Sequence[Call], scratch: Stream) -> Callable[[Stream], None]:
+        # Not by capturing a stream: no other thread of the process could synchronise meanwhile.
         device, driver = self._device, self._device.driver
-        with device.capturing():
-            driver.begin_capture(scratch.handle)
+        graph, node = device.own(driver.create_graph(), driver.destroy_graph, wait=False), None
+        for launch, addresses in calls:
             try:
-                self.launch(calls, scratch)
-            except BaseException:
-                # The stream is unusable until its capture ends, and the first failure is the one to report.
-                with contextlib.suppress(Error):
-                    driver.destroy_graph(driver.end_capture(scratch.handle))
-                raise
-            graph = device.own(driver.end_capture(scratch.handle), driver.destroy_graph, wait=False)
-        handle = driver.instantiate(graph.handle, 0)
-        executable = device.own(handle, driver.destroy_executable, needs=self._module)
-        return lambda stream: driver.launch_executable(executable.handle, stream.handle)
+                node = driver.add_node(graph.handle, node, self._kernels[launch.kernel], launch, addresses)
+            except Error as error:
+                raise _refused(launch, error) from None
+        executable = device.own(
+            driver.instantiate(graph.handle, 0),
+            driver.destroy_executable,
+            wait=not driver.defers_destruction,
+            needs=self._module,
+        )
+
+        def replay(stream: Stream) -> None:
+            device.check_not_captured(stream)
+            driver.launch_executable(executable.handle, stream.handle)
+
+        return replay
+
+
+def _refused(launch: Launch, error: Error) -> Error:
+    return Error(f'cannot launch kernel "{launch.kernel}": {error}')

@@ -1,38 +1,45 @@
 """HIP's driver calls, through hip-python."""
 
 import ctypes
-import ctypes.util
 import os
+import sys
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from stridewise.errors import Error
-from stridewise.runtime import dlpack
+from stridewise.runtime import dlpack, hip_library
 from stridewise.runtime.driver import Driver, DriverAbsent
 from stridewise.runtime.plan import Launch, Plan
+
+# The default, legacy and per-thread streams, which are those of the current device.
+_BUILT_IN_STREAMS = range(3)
 
 
 class HipDriver(Driver):
     kind = "hip"
     dlpack_device_type = dlpack.ROCM
     dlpack_default_stream = 0
+    # Only some releases of ROCm do.
+    defers_destruction = False
 
     def __init__(self) -> None:
+        super().__init__()
+        path = hip_library.preferred() or hip_library.installed()
+        if path is None:
+            raise DriverAbsent("no HIP library (libamdhip64.so) was found; install ROCm")
         try:
-            from hip import hip
-
-            (status,) = hip.hipInit(0)
-        except (ImportError, RuntimeError) as error:
-            if library := _installed_library():
-                raise Error(
-                    f"HIP is installed ({library}) but cannot be used: {error}; install hip-python, and "
-                    "set ROCM_PATH to the folder that holds lib/libamdhip64.so"
-                ) from error
-            raise DriverAbsent("no HIP library (libamdhip64.so) was found; install ROCm") from error
+            self._library = ctypes.CDLL(path)
+            hip, status = _initialize(path)
+        except (ImportError, OSError, RuntimeError) as error:
+            raise _unusable(
+                f"HIP is installed ({path}) but cannot be used: {error}; install hip-python, and "
+                "set ROCM_PATH to the folder that holds lib/libamdhip64.so"
+            ) from error
         if status:
-            raise Error(f"HIP is installed but finds no usable GPU ({status.name})")
+            raise _unusable(f"HIP is installed but finds no usable GPU ({status.name})")
 
+        self._modules_when_checked = 0
         self._hip = hip
         checked = self._checked
         self.device_count = checked(hip.hipGetDeviceCount)
@@ -50,9 +57,9 @@ class HipDriver(Driver):
         self.record_event = checked(hip.hipEventRecord)
         self.wait_for_event = checked(hip.hipStreamWaitEvent)
         self.unload_module = checked(hip.hipModuleUnload)
-        thread_local = hip.hipStreamCaptureMode.hipStreamCaptureModeThreadLocal
-        self.begin_capture = checked(hip.hipStreamBeginCapture, thread_local)
-        self.end_capture = checked(hip.hipStreamEndCapture)
+        # When this fails, hip-python raises a ValueError over the result that was never written.
+        self.capture_status = partial(self._call_directly, "hipStreamIsCapturing")
+        self.create_graph = checked(hip.hipGraphCreate, 0)
         self.destroy_graph = checked(hip.hipGraphDestroy)
         self.instantiate = checked(hip.hipGraphInstantiateWithFlags)
         self.destroy_executable = checked(hip.hipGraphExecDestroy)
@@ -61,6 +68,8 @@ class HipDriver(Driver):
         self._get_device = checked(hip.hipGetDevice)
         self._set_device = checked(hip.hipSetDevice)
         self._launch = checked(hip.hipModuleLaunchKernel)
+        self._add_node = checked(hip.hipGraphAddKernelNode)
+        self._device_of_stream = checked(hip.hipStreamGetDevice)
 
     def chip(self, index: int) -> str:
         # Features follow the chip, as in "gfx942:sramecc+:xnack-". Our code runs with any of them.
@@ -86,6 +95,10 @@ class HipDriver(Driver):
         if previous is not None:
             self._set_device(previous)
 
+    def exchange_capture_mode(self, mode: int) -> int:
+        # hip-python takes this argument for a mere result, and passes whatever its stack holds.
+        return self._call_directly("hipThreadExchangeStreamCaptureMode", last=mode)
+
     def load_module(self, code_object: bytes) -> Any:
         return self._checked(self._hip.hipModuleLoadData)(code_object)
 
@@ -97,6 +110,43 @@ class HipDriver(Driver):
         packed = tuple(map(ctypes.c_void_p, addresses))
         self._launch(kernel, *launch.grid, *launch.block, launch.dynamic_shared_bytes, stream, None, packed)
 
+    def add_node(self, graph: Any, after: Any, kernel: Any, launch: Launch, addresses: Sequence[int]) -> Any:
+        values = list(map(ctypes.c_void_p, addresses))
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        node = self._hip.hipKernelNodeParams(
+            func=int(kernel),
+            kernelParams=ctypes.addressof(pointers),
+            extra=None,
+            sharedMemBytes=launch.dynamic_shared_bytes,
+        )
+        node.gridDim.x, node.gridDim.y, node.gridDim.z = launch.grid
+        node.blockDim.x, node.blockDim.y, node.blockDim.z = launch.block
+        if after is None:
+            return self._add_node(graph, None, 0, node)
+        earlier = ctypes.c_void_p(int(after))
+        return self._add_node(graph, ctypes.addressof(earlier), 1, node)
+
+    def wait_until_idle(self) -> None:
+        # hipFree waits for the device too, and does not ruin every capture in the process as it does so.
+        try:
+            self.free(int(self.allocate(1)))
+        except Error:
+            self.synchronize_device()
+            raise
+
+    def check_foreign_stream(self, stream: int, index: int) -> None:
+        # Looking is slow, and only an import brings another copy.
+        if self._modules_when_checked != len(sys.modules):
+            if len(copies := hip_library.loaded()) > 1:
+                raise Error(
+                    f"this process has loaded HIP more than once ({', '.join(copies)}), so GPU arrays and "
+                    "streams cannot be shared; import the library that they come from before using Stridewise"
+                )
+            self._modules_when_checked = len(sys.modules)
+        # HIP would launch on the stream's GPU, which has neither our kernels nor our memory.
+        if stream not in _BUILT_IN_STREAMS and (found := self._device_of_stream(stream)) != index:
+            raise Error(f"the stream is on hip:{found}, but the program runs on hip:{index}")
+
     def event_has_passed(self, event: Any) -> bool:
         (status,) = self._hip.hipEventQuery(event)
         if status == self._hip.hipError_t.hipErrorNotReady:
@@ -104,6 +154,13 @@ class HipDriver(Driver):
         elif status:
             raise self._failure("hipEventQuery", status)
         return not status
+
+    def _call_directly(self, name: str, *handles: int, last: int = 0) -> int:
+        """For a function whose last parameter points to an int. Gives what it leaves there."""
+        value = ctypes.c_int(last)
+        if status := getattr(self._library, name)(*map(ctypes.c_void_p, handles), ctypes.byref(value)):
+            raise self._failure(name, self._hip.hipError_t(status))
+        return value.value
 
     def _acknowledge_failure(self) -> None:
         self._hip.hipGetLastError()
@@ -113,9 +170,22 @@ def _text(field: Any) -> str:
     return field if isinstance(field, str) else bytes(field).decode(errors="replace")
 
 
-def _installed_library() -> str | None:
-    """A HIP library, even one that hip-python cannot open: its owner does not want to simulate."""
-    for root in (os.environ.get("ROCM_PATH"), os.environ.get("ROCM_HOME"), "/opt/rocm"):
-        if root and (library := next(Path(root, "lib").glob("libamdhip64.so*"), None)):
-            return str(library)
-    return ctypes.util.find_library("amdhip64")
+def _initialize(path: str) -> tuple[Any, Any]:
+    """hip-python, bound to this library, and the status of its first call."""
+    from hip import hip
+    from rocm.bindings.util import paths
+
+    # Its own search, which runs at the first call, ignores a copy that is already loaded.
+    search = paths.get_library_path
+    paths.get_library_path = lambda name, *more: (
+        os.fsencode(path) if name == "amdhip64" else search(name, *more)
+    )
+    try:
+        return hip, hip.hipInit(0)[0]
+    finally:
+        paths.get_library_path = search
+
+
+def _unusable(reason: str) -> Error:
+    """A copy that merely came with a Python package does not say that the machine has a GPU."""
+    return Error(reason) if hip_library.installed() else DriverAbsent(reason)
