@@ -59,6 +59,8 @@ class Segment:
         self._plan = plan = program._plan
         self._runner = program._device(place.name, None)
         with self._runner.current():
+            # PyTorch and we must have loaded the same driver.
+            self._runner.check_foreign_stream(Stream(DEFAULT_STREAM))
             self._launcher = Launcher(program._load(self._runner))
         self._device, self._is_gpu = place.torch_device, place.torch_device.type != "cpu"
         self._inputs, self._unguarded = inputs, unguarded

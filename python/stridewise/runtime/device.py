@@ -53,8 +53,8 @@ class Module(abc.ABC):
     def launch(self, calls: Sequence[Call], stream: Stream) -> None: ...
 
     @abc.abstractmethod
-    def record(self, calls: Sequence[Call], scratch: Stream) -> Callable[[Stream], None]:
-        """A function that enqueues all the calls at once. Nobody else may be using `scratch`."""
+    def record(self, calls: Sequence[Call]) -> Callable[[Stream], None]:
+        """A function that enqueues all the calls at once."""
 
 
 class Device(abc.ABC):
@@ -66,6 +66,9 @@ class Device(abc.ABC):
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Selects the device for this thread. Every other method must be called inside."""
         return contextlib.nullcontext()
+
+    def check_foreign_stream(self, stream: Stream) -> None:  # noqa: B027 - only a GPU has real streams
+        """Refuses a caller's stream that cannot take a run."""
 
     @abc.abstractmethod
     def load(self, plan: Plan) -> Module: ...

@@ -169,7 +169,7 @@ class _GpuModule(Module):
             except Error as error:
                 raise _refused(launch, error) from None
 
-    def record(self, calls: Sequence[Call], scratch: Stream) -> Callable[[Stream], None]:
+    def record(self, calls: Sequence[Call]) -> Callable[[Stream], None]:
         # Not by capturing a stream: no other thread of the process could synchronise meanwhile.
         device, driver = self._device, self._device.driver
         graph, node = device.own(driver.create_graph(), driver.destroy_graph, wait=False), None

@@ -34,8 +34,6 @@ class Launcher:
     def __init__(self, loaded: LoadedPlan) -> None:
         self._loaded = loaded
         self._lock = threading.Lock()
-        # Graphs are recorded on it.
-        self.own_stream = loaded.device.create_stream()
         # By the addresses baked into it, a graph; or None for addresses that have been used only once.
         self._graphs: collections.OrderedDict[tuple[int, ...], Enqueue | None] = collections.OrderedDict()
 
@@ -60,7 +58,7 @@ class Launcher:
     def record(self, addresses: Sequence[int]) -> Enqueue:
         """All the launches as one graph."""
         module = self._loaded.module
-        return module.record(self._calls(addresses), self.own_stream) if module else lambda stream: None
+        return module.record(self._calls(addresses)) if module else lambda stream: None
 
     def _calls(self, addresses: Sequence[int]) -> list[Call]:
         plan, shared = self._loaded.plan, self._loaded.shared

@@ -86,7 +86,8 @@ class Program:
         out = {} if out is None else out
         chosen, given_stream = self._resolve(inputs, out, device, stream)
         with chosen.current():
-            _check_stream(chosen, given_stream)
+            if given_stream:
+                chosen.check_foreign_stream(given_stream)
             workspace = Workspace(self._load(chosen))
             return BoundProgram(workspace, inputs, out, given_stream or workspace.own_stream)
 
@@ -113,7 +114,8 @@ class Program:
         resident: bool = False,
     ) -> dict[str, Any]:
         with chosen.current():
-            _check_stream(chosen, given_stream)
+            if given_stream:
+                chosen.check_foreign_stream(given_stream)
             workspace = self._shared_workspace(chosen)
             queue = given_stream or workspace.own_stream
             with workspace.turn(queue):
@@ -167,11 +169,6 @@ class Program:
 def load(path: str | os.PathLike[str]) -> Program:
     """Reads a file that `Program.save` wrote. Its weights are memory-mapped."""
     return Program(file_format.read(path))
-
-
-def _check_stream(device: Device, stream: Stream | None) -> None:
-    if stream is not None and isinstance(device, GpuDevice):
-        device.check_foreign_stream(stream)
 
 
 def _unpickle(content: bytes) -> Program:

@@ -67,5 +67,5 @@ class _SimulatedModule(Module):
             ]
             self._simulator.launch(launch.kernel, launch.grid, launch.block, buffers=buffers)
 
-    def record(self, calls: Sequence[Call], scratch: Stream) -> Callable[[Stream], None]:
+    def record(self, calls: Sequence[Call]) -> Callable[[Stream], None]:
         return partial(self.launch, calls)

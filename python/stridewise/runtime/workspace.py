@@ -31,7 +31,7 @@ class Workspace:
         self.device = device = loaded.device
         self.arena = device.allocate(loaded.plan.arena_bytes)
         self._launcher = Launcher(loaded)
-        self.own_stream = self._launcher.own_stream
+        self.own_stream = device.create_stream()
         self.converter = Converter(device)
         plan = loaded.plan
         used = {slot_of(argument.buffer) for launch in plan.launches for argument in launch.arguments}

@@ -75,7 +75,7 @@ class Operands:
             return [memory.address + repeat * _step(each) + each.offset for memory, each in places]
 
         calls = [(launch, addresses(repeat)) for repeat in range(self._repeats)]
-        replay = module.record(calls, self._gpu.create_stream())
+        replay = module.record(calls)
         return seconds_per_run(self._gpu, lambda: replay(STREAM)) / self._repeats
 
     def _filled(self, argument: Argument) -> Memory:
