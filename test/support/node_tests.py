@@ -5,6 +5,7 @@ The exit status is 1 if any gives a wrong answer, or raises anything but `sw.Err
 
 import argparse
 import collections
+import copy
 import functools
 import json
 import multiprocessing
@@ -20,12 +21,14 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 from tqdm import tqdm
 
 import stridewise as sw
 
-OUTCOMES = ("passed", "refused", "wrong", "crashed")
+OUTCOMES = ("passed", "refused", "nearer", "wrong", "crashed")
 SMALLEST_ATOL = 1e-5
+SIXTEEN_BITS = ("float16", "bfloat16")
 
 
 class Result(NamedTuple):
@@ -47,7 +50,10 @@ def run_case(case, target, device) -> Result:
     try:
         prepared = stridewise.backend.prepare(case.model, device, target=target)
         for inputs, outputs in case.data_sets:
-            if mismatch := difference(list(prepared.run(inputs)), outputs, case):
+            results = list(prepared.run(inputs))
+            if mismatch := difference(results, outputs, case):
+                if errors := smaller_errors(case.model, inputs, results, outputs):
+                    return Result("nearer", f"{mismatch}; {errors}")
                 return Result("wrong", mismatch)
     except sw.Error as error:
         return Result("refused", str(error))
@@ -82,6 +88,44 @@ def difference(got, want, case) -> str | None:
         return None
     example = f"{got[~agrees][0]} should be {want[~agrees][0]}"
     return f"{np.sum(~agrees)} of {want.size} elements differ: {example}{remark}"
+
+
+def smaller_errors(model, inputs, results, outputs) -> str | None:
+    """Whether 16-bit results are nearer than the expected ones to what ONNX's reference gives in f64.
+
+    The reference rounds after every step, even inside a sum, so its own error can exceed a test's tolerance.
+    """
+    pairs = list(zip(results, outputs))
+    if not all(isinstance(x, np.ndarray) and x.dtype.name in SIXTEEN_BITS for pair in pairs for x in pair):
+        return None
+    if any((got.dtype, got.shape) != (want.dtype, want.shape) for got, want in pairs):
+        return None
+    feeds = {value.name: widened(x) for value, x in zip(model.graph.input, inputs)}
+    with np.errstate(invalid="ignore"):
+        exact = np.concatenate([x.ravel() for x in ReferenceEvaluator(in_f64(model)).run(None, feeds)])
+    ours, theirs = (
+        abs(np.concatenate([widened(x).ravel() for x in xs]) - exact) for xs in (results, outputs)
+    )
+    if ours.max() <= theirs.max() and ours.mean() <= theirs.mean():
+        return f"from f64, the largest error is {ours.max():.1e}, and the expected values' {theirs.max():.1e}"
+    return None
+
+
+def widened(array):
+    return array.astype(np.float64) if array.dtype.name in SIXTEEN_BITS else array
+
+
+def in_f64(model):
+    narrow, wide = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16), onnx.TensorProto.DOUBLE
+    model = copy.deepcopy(model)
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if attribute.name == "to" and attribute.i in narrow:
+            attribute.i = wide
+        if attribute.t.data_type in narrow:
+            attribute.t.CopyFrom(
+                onnx.numpy_helper.from_array(widened(onnx.numpy_helper.to_array(attribute.t)))
+            )
+    return model
 
 
 def run_all(cases, target, device, jobs) -> dict[str, Result]:
