@@ -50,6 +50,7 @@ CASES = {
     "one result twice": (one_result_twice, X),
     "written through a view": (written_through_a_view, X),
     "written in place": (written_in_place, LAST),
+    "scattered": (lambda x: x[1:, :, ::2].slice_scatter(x[:1, :1, :2], 1, 2), X),
     "resized": (lambda x: F.interpolate(x, scale_factor=2.0), LAST[:, :1]),
     "mutated input": (mutates_its_input, LAST),
     "strided inputs": (torch.add, normal(9, 7)[1::2, 1:].T, normal(6, 1).expand(6, 4)),
