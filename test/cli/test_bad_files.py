@@ -61,6 +61,8 @@ BAD = {
     "attribute type.onnx": (model("y = Softmax<axis = 1.5>(x)"), '"axis" must be of type INT'),
     "attribute name.onnx": (model("y = Relu<alpha = 1.5>(x)"), '"alpha"'),
     "attribute value.onnx": (model("y = Softmax<axis = 5>(x)"), "axis 5 is out of range"),
+    "vendor attribute.onnx": (model('y = com.microsoft.QuickGelu<alpha = "a">(x)'), "must be of type FLOAT"),
+    "vendor input.onnx": (model("y = com.microsoft.FastGelu<bias = 1>(x)"), "must be of type TENSOR"),
     "short weights.onnx": (model(raw_data=bytes(8)), 'tensor "w"'),
     "long weights.onnx": (model(raw_data=bytes(2000)), "it has 2000 bytes of data"),
     "absent data.onnx": (external("absent"), "absent is missing"),

@@ -8,7 +8,7 @@ from onnx.defs import OpSchema
 
 import stridewise.frontends.onnx.operators  # noqa: F401  (fills the registry)
 from stridewise.errors import Error
-from stridewise.frontends.onnx import ordering, schemas
+from stridewise.frontends.onnx import ordering, schemas, vendor_attributes
 from stridewise.frontends.onnx.registry import OPERATORS
 
 # A model's own functions, by qualified name and overload.
@@ -51,6 +51,8 @@ def definition(node: NodeProto, opsets: Mapping[str, int]) -> tuple[int, OpSchem
     schema = schemas.find(node.op_type, domain, opset)
     if schema is None and not (operator and (domain or operator.in_any_opset)):
         raise Error(f"the operator does not exist in opset {opset}, which the model uses")
+    if schema is None and operator:
+        vendor_attributes.check(operator, node)
     return opset, schema
 
 

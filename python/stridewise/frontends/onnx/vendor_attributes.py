@@ -1,0 +1,35 @@
+"""Checks the attributes of an operator that has no schema against the annotations of its function."""
+
+import types
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+from onnx import AttributeProto, NodeProto
+
+from stridewise.errors import Error
+from stridewise.frontends.onnx.registry import Ints, Operator
+from stridewise.frontends.tensor import Tensor
+
+_TYPE_NAMES: dict[Any, Sequence[str]] = {
+    bool: ("INT",),
+    int: ("INT",),
+    float: ("FLOAT", "INT"),
+    str: ("STRING",),
+    Ints: ("INTS",),
+    Sequence[float]: ("FLOATS",),
+    Sequence[str]: ("STRINGS",),
+    Tensor: ("TENSOR",),
+}
+
+
+def check(operator: Operator, node: NodeProto) -> None:
+    for attribute in node.attribute:
+        parameter = operator._signature.parameters.get(attribute.name)
+        if parameter is None or attribute.ref_attr_name:
+            continue
+        annotation = parameter.annotation
+        members = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
+        allowed = [name for member in members for name in _TYPE_NAMES.get(member, ())]
+        if allowed and AttributeProto.AttributeType.Name(attribute.type) not in allowed:
+            raise Error(f'attribute "{attribute.name}" must be of type {allowed[0]}')
