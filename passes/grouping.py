@@ -68,6 +68,7 @@ class Grouping:
         self._decoded = decoded_weights(graph)
         self.groups: list[Group] = []
         self._position: dict[ir.OpView, int] = {}
+        self._known_reads: dict[Compute, dict[ir.OpView, list[int]]] = {}
         self._schedule = ScheduleGraph[ir.OpView]()
         for op in modules.body(graph):
             if isinstance(op, func.CallOp) or (isinstance(op, Compute) and op.result not in constants):
@@ -136,8 +137,8 @@ class Grouping:
                 group.placed[op] = per_row
 
     def _take_producer(self, group: Group, op: Compute) -> bool:
-        reads = list(views.readers(op.result))
-        inside = [(reader, at) for reader, at in reads if reader in group.placed or reader in group.inlined]
+        reads = self._reads(op)
+        inside = [(reader, at) for reader in group.members for at in reads.get(reader, ())]
         placements = {_read_placement(group, reader, at) for reader, at in inside}
         if len(placements) == 1 and (placement := placements.pop()):
             if not (isinstance(op, Map) or _shares_rows(group, op, placement)) or not self._join(group, op):
@@ -151,12 +152,20 @@ class Grouping:
         affordable = (
             is_free_in_loads(op) or op.result in self._decoded if in_loads else isinstance(op, Map)
         ) and copies <= _MOST_RECOMPUTATIONS
-        if len(inside) < len(reads) or not affordable or not self._join(group, op):
+        if len({reader for reader, _ in inside}) < len(reads) or not affordable or not self._join(group, op):
             return False
         group.inlined[op] = copies
         if in_loads:
             group.feeds_contraction.add(op)
         return True
+
+    def _reads(self, op: Compute) -> dict[ir.OpView, list[int]]:
+        """Each reader, with its operands' positions. Remembered, since thousands of groups may ask."""
+        if op not in self._known_reads:
+            reads = self._known_reads[op] = {}
+            for reader, at in views.readers(op.result):
+                reads.setdefault(reader, []).append(at)
+        return self._known_reads[op]
 
     def _join(self, group: Group, op: Compute) -> bool:
         if len(group.members) >= _MOST_OPS or not self._schedule.merge(group.seed, op):

@@ -1,6 +1,5 @@
 """Projections of one tensor by several weights, such as Q, K and V, become one wider matmul."""
 
-import functools
 from collections.abc import Sequence
 
 from mlir import ir
@@ -51,11 +50,15 @@ def _is_rearranged(value: ir.Value) -> bool:
 
 
 def _only_feeds_matmuls(value: ir.Value) -> bool:
-    readers = [reader for reader, _ in views.readers(value)]
-    return bool(readers) and all(
-        isinstance(reader, ops.Matmul) or (is_free_in_loads(reader) and _only_feeds_matmuls(reader.result))
-        for reader in readers
-    )
+    pending, seen = [value], set()
+    while pending:
+        readers = [reader for reader, _ in views.readers(pending.pop())]
+        between = {reader for reader in readers if not isinstance(reader, ops.Matmul)} - seen
+        if not readers or not all(map(is_free_in_loads, between)):
+            return False
+        seen |= between
+        pending += (reader.result for reader in between)
+    return True
 
 
 def _bias_add(op: ops.Matmul, constants: set[ir.Value]) -> ops.Binary | None:
@@ -85,5 +88,9 @@ def _side_by_side(values: Sequence[ir.Value]) -> ir.Value:
     last = len(shape_of(values[0])) - 1
     repeated = set.intersection(*(set(layout_of(value).repeated_axes) for value in values)) - {last}
     parts = [views.without_repeats(value, sorted(repeated)) for value in values]
-    joined = functools.reduce(lambda left, right: ops.Concat.build(left, right, axis=last), parts)
+    # In pairs, so that folding does not copy the first weight once for each of the others.
+    while len(parts) > 1:
+        pairs = [ops.Concat.build(*pair, axis=last) for pair in zip(parts[::2], parts[1::2])]
+        parts = pairs + parts[2 * len(pairs) :]
+    (joined,) = parts
     return ops.Broadcast.build(joined, shape=(*shape_of(values[0])[:-1], shape_of(joined)[-1]))

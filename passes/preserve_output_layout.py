@@ -19,7 +19,8 @@ def preserve_output_layout(graph: func.FuncOp, *, layout: str | Mapping[str, Pol
     """Gives each result the strides that NumPy would, or the ones asked for, copying only where it must."""
     names = modules.output_names(graph)
     policies = dict(layout) if isinstance(layout, Mapping) else dict.fromkeys(names, layout)
-    if unknown := [name for name in policies if name not in names]:
+    known = set(names)
+    if unknown := [name for name in policies if name not in known]:
         raise Error(f'output_layout names "{unknown[0]}", but the outputs are {names}')
     contract = [
         _result_type(name, type_of(value), policies.get(name, "preserve")).to_mlir()

@@ -13,6 +13,8 @@ from stridewise.passes.rewrite import respell
 
 # A concatenation's parts, and its result.
 _Joined = tuple[list[ir.Value], ir.Value]
+# Thousands may start with the same part, and the one to extend is a recent one.
+_MOST_COMPARED = 64
 
 
 def regroup_concats(graph: func.FuncOp) -> None:
@@ -25,7 +27,7 @@ def regroup_concats(graph: func.FuncOp) -> None:
         with ir.InsertionPoint(op), op.location:
             parts = _rejoin_slices(written, op.axis)
             alike = earlier.setdefault((op.axis, parts[0]), [])
-            beginnings = (each for each in alike if each[0] == parts[: len(each[0])])
+            beginnings = (each for each in alike[-_MOST_COMPARED:] if each[0] == parts[: len(each[0])])
             first, beginning = max(beginnings, key=lambda each: len(each[0]), default=([], None))
             if first or len(parts) < len(written):
                 result = respell(_join(op, beginning, parts[len(first) :]), op.result.type)

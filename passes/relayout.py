@@ -19,7 +19,8 @@ def relayout(graph: func.FuncOp, choose: Callable[[Compute], Layout], *, keep_re
     A `contiguous` is left where a reshape stops being a view, and where a call or the function's result
     types need the old layout.
     """
-    callees = modules.kernels(graph)
+    # Listing them takes as long as there are kernels, and a kernel itself calls none.
+    callees = modules.kernels(graph) if modules.calls(graph) else {}
     for op in [*modules.body(graph), modules.terminator(graph)]:
         with ir.InsertionPoint(op), op.location:
             if isinstance(op, Compute):

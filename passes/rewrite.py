@@ -42,13 +42,13 @@ def pattern(root: type) -> Callable[[Callable[[Any], Any]], Pattern]:
 
 def apply_patterns(graph: func.FuncOp, patterns: Sequence[Pattern]) -> None:
     erase_dead_ops(graph)
-    run = _Run(limit=_REWRITES_PER_OP * (len(modules.body(graph)) + 1))
+    run = _Run(patterns, limit=_REWRITES_PER_OP * (len(modules.body(graph)) + 1))
     pattern_set = rewrite.RewritePatternSet()
     for position, each in enumerate(patterns):
         for name in sorted(op_names(each.root)):
             pattern_set.add(name, run.callback(each), benefit=len(patterns) - position)
     config = rewrite.GreedyRewriteConfig()
-    # New ops do not join the worklist, so a chain of rewrites takes one sweep for each link.
+    # New ops do not join the worklist, so most wait for the next sweep.
     config.max_iterations = -1
     config.use_top_down_traversal = True
     config.region_simplification_level = rewrite.GreedySimplifyRegionLevel.DISABLED
@@ -59,21 +59,31 @@ def apply_patterns(graph: func.FuncOp, patterns: Sequence[Pattern]) -> None:
 
 
 class _Run:
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, patterns: Sequence[Pattern], limit: int) -> None:
+        self.patterns, self.limit = patterns, limit
+        self._rebuilt: Op | None = None
         self.rewrites: collections.Counter[str] = collections.Counter()
         self.failure: BaseException | None = None
 
     def callback(self, each: Pattern) -> Callable[[ir.OpView, rewrite.PatternRewriter], bool]:
         def declines(op: ir.OpView, rewriter: rewrite.PatternRewriter) -> bool:
             try:
-                return self.failure is not None or not self._rewrites(each, op, rewriter)
+                if self.failure is not None or not self._rewrites(each, op, rewriter):
+                    return True
+                self._revisit(rewriter)
+                return False
             except BaseException as failure:
                 # MLIR's frames cannot be unwound, so the exception waits until the driver returns.
                 self.failure = failure
                 return True
 
         return declines
+
+    def _revisit(self, rewriter: rewrite.PatternRewriter) -> None:
+        """Tries a rebuilt op at once, or a chain of rewrites would take a sweep for each link."""
+        while (op := self._rebuilt) is not None:
+            self._rebuilt = None
+            any(self._rewrites(each, op, rewriter) for each in self.patterns if isinstance(op, each.root))
 
     def _rewrites(self, each: Pattern, op: ir.OpView, rewriter: rewrite.PatternRewriter) -> bool:
         with ir.InsertionPoint(op), op.location, blame(op.location):
@@ -87,6 +97,8 @@ class _Run:
             if heir is not None:
                 history.explain(op, f'the rewrite "{each.name}" replaced it', unless_explained=True)
                 history.hand_over(op, heir)
+                is_rebuilt = type(heir.owner) is type(op) and next(heir.uses, None) is None
+                self._rebuilt = heir.owner if is_rebuilt else None
                 replacement = [_with_type_of(op.result, replacement, each)]
         producers = [operand.owner for operand in op.operands]
         rewriter.replace_op(op, replacement)

@@ -31,8 +31,10 @@ class Term:
 
     def unrounded(self) -> "Term":
         """Skips the rounding of a statistic, which a norm computes more exactly anyway."""
-        op = self.value.owner
-        return Term.of(op.input, self.views).unrounded() if _is_float_cast(op) else self
+        term = self
+        while _is_float_cast(op := term.value.owner):
+            term = Term.of(op.input, term.views)
+        return term
 
     def operands(self, kind: str, *, either_order: bool = False) -> list[list["Term"]]:
         """The ways to read this term as an op of the given kind."""
