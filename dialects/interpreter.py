@@ -3,6 +3,7 @@
 Each op computes in float64 and rounds its result to the declared type.
 """
 
+import collections
 import functools
 import itertools
 import math
@@ -21,6 +22,10 @@ from stridewise.dialects.op import Op
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.errors import Error
 
+Known = dict[ir.Value, np.ndarray]
+_LARGEST_REMEMBERED = 1 << 16
+_MOST_REMEMBERED = 256
+
 
 def interpret(function: func.FuncOp, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
     known = dict(zip(function.arguments, arguments, strict=True))
@@ -34,18 +39,33 @@ def interpret(function: func.FuncOp, arguments: Sequence[np.ndarray]) -> list[np
     return [known[value] for value in modules.returned(function)]
 
 
-def constant_value(value: ir.Value, known: dict[ir.Value, np.ndarray] | None = None) -> np.ndarray | None:
-    """Evaluates a value, or gives None if it depends on an input. `known` carries results between calls."""
+def constant_value(value: ir.Value, known: Known | None = None) -> np.ndarray | None:
+    """Evaluates a value, or gives None if it depends on an input.
+
+    `known` carries results between calls: it keeps the small ones that were used last.
+    """
     known = {} if known is None else known
-    needed = _ops_behind(value, known)
+    needed = ops_behind(value, known)
     if needed is None:
         return None
+    reads_left = collections.Counter([value, *(operand for op in needed for operand in op.operands)])
+    live = {each: known.pop(each) for each in reads_left if each in known}
+    known.update(live)
+    most = max(len(known), _MOST_REMEMBERED)
     for op in needed:
-        known[op.result] = evaluate(op, [known[operand] for operand in op.operands])
-    return known[value]
+        result = live[op.result] = evaluate(op, [live[operand] for operand in op.operands])
+        if result.size <= _LARGEST_REMEMBERED:
+            known[op.result] = result
+            if len(known) > most:
+                del known[next(iter(known))]
+        for operand in op.operands:
+            reads_left[operand] -= 1
+            if not reads_left[operand]:
+                del live[operand]
+    return live[value]
 
 
-def _ops_behind(value: ir.Value, known: dict[ir.Value, np.ndarray]) -> list[Op] | None:
+def ops_behind(value: ir.Value, known: Known) -> list[Op] | None:
     """The ops still to be evaluated for a value, operands first."""
     ordered: dict[Op, None] = {}
     pending = [(value, False)]

@@ -11,12 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from stridewise.errors import Error
+from stridewise import limits
 
 Shape = tuple[int, ...]
-# Far beyond any memory, and well inside 64-bit index arithmetic.
-_ADDRESS_BITS = 48
-_HIGHEST_RANK = 32
 
 
 @dataclass(frozen=True)
@@ -26,8 +23,8 @@ class Layout:
 
     def __post_init__(self) -> None:
         require_addressable(self.shape)
-        if any(abs(stride) >> _ADDRESS_BITS for stride in self.strides):
-            raise Error(f"strides {self.strides} are too large: each must be under 2^{_ADDRESS_BITS}")
+        if max(map(abs, self.strides), default=0) > limits.ELEMENTS.most:
+            raise limits.ELEMENTS.refusal(f"strides {self.strides} are too large")
 
     @staticmethod
     def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> "Layout":
@@ -123,10 +120,9 @@ def _layout_of(phantom: np.ndarray) -> Layout:
 
 
 def require_addressable(shape: Shape) -> None:
-    if len(shape) > _HIGHEST_RANK or math.prod(max(size, 1) for size in shape) >> _ADDRESS_BITS:
-        raise Error(
-            f"shape {shape} is too large: the limits are rank {_HIGHEST_RANK} and 2^{_ADDRESS_BITS} elements"
-        )
+    limits.RANK.check(len(shape), "a shape of {} axes is too large")
+    if math.prod(max(size, 1) for size in shape) > limits.ELEMENTS.most:
+        raise limits.ELEMENTS.refusal(f"shape {shape} is too large")
 
 
 def inverse(permutation: Sequence[int]) -> Shape:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from stridewise import dtypes
+from stridewise import dtypes, limits
 from stridewise.dialects import elementwise, op
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.op import Anchor, Literal, Map, Pointwise, View, require
@@ -18,8 +18,6 @@ from stridewise.dialects.tensor_type import TensorType
 PRECISIONS = ("f16", "bf16", "tf32")
 # A workgroup sorts a row in shared memory.
 LONGEST_SORTED_ROW = 2048
-# Sorts and segments count in i32, with room for padding.
-MOST_POSITIONS = 1 << 30
 
 
 def _written_as(dtype: np.dtype) -> np.dtype:
@@ -463,7 +461,8 @@ def _require_axes(axes: Shape, rank: int) -> None:
 def _require_positions(positions: TensorType, *counts: int) -> None:
     require(positions.dtype == dtypes.I32, f"positions must be i32, not {dtypes.NAMES[positions.dtype]}")
     for count in counts:
-        require(0 <= count <= MOST_POSITIONS, f"i32 positions cannot number {count} elements")
+        # A search also counts the position after the last.
+        require(0 <= count <= limits.POSITIONS.most + 1, f"i32 positions cannot number {count} elements")
 
 
 def _require_same_shape(*operands: TensorType) -> None:

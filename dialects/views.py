@@ -43,14 +43,16 @@ def readers(value: ir.Value) -> Iterator[tuple[ir.OpView, int]]:
                 yield user, use.operand_number
 
 
-def enclosure(value: ir.Value) -> tuple[ir.Value, int]:
-    """The outermost concatenation that a value is stored inside, or itself, and its offset in elements."""
-    for reader, position in readers(value):
-        if isinstance(reader, ops.Concat) and reader.in_place:
-            outermost, offset = enclosure(reader.result)
-            skipped = shape_of(reader.input)[reader.axis] * layout_of(reader.result).strides[reader.axis]
-            return outermost, offset + position * skipped
-    return value, 0
+def enclosures(body: Sequence[ir.OpView]) -> dict[ir.Value, tuple[ir.Value, int]]:
+    """For each value stored inside a concatenation: the outermost such, and its offset in elements."""
+    found: dict[ir.Value, tuple[ir.Value, int]] = {}
+    for op in reversed(body):
+        if isinstance(op, ops.Concat) and op.in_place:
+            outermost, offset = found.get(op.result, (op.result, 0))
+            skipped = shape_of(op.input)[op.axis] * layout_of(op.result).strides[op.axis]
+            for position, operand in enumerate(op.operands):
+                found[storage(operand)] = outermost, offset + position * skipped
+    return found
 
 
 def derive(views: Sequence[View], layout: Layout) -> Layout | None:
@@ -100,4 +102,4 @@ def uniform_constant(value: ir.Value) -> float | int | None:
         return None
     data = constant.value.reshape(-1)
     bits = data.view(f"u{data.itemsize}")
-    return data[0].item() if data.size and np.all(bits == bits[0]) else None
+    return data[0].item() if data.size and bits[0] == bits[-1] and np.all(bits == bits[0]) else None

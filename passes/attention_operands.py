@@ -7,7 +7,7 @@ import numpy as np
 from mlir import ir
 
 from stridewise import dtypes
-from stridewise.dialects import interpreter, ops, views
+from stridewise.dialects import folding, ops, views
 from stridewise.dialects.op import Op, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.attention import MOST_SCORE_OPS, Attention, in_program_order
@@ -62,7 +62,7 @@ def shrink_constant_masks(attention: Attention, constants: set[ir.Value]) -> Non
     known: dict[ir.Value, np.ndarray] = {}
     for op in attention.scoring[1:]:
         for position, operand in enumerate(op.operands):
-            mask = interpreter.constant_value(operand, known) if operand in constants else None
+            mask = folding.cheap_value(operand, known) if operand in constants else None
             if mask is None or layout_of(operand).span <= 1:
                 continue
             repeated = layout_of(operand).repeated_axes

@@ -7,8 +7,8 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise import dtypes
+from stridewise.dialects import folding, ops, views
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops, views
 from stridewise.dialects.op import Compute, Map, Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of
 
@@ -16,6 +16,11 @@ from stridewise.dialects.tensor_type import dtype_of, layout_of
 _LARGEST_EXPANSION = 1 << 20
 # Up to this many quantised elements are stored as what they stand for.
 _LARGEST_WIDENED = 1024
+_LONGEST_DECODING = 128
+# Folding may cost this much, and so much more for each element that the model stores. Kernels do the rest.
+_ALLOWANCE = folding.Cost(elements=1 << 24, work=1 << 28)
+_ALLOWANCE_FOR_A_WEIGHT = folding.Cost(elements=4, work=64)
+_NEGLIGIBLE_WORK = 4096
 
 
 def compile_time_values(graph: func.FuncOp) -> set[ir.Value]:
@@ -25,6 +30,15 @@ def compile_time_values(graph: func.FuncOp) -> set[ir.Value]:
 def decoded_weights(graph: func.FuncOp) -> set[ir.Value]:
     """The values that depend on no input, but are left to kernels since they widen a quantised weight."""
     return _classify(graph)[1]
+
+
+def input_free_values(graph: func.FuncOp) -> set[ir.Value]:
+    """After fusion these are the constants, whatever they cost: no kernel is left to compute them."""
+    found: set[ir.Value] = set()
+    for op in modules.body(graph):
+        if isinstance(op, Op) and all(operand in found for operand in op.operands):
+            found.add(op.result)
+    return found
 
 
 def widens_codes(op: ir.OpView) -> bool:
@@ -38,15 +52,26 @@ def _classify(graph: func.FuncOp) -> tuple[set[ir.Value], set[ir.Value]]:
     returned = {views.storage(value) for value in modules.returned(graph)}
     known: set[ir.Value] = set()
     decoded: set[ir.Value] = set()
+    lengths: dict[ir.Value, int] = {}
     folded = []
-    for op in modules.body(graph):
+    body = modules.body(graph)
+    weights = folding.literal_elements(body)
+    most_elements, work_left = (a + b * weights for a, b in zip(_ALLOWANCE, _ALLOWANCE_FOR_A_WEIGHT))
+    for op in body:
         if not isinstance(op, Op) or not all(x in known or x in decoded for x in op.operands):
             continue
         if op.result in returned and isinstance(op, Compute):
             continue
         if _decodes(op, decoded):
-            decoded.add(op.result)
+            # Each reader gets its own copy of the decoding, so a long one is better left to a kernel.
+            lengths[op.result] = 1 + sum(lengths.get(operand, 0) for operand in op.operands)
+            if lengths[op.result] <= _LONGEST_DECODING and layout_of(op.result).span <= most_elements:
+                decoded.add(op.result)
         elif not isinstance(op, Compute) or not _expands(op):
+            elements, work = folding.cost(op)
+            if elements > most_elements or work > max(work_left, _NEGLIGIBLE_WORK):
+                continue
+            work_left -= work
             known.add(op.result)
             folded += [operand for operand in op.operands if operand in decoded]
     # What a constant is computed from, such as the terms of a weight's column sums, is constant too.

@@ -9,7 +9,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise import dtypes
-from stridewise.dialects import elementwise, interpreter, ops, views
+from stridewise.dialects import elementwise, folding, ops, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.locations import nodes_of
 from stridewise.dialects.op import Op
@@ -103,7 +103,7 @@ def _is_an_embedding_table(constant: ir.Value, argument: ir.Value) -> bool:
     looked_up = all(isinstance(reader, ops.Gather) for reader, _ in views.readers(argument))
     if not looked_up or layout_of(constant).size < _SMALLEST_NARROWED_TABLE or layout_of(constant).rank != 2:
         return False
-    table = interpreter.constant_value(constant)
+    table = folding.cheap_value(constant)
     return table is not None and bool(max(table.max(), -table.min()) <= _LARGEST_MODERATE_CONSTANT)
 
 
@@ -170,5 +170,5 @@ def _is_an_average(op: Op) -> bool:
 def _is_moderate(value: ir.Value) -> bool:
     if not 0 < layout_of(value).size <= _MOST_ELEMENTS_INSPECTED:
         return False
-    constant = interpreter.constant_value(value)
+    constant = folding.cheap_value(value)
     return constant is not None and bool(np.abs(constant).max() <= _LARGEST_MODERATE_CONSTANT)

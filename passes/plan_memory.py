@@ -1,16 +1,19 @@
 """Places every intermediate buffer in one arena."""
 
-from collections.abc import Iterator
+import bisect
+import heapq
 from dataclasses import dataclass
 
+import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise import limits
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
-from stridewise.dialects.op import Pointwise
+from stridewise.dialects.op import Pointwise, View
 from stridewise.dialects.tensor_type import type_of
-from stridewise.passes.compile_time import compile_time_values
+from stridewise.passes.compile_time import input_free_values
 from stridewise.runtime.plan import aligned
 
 # Storing over an operand keeps a kernel from loading ahead of its stores, so it must save this many bytes.
@@ -45,25 +48,29 @@ def plan_memory(graph: func.FuncOp) -> None:
 def lifetimes(graph: func.FuncOp) -> dict[ir.Value, Allocation]:
     """The buffer, not yet placed, of each result that lies in the arena. Several may share one."""
     calls = {op: n for n, op in enumerate(modules.calls(graph))}
-    owners = {result: views.enclosure(result)[0] for call in calls for result in call.results}
+    body = modules.body(graph)
+    enclosing = {value: owner for value, (owner, _) in views.enclosures(body).items()}
+    owners = {result: enclosing.get(result, result) for call in calls for result in call.results}
+    last_reads = _last_reads(body, calls, enclosing)
     returned = {views.storage(value) for value in modules.returned(graph)}
     allocations: dict[ir.Value, Allocation] = {}
     callees = modules.kernels(graph)
     for result, owner in owners.items():
         if owner not in returned:
             first = calls[result.owner]
-            if (spent := _spent_operand(result, owners, allocations, first, callees)) is not None:
+            if (spent := _spent_operand(result, owners, enclosing, allocations, first, callees)) is not None:
                 allocations[result] = allocations[spent]
             allocation = allocations.setdefault(
                 owner, Allocation(first, first, aligned(type_of(owner).nbytes))
             )
-            allocation.last = max(allocation.last, first, *_read_times(result, calls))
+            allocation.last = max(allocation.last, first, last_reads.get(owner, first))
     return {result: allocations[owner] for result, owner in owners.items() if owner in allocations}
 
 
 def _spent_operand(
     result: ir.Value,
     owners: dict[ir.Value, ir.Value],
+    enclosing: dict[ir.Value, ir.Value],
     allocations: dict[ir.Value, Allocation],
     now: int,
     callees: dict[str, func.FuncOp],
@@ -73,7 +80,7 @@ def _spent_operand(
     if len(call.results) > 1 or owners[result] != result or type_of(result).nbytes < _SMALLEST_OVERWRITTEN:
         return None
     kernel = callees[call.callee.value]
-    homes = [allocations.get(views.enclosure(views.storage(operand))[0]) for operand in call.operands]
+    homes = [allocations.get(enclosing.get(base, base)) for base in map(views.storage, call.operands)]
     for position, (operand, home) in enumerate(zip(call.operands, homes)):
         is_spent = home and home.last == now and homes.count(home) == 1 and owners.get(operand) == operand
         if is_spent and operand.type == result.type and _is_read_only_in_place(kernel, position):
@@ -95,7 +102,7 @@ def _is_read_only_in_place(kernel: func.FuncOp, position: int) -> bool:
 
 
 def _mark_constant_arguments(graph: func.FuncOp) -> None:
-    constants, callees = compile_time_values(graph), modules.kernels(graph)
+    constants, callees = input_free_values(graph), modules.kernels(graph)
     positions: dict[str, set[int]] = {}
     for call in modules.calls(graph):
         here = {position for position, operand in enumerate(call.operands) if operand in constants}
@@ -105,42 +112,51 @@ def _mark_constant_arguments(graph: func.FuncOp) -> None:
             callees[name].attributes[modules.CONSTANTS] = ir.DenseI64ArrayAttr.get(sorted(always))
 
 
-def _read_times(value: ir.Value, calls: dict[func.CallOp, int]) -> Iterator[int]:
-    for reader, _ in views.readers(value):
-        if isinstance(reader, ops.Concat) and reader.in_place:
-            yield from _read_times(reader.result, calls)
-        else:
-            # A reader that is no call yet has no place in the order, so the buffer stays to the end.
-            yield calls.get(reader, len(calls))
+def _last_reads(
+    body: list[ir.OpView], calls: dict[func.CallOp, int], enclosing: dict[ir.Value, ir.Value]
+) -> dict[ir.Value, int]:
+    """For each value that owns storage, the last launch that reads any of it."""
+    last: dict[ir.Value, int] = {}
+    for op in body:
+        if not isinstance(op, View) and not (isinstance(op, ops.Concat) and op.in_place):
+            for base in map(views.storage, op.operands):
+                owner = enclosing.get(base, base)
+                # A reader that is no call yet has no place in the order, so the buffer stays to the end.
+                last[owner] = max(last.get(owner, 0), calls.get(op, len(calls)))
+    return last
 
 
 def place(allocations: list[Allocation]) -> int:
     """Sets the offsets, largest first into the lowest gap, and gives the arena's size."""
-    rivals: dict[Allocation, list[Allocation]] = {allocation: [] for allocation in allocations}
-    for one, other in _live_together(allocations):
-        rivals[one].append(other)
-        rivals[other].append(one)
-    placed: set[Allocation] = set()
-    for allocation in sorted(allocations, key=lambda a: -a.nbytes):
-        allocation.offset = 0
-        for rival in sorted(placed.intersection(rivals[allocation]), key=lambda a: a.offset):
-            if allocation.end <= rival.offset:
-                break
-            allocation.offset = max(allocation.offset, rival.end)
-        placed.add(allocation)
+    # Thousands may be live together, so the pairs are left to NumPy. The columns are in order of offset.
+    placed = np.zeros((4, len(allocations)), np.int64)
+    for count, allocation in enumerate(sorted(allocations, key=lambda a: -a.nbytes)):
+        firsts, lasts, offsets, ends = placed[:, :count]
+        rivals = (firsts <= allocation.last) & (lasts >= allocation.first)
+        candidates = np.maximum.accumulate(np.append(0, ends[rivals]))
+        fits = np.append(candidates[:-1] + allocation.nbytes <= offsets[rivals], True)
+        allocation.offset = int(candidates[fits.argmax()])
+        limits.ARENA_BYTES.check(allocation.end, "the tensors between kernels take {} bytes")
+        at = offsets.searchsorted(allocation.offset, "right")
+        placed[:, at + 1 : count + 1] = placed[:, at:count]
+        placed[:, at] = allocation.first, allocation.last, allocation.offset, allocation.end
     check_disjoint(allocations)
     return max((allocation.end for allocation in allocations), default=0)
 
 
 def check_disjoint(allocations: list[Allocation]) -> None:
-    for one, other in _live_together(allocations):
-        if max(one.offset, other.offset) < min(one.end, other.end):
-            raise AssertionError(f"{one} and {other} are live together and overlap")
-
-
-def _live_together(allocations: list[Allocation]) -> Iterator[tuple[Allocation, Allocation]]:
-    live: list[Allocation] = []
-    for allocation in sorted(allocations, key=lambda a: a.first):
-        live = [other for other in live if other.last >= allocation.first]
-        yield from ((allocation, other) for other in live)
-        live.append(allocation)
+    """The live ones are kept in order of offset, so a newcomer can only overlap a neighbour."""
+    live: list[tuple[int, int]] = []
+    ending: list[tuple[int, tuple[int, int]]] = []
+    for allocation in sorted((a for a in allocations if a.nbytes), key=lambda a: a.first):
+        while ending and ending[0][0] < allocation.first:
+            del live[bisect.bisect_left(live, heapq.heappop(ending)[1])]
+        extent = allocation.offset, allocation.end
+        at = bisect.bisect_left(live, extent)
+        for offset, end in live[max(at - 1, 0) : at + 1]:
+            if max(offset, allocation.offset) < min(end, allocation.end):
+                raise AssertionError(
+                    f"{allocation} and bytes {offset} to {end} are live together and overlap"
+                )
+        live.insert(at, extent)
+        heapq.heappush(ending, (allocation.last, extent))

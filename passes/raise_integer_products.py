@@ -14,7 +14,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise import dtypes
-from stridewise.dialects import interpreter, ops, views
+from stridewise.dialects import folding, ops, views
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.cleanup import merge_duplicates
@@ -57,7 +57,7 @@ class _Quantized:
         """The zero point of the signed codes in i32, or None where it is 0."""
         zero = _constant(0, dtypes.I32) if self.zero is None else _once(self.zero)
         zero = _combine("subtract", _cast(zero, dtypes.I32), _constant(self.offset, dtypes.I32))
-        known = interpreter.constant_value(zero)
+        known = folding.cheap_value(zero)
         if known is None or known.min() != known.max():
             return zero
         return _constant(known.max(), dtypes.I32) if known.any() else None
@@ -122,7 +122,7 @@ def _is_constant_along(term: Term, axes: Shape) -> bool:
 def _is_a_code(zero: Term, dtype: np.dtype) -> bool:
     if (codes := _codes_behind(zero)) is not None:
         return dtype_of(codes.value) == dtype
-    known, (lowest, highest) = interpreter.constant_value(zero.value), dtypes.integer_range(dtype)
+    known, (lowest, highest) = folding.cheap_value(zero.value), dtypes.integer_range(dtype)
     return known is not None and bool(np.all(known == np.clip(np.rint(known), lowest, highest)))
 
 

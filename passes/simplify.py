@@ -4,19 +4,21 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import interpreter, ops, views
+from stridewise.dialects import elementwise, folding, ops, views
 from stridewise.dialects.op import Anchor, Compute, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.eliminate_contiguous import drop_redundant_copy, read_through_copies
 from stridewise.passes.regroup_concats import regroup_concats
 from stridewise.passes.rewrite import apply_patterns, pattern
+from stridewise.passes.shorten_views import shorten_views
 
 _LARGEST_INLINE_CONSTANT = 256
 
 
 def simplify(graph: func.FuncOp) -> None:
     """Folds small constants, merges views and duplicates, and moves broadcasts after arithmetic."""
+    shorten_views(graph)
     apply_patterns(
         graph,
         [
@@ -47,11 +49,11 @@ def fold_empty_result(op: Compute) -> ir.Value | None:
 @pattern(Anchor)
 def fold_empty_operand(op: Anchor) -> ir.Value | None:
     """With nothing to combine, every element is the value that combining starts from."""
-    if all(layout_of(operand).size for operand in op.operands):
+    if isinstance(op, ops.Sort) or all(layout_of(operand).size for operand in op.operands):
         return None
-    nothing = [np.zeros(shape_of(operand), dtype_of(operand)) for operand in op.operands]
-    start = _constant(np.asarray(interpreter.evaluate(op, nothing).flat[0]))
-    return _spread(start, op.result)
+    dtype = dtype_of(op.result)
+    start = elementwise.identity(op.parameters.get("kind", "sum"), dtype)
+    return _spread(_constant(np.asarray(start, dtype)), op.result)
 
 
 @pattern(View)
@@ -96,7 +98,7 @@ def fold_small_constant(op: Compute) -> ir.Value | None:
         return None
     if not all(isinstance(views.storage(operand).owner, ops.Constant) for operand in op.operands):
         return None
-    value = interpreter.constant_value(op.result)
+    value = folding.cheap_value(op.result)
     return None if value is None else _constant(value)
 
 

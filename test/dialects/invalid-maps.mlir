@@ -99,13 +99,13 @@ func.func @not_in_its_slice(%x: !x, %y: !x) {
 }
 
 // -----
-// expected-error@below {{is too large: the limits are rank 32 and 2^48 elements}}
+// expected-error@below {{is too large, but the limit on elements is}}
 func.func @too_many_elements(%x: tensor<1000000000x1000000000xf32, #sw.strides<[0, 0]>>) {
   return
 }
 
 // -----
-// expected-error@below {{are too large: each must be under 2^48}}
+// expected-error@below {{are too large, but the limit on elements is}}
 func.func @too_large_a_stride(%x: tensor<2xf32, #sw.strides<[1000000000000000000]>>) {
   return
 }

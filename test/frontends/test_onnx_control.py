@@ -84,7 +84,7 @@ def test_a_loop_of_no_steps():
     ("model", "message"),
     [
         (doubling('""'), "the loop has no trip count"),
-        (doubling("many"), "100000 steps, but at most 4096"),
+        (doubling("many"), "100,000 steps .* is 4,096"),
         (doubling(outputs="float[n, 3] history"), "the number of steps decides the shape"),
     ],
 )

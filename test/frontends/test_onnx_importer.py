@@ -160,7 +160,7 @@ def test_an_untidy_graph():
         initializers={"w": normal(3), "never_read": np.array(["text"], object)},
     )
     before, x = model.SerializeToString(), -2 * normal(3)
-    assert import_model(model)._inputs == ["unused", "x"]
+    assert list(import_model(model)._inputs) == ["unused", "x"]
     assert_same(
         interpret(model, {"unused": x, "x": x}), {"z": np.minimum(x + normal(3), 0.5), "x": x, "w": normal(3)}
     )
@@ -248,7 +248,7 @@ def test_malformed_graphs_are_refused(nodes, message):
 def test_a_recursive_function_is_refused():
     model = parse_model("""(float[2] x) => (float[] y) { y = local.Again(x) }
         <domain: "local", opset_import: ["local": 1]> Again (x) => (y) { y = local.Again(x) }""")
-    with pytest.raises(Error, match="nested more than"):
+    with pytest.raises(Error, match="the limit on nesting"):
         import_model(model)
 
 

@@ -1,7 +1,6 @@
 """Turns a fused and planned graph into the plan that the runtime executes."""
 
 import dataclasses
-import functools
 
 import numpy as np
 from mlir import ir
@@ -19,7 +18,7 @@ from stridewise.runtime import host_arrays
 from stridewise.runtime.plan import Argument, Buffer, Launch, Output, Plan, Space, TensorSpec, aligned
 from stridewise.targets.target import Target
 
-_LARGEST_REMEMBERED = 1 << 16
+_LARGEST_COPIED_WHOLE = 1 << 16
 _BLOCK = 32
 
 
@@ -87,8 +86,7 @@ class _Buffers:
         }
         self.result_bytes: list[int] = []
         self._constant_bytes = 0
-        # It visits every reader, and each step of an unrolled loop reads the weights.
-        self._enclosure = functools.cache(views.enclosure)
+        self._enclosures = views.enclosures(modules.body(graph))
         for call in modules.calls(graph):
             for value in map(self._owner, call.operands):
                 if value not in self.of:
@@ -102,7 +100,7 @@ class _Buffers:
                     self.of[value] = self._result(nbytes)
 
     def argument(self, value: ir.Value, *, written: bool) -> Argument:
-        owner, offset = self._enclosure(views.storage(value))
+        owner, offset = self._enclosure(value)
         offset += views.first_element(value) - layout_of(value).origin
         buffer, dtype = self.of[owner], dtype_of(value)
         per_byte = packing.per_byte(dtype) if buffer.space is Space.CONSTANT else 1
@@ -113,8 +111,12 @@ class _Buffers:
             return Output(_spec(value), self._result(0), 0)
         return Output(_spec(value), self.of[views.storage(value)], views.first_element(value))
 
+    def _enclosure(self, value: ir.Value) -> tuple[ir.Value, int]:
+        storage = views.storage(value)
+        return self._enclosures.get(storage, (storage, 0))
+
     def _owner(self, value: ir.Value) -> ir.Value:
-        return self._enclosure(views.storage(value))[0]
+        return self._enclosure(value)[0]
 
     def _result(self, nbytes: int) -> Buffer:
         self.result_bytes.append(nbytes)
@@ -141,13 +143,12 @@ class ConstantPacker:
             _copy_in_blocks(place, interpreter.constant_value(value, self._known))
         if elements is not image:
             packing.pack(elements, dtype, image)
-        self._known = {v: array for v, array in self._known.items() if array.size <= _LARGEST_REMEMBERED}
 
 
 def _copy_in_blocks(destination: np.ndarray, source: np.ndarray | None) -> None:
     """NumPy transposes a matrix one long column at a time, which misses the cache on every element."""
     assert source is not None
-    if destination.size <= _LARGEST_REMEMBERED:
+    if destination.size <= _LARGEST_COPIED_WHOLE:
         destination[...] = source
         return
     axis = Layout(destination.shape, destination.strides).order[-1]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,7 +14,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import arith, gpu, llvm, scf
 
-from stridewise import dtypes
+from stridewise import dtypes, limits
 from stridewise.codegen.index import Derived, Index, Indices, Mask, Term, Variable, as_index, unflatten
 from stridewise.codegen.registers import U32, Vec
 from stridewise.errors import Error
@@ -65,8 +66,8 @@ class KernelBuilder:
 
     def launch(self, blocks: int, threads: int) -> tuple[Index, Index]:
         """Fixes the launch size, and gives this workgroup's number and this thread's within it."""
-        if blocks > self.target.backend.most_blocks(threads):
-            raise Error(f"{blocks} workgroups of {threads} threads are more than one launch can have")
+        limit = dataclasses.replace(limits.WORKGROUPS, most=self.target.backend.most_blocks(threads))
+        limit.check(blocks, f"one launch would have {{}} workgroups of {threads} threads")
         self.blocks, self.threads = blocks, threads
         self._function.attributes["known_block_size"] = ir.DenseI32ArrayAttr.get([threads, 1, 1])
         self._function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([blocks, 1, 1])

@@ -8,9 +8,10 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise import dtypes
+from stridewise import dtypes, limits
 from stridewise.dialects import locations
 from stridewise.dialects import module as modules
+from stridewise.dialects.op import Op
 from stridewise.dialects.tensor_type import TensorType
 from stridewise.errors import Error
 from stridewise.frontends import arguments
@@ -23,7 +24,8 @@ class Graph(Builder):
 
     def __init__(self) -> None:
         self._location = ir.Location.unknown(modules.new_context())
-        self._inputs: list[str] = []
+        self._budgets = limits.Budgets()
+        self._inputs: dict[str, None] = {}
         # Every path that an importer looked at for weights.
         self._data_files: set[Path] = set()
         self._outputs: dict[str, Tensor] = {}
@@ -40,7 +42,7 @@ class Graph(Builder):
         tensor_type = TensorType(dtypes.as_dtype(dtype), strided_layout(arguments.shape(shape), strides))
         with self._building():
             value = self._function.entry_block.add_argument(tensor_type.to_mlir(), self._location)
-        self._inputs.append(name)
+        self._inputs[name] = None
         return Tensor(self, value)
 
     def output(self, name: str, value: Operand) -> None:
@@ -51,6 +53,10 @@ class Graph(Builder):
     def __str__(self) -> str:
         """The graph as MLIR text."""
         return modules.to_text(self._finished())
+
+    def _build(self, op: type[Op], *operands: Tensor, **parameters: Any) -> Tensor:
+        self._budgets.ops.spend(1)
+        return super()._build(op, *operands, **parameters)
 
     def _next_op(self) -> ir.OpView:
         return modules.terminator(self._function)
@@ -81,5 +87,5 @@ class Graph(Builder):
         stale.erase()
         with self._building():
             modules.update_signature(self._function)
-            modules.set_names(self._function, self._inputs, list(self._outputs))
+            modules.set_names(self._function, list(self._inputs), list(self._outputs))
         return self._module

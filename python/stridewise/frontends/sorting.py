@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from stridewise import dtypes
+from stridewise import dtypes, limits
 from stridewise.dialects import elementwise, ops
 from stridewise.dialects.layout import Layout, inverse
 from stridewise.dialects.op import require
@@ -61,7 +61,7 @@ def put_along_axis(
     values = g.broadcast(values, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
     if not count or not math.prod(x.shape):
         return g.contiguous(x)
-    require(size < ops.MOST_POSITIONS, f"an axis of size {size} is too long to scatter into")
+    limits.POSITIONS.check(size, "the axis to scatter into has {} elements")
     if x.dtype == dtypes.BOOL and reduce in ("sum", "prod"):
         reduce = "max" if reduce == "sum" else "min"
     # Exporters broadcast the indices of whole rows, which need sorting only once.
@@ -87,7 +87,7 @@ def put_along_axis(
 def _sorted_positions(g: "Builder", keys: Tensor, count: int, descending: bool = False) -> Tensor:
     """Sorts short runs, then joins them until one is left. Each keeps only its first `count` positions."""
     batch, size = keys.shape
-    require(size < ops.MOST_POSITIONS, f"an axis of size {size} is too long to sort")
+    limits.POSITIONS.check(size, "the axis to sort has {} elements")
     length = min(size, ops.LONGEST_SORTED_ROW)
     runs = -(-size // length)
     order = g.broadcast(g.iota((runs * length,), 0, dtypes.I32), (batch, runs * length))

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from mlir import ir
 
-from stridewise.dialects import interpreter, ops
+from stridewise import limits
+from stridewise.dialects import folding, ops
 from stridewise.dialects import op as dialect
 from stridewise.dialects.locations import nodes_of
 from stridewise.dialects.tensor_type import type_of
@@ -70,7 +71,7 @@ class Tensor:
     @property
     def constant(self) -> np.ndarray | None:
         """The elements, read-only, or None if they depend on an input."""
-        array = interpreter.constant_value(self._value)
+        array = folding.required_value(self._value, "the constant", limits.Budgets().folding)
         return None if array is None else np.broadcast_to(array, self.shape)
 
     @property

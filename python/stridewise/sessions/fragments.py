@@ -10,7 +10,6 @@ import numpy as np
 from mlir import ir
 from onnx import NodeProto, SparseTensorProto, TensorProto
 
-from stridewise.dialects import interpreter
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx import importer, ordering, schemas, tensors
@@ -150,7 +149,7 @@ class _Specialising(Constants):
                 "compute it in nodes of their own, or use a Loop"
             )
         known = {source: self._read(self._inputs[source][0]) for source in sources}
-        return np.asarray(interpreter.constant_value(tensor._value, known))
+        return self._computed(tensor, name, known)
 
     def _sources(self, value: ir.Value) -> set[ir.Value]:
         """The run-time values from outside the node that a value is computed from."""

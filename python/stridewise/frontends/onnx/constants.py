@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from mlir import ir
 
-from stridewise.dialects import interpreter
+from stridewise.dialects import folding, interpreter
 from stridewise.dialects.op import Literal
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.errors import Error
@@ -15,7 +15,6 @@ from stridewise.frontends.tensor import Tensor
 
 # Folding leaves anything that is computed from larger tensors until the weights are packed.
 _CHEAP_ELEMENTS = 1 << 16
-_MAX_ELEMENTS = 1 << 28
 
 
 class _Origin(NamedTuple):
@@ -28,6 +27,7 @@ class _Origin(NamedTuple):
 class Constants:
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
         self._origins = {tensor._value: _Origin(name, 0) for name, tensor in inputs.items()}
+        self._known: interpreter.Known = {}
 
     def is_constant(self, tensor: Tensor) -> bool:
         return self._origin(tensor._value).input is None
@@ -36,7 +36,7 @@ class Constants:
         """None for a run-time value, and for a constant that would take long to compute."""
         origin = self._origin(tensor._value)
         is_cheap = origin.input is None and origin.elements <= _CHEAP_ELEMENTS
-        return interpreter.constant_value(tensor._value) if is_cheap else None
+        return folding.cheap_value(tensor._value, self._known) if is_cheap else None
 
     def required_value(self, tensor: Tensor, name: str) -> np.ndarray:
         origin = self._origin(tensor._value)
@@ -45,9 +45,12 @@ class Constants:
                 f'"{name}" depends on the run-time values of input "{origin.input}"; '
                 "only a constant can be compiled here, so run the model with sw.InferenceSession"
             )
-        if origin.elements > _MAX_ELEMENTS:
-            raise Error(f'"{name}" is computed from {origin.elements} elements, which is too many to fold')
-        return np.asarray(interpreter.constant_value(tensor._value))
+        return self._computed(tensor, name, self._known)
+
+    def _computed(self, tensor: Tensor, name: str, known: interpreter.Known) -> np.ndarray:
+        return np.asarray(
+            folding.required_value(tensor._value, f'"{name}"', tensor._graph._budgets.folding, known)
+        )
 
     def folded(self, tensor: Tensor) -> Tensor:
         # A constant is dense, so folding any other view would change a layout that must be preserved.

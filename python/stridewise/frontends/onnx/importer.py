@@ -12,7 +12,7 @@ import onnx
 from mlir import ir
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from stridewise import dtypes
+from stridewise import dtypes, limits
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import View
@@ -20,14 +20,11 @@ from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx import model_file, ordering, schemas, support, tensors
 from stridewise.frontends.onnx.constants import Constants
+from stridewise.frontends.onnx.expansion import Expansion
 from stridewise.frontends.onnx.inputs import Shapes, declare_inputs, run_time_inputs
-from stridewise.frontends.onnx.registry import MAX_STEPS, OPERATORS, Node, Subgraph
+from stridewise.frontends.onnx.registry import OPERATORS, Node, Subgraph
 from stridewise.frontends.onnx.values import Value, if_tensor, kind_of, tensors_in
 from stridewise.frontends.tensor import Tensor
-
-_MAX_NESTING = 64
-# Nested loops multiply.
-_MAX_SUBGRAPH_COPIES = 4 * MAX_STEPS
 
 
 def import_model(
@@ -52,10 +49,10 @@ def import_loaded(
     graph = Graph()
     with _refusing_malformed("the model"):
         outputs = [value.name for value in proto.graph.output]
+        needed = ordering.needed_nodes(proto.graph.node, outputs)
         # No choice of shapes would help with these, so they are reported first.
-        support.require_supported(
-            ordering.needed_nodes(proto.graph.node, outputs), support.local_functions(proto)
-        )
+        Expansion(proto, graph._budgets.nodes).expect(needed, outputs)
+        support.require_supported(needed, support.local_functions(proto))
         inputs = declare_inputs(graph, proto.graph, shapes or {}, dims or {}, input_strides or {})
         scope = Scope(ChainMap(), schemas.opset_versions(proto))
         results = Importer(graph, proto, path, Constants(inputs)).subgraph(proto.graph, scope)(
@@ -80,6 +77,8 @@ class Scope:
     # What node names start with. None in ONNX's definition of an operator: those nodes are not the model's.
     prefix: str | None = ""
     depth: int = 0
+    # How many more times the loops around these nodes are going to import them, this time included.
+    repeats: int = 1
 
     def optional(self, name: str) -> Value | None:
         if name and name not in self.values:
@@ -104,7 +103,7 @@ class Importer:
         self._constants = constants
         # The values that nodes have been given, which a computed result must not be a view of.
         self._operands: set[ir.Value] = set()
-        self._copies = itertools.count()
+        self._expansion = Expansion(model, graph._budgets.nodes)
 
     def subgraph(self, graph: GraphProto, outer: Scope) -> Subgraph:
         stored = {t.name: t for t in graph.initializer} | {t.values.name: t for t in graph.sparse_initializer}
@@ -115,27 +114,30 @@ class Importer:
         parameters = [value.name for value in run_time_inputs(graph)]
         results = [value.name for value in graph.output]
 
-        def inline(*inputs: Value, outputs: Sequence[int] | None = None) -> list[Value]:
+        def inline(*inputs: Value, outputs: Sequence[int] | None = None, steps_left: int = 0) -> list[Value]:
             if len(inputs) != len(parameters):
                 raise Error(f'graph "{graph.name}" has {len(parameters)} inputs, but is given {len(inputs)}')
-            if next(self._copies) > _MAX_SUBGRAPH_COPIES:
-                raise Error(f"the model's loops unroll to more than {_MAX_SUBGRAPH_COPIES} steps in all")
+            repeats = outer.repeats * steps_left or 1
+            if steps_left:
+                self._graph._budgets.steps.expect(repeats)
+                self._graph._budgets.steps.spend(1)
             values = outer.values.new_child({**initializers, **dict(zip(parameters, inputs))})
-            scope = dataclasses.replace(outer, values=values, depth=outer.depth + 1)
+            scope = dataclasses.replace(outer, values=values, depth=outer.depth + 1, repeats=repeats)
             return self.inline(graph.node, results if outputs is None else _pick(results, outputs), scope)
 
         return inline
 
     def inline(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: Scope) -> list[Value]:
-        if scope.depth > _MAX_NESTING:
-            raise Error(f"functions and branches are nested more than {_MAX_NESTING} deep")
+        limits.NESTING.check(scope.depth, "functions and branches are nested {} deep")
         needed = ordering.needed_nodes(nodes, outputs)
+        self._expansion.expect(needed, outputs, scope.repeats)
         support.require_supported(needed, self._functions)
         used = {*outputs, *(name for node in needed for name in ordering.names_read(node))} - {""}
         for node in needed:
             located = scope.prefix is not None
             name = f"{scope.prefix}{ordering.label(node)}"
             with self._graph._node(name, node.op_type) if located else contextlib.nullcontext():
+                self._expansion.count_one()
                 with _refusing_malformed("the node"):
                     wanted = [position for position, output in enumerate(node.output) if output in used]
                     results = self._results(node, wanted, scope)
@@ -188,6 +190,7 @@ class Importer:
             {default.name: default for default in function.attribute_proto} | dict(attributes),
             caller.prefix,
             caller.depth + 1,
+            caller.repeats,
         )
         return self.inline(function.node, _pick(function.output, wanted), scope)
 

@@ -17,7 +17,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from stridewise import dtypes
+from stridewise import dtypes, limits
 from stridewise.errors import Error
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
@@ -27,13 +27,16 @@ from stridewise.frontends.tensor import Tensor
 
 Ints = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
-# How far one loop or recurrent layer is unrolled.
-MAX_STEPS = 4096
 
 
 class Subgraph(Protocol):
-    def __call__(self, *inputs: Value, outputs: Sequence[int] | None = None) -> list[Value]:
-        """Imports a graph attribute in place, and gives its outputs, or those at some positions."""
+    def __call__(
+        self, *inputs: Value, outputs: Sequence[int] | None = None, steps_left: int = 0
+    ) -> list[Value]:
+        """Imports a graph attribute in place, and gives its outputs, or those at some positions.
+
+        A loop gives the steps that it has left, with this one, so that too many are refused at once.
+        """
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,8 @@ def _argument(parameter: inspect.Parameter, given: Any, constants: Constants) ->
     if isinstance(given, Value) and not (takes_any_kind or isinstance(given, kind)):
         raise Error(f'"{parameter.name}" cannot be {kind_of(given)}')
     if isinstance(given, Tensor) and wanted in _FROM_CONSTANT:
+        if wanted is Ints:
+            limits.LIST_LENGTH.check(given._type.layout.size, f'"{parameter.name}" lists {{}} numbers')
         return _FROM_CONSTANT[wanted](constants.required_value(given, parameter.name), parameter.name)
     return given
 

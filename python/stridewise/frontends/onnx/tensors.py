@@ -19,6 +19,9 @@ from stridewise.frontends.tensor import Tensor
 
 # Where external data is found: beside the model's file, or in a table of files by location.
 DataSource = Path | Mapping[str, Path] | None
+# A sparse tensor that is past both of these is left to kernels.
+_LARGEST_FILLED = 1 << 20
+_MOST_ZEROS_FOR_A_VALUE = 1000
 
 _DTYPES: dict[int, np.dtype] = {
     TensorProto.BOOL: dtypes.BOOL,
@@ -125,6 +128,14 @@ def _sparse(graph: Graph, proto: onnx.SparseTensorProto, model_path: DataSource)
         np.asarray(interpreter.constant_value(stored_tensor(graph, part, model_path)._value))
         for part in (proto.values, proto.indices)
     )
-    dense = np.zeros(tuple(proto.dims), values.dtype)
-    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    shape = arguments.shape(proto.dims)
+    size = math.prod(shape)
+    places = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+    if size > max(_LARGEST_FILLED, _MOST_ZEROS_FOR_A_VALUE * values.size):
+        if places.size and not -size <= places.min() <= places.max() < size:
+            raise Error(f"a sparse tensor has an index outside its shape {shape}")
+        zeros = graph.broadcast(graph.constant(0, values.dtype), (size,))
+        return graph.reshape(graph.put_along_axis(zeros, places, values, 0), shape)
+    dense = np.zeros(shape, values.dtype)
+    dense.flat[places] = values
     return graph.constant(dense)

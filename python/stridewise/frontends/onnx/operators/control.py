@@ -4,12 +4,13 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+from stridewise import limits
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.views import along
-from stridewise.frontends.onnx.registry import MAX_STEPS, Ints, Node, Subgraph, operator
+from stridewise.frontends.onnx.registry import Ints, Node, Subgraph, operator
 from stridewise.frontends.onnx.values import TensorSequence, Value, kind_of
 from stridewise.frontends.tensor import Tensor
 
@@ -25,7 +26,7 @@ def stack(g: Graph, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def require_few_steps(count: int) -> None:
-    require(count <= MAX_STEPS, f"it takes {count} steps, but at most {MAX_STEPS} can be unrolled")
+    limits.STEPS.check(count, "it takes {} steps or more")
 
 
 def _condition(g: Graph, value: Value) -> Tensor:
@@ -97,7 +98,9 @@ def loop(
     rows: list[list[Value]] = []
 
     def step(number: int) -> tuple[Tensor, list[Value], list[Value]]:
-        results = body(g.constant(number, "i64"), true, *carried)
+        # A huge trip count is how exporters say that the condition decides.
+        left = max(M - number, 1) if M is not None and limits.STEPS.most >= M else 1
+        results = body(g.constant(number, "i64"), true, *carried, steps_left=left)
         require(len(results) > count, f"its body must give a condition and {count} carried values")
         return _condition(g, results[0]), results[1 : count + 1], results[count + 1 :]
 
@@ -108,7 +111,10 @@ def loop(
         if not is_known:
             running = goes_on if running is None else running & goes_on
         with contextlib.nullcontext() if running is None else _speculating(running, node):
-            require(number < MAX_STEPS, f"it takes more than the {MAX_STEPS} steps that can be unrolled")
+            require_few_steps(number + 1)
+            if number and goes_on == true:
+                # The body hands its condition on, so only the trip count can end the loop.
+                require_few_steps(limits.STEPS.most + 1 if M is None else M)
             if number and not is_known and not (known_terms and number < _MOST_STEPS_TO_A_BOUND):
                 require(M is not None, "the loop has no trip count")
                 require_few_steps(M or 0)
@@ -125,11 +131,14 @@ def loop(
 
 def _known_terms(condition: Tensor, node: Node) -> list[bool]:
     """The constants in a conjunction. PyTorch puts the bound of a loop with a `break` there."""
-    if node.constants.is_constant(condition):
-        return [bool(node.constants.required_value(condition, "cond"))]
-    op = condition.producer
-    terms = op.operands if op and op.name in ("bitwise_and", "reshape", "broadcast", "contiguous") else ()
-    return [known for term in terms for known in _known_terms(term, node)]
+    terms, seen, known = [condition], {condition._value}, []
+    for term in terms:
+        if node.constants.is_constant(term):
+            known.append(bool(node.constants.required_value(term, "cond")))
+        elif (op := term.producer) and op.name in ("bitwise_and", "reshape", "broadcast", "contiguous"):
+            terms += (operand for operand in op.operands if operand._value not in seen)
+            seen.update(operand._value for operand in op.operands)
+    return known
 
 
 def _stacked(g: Graph, column: Sequence[Value], steps: int, axis: int = 0) -> Tensor:
@@ -171,8 +180,9 @@ def scan(
         state: list[Value] = list(tensors[:count])
         rows: list[list[Value]] = []
         for number in range(steps):
-            results = body(*state, *(x[number] for x in scanned))
-            state, rows = results[:count], [*rows, results[count:]]
+            results = body(*state, *(x[number] for x in scanned), steps_left=steps - number)
+            state = results[:count]
+            rows.append(results[count:])
         if not steps:
             rows = [
                 body(*state, *(g.broadcast(g.constant(0, x.dtype), x.shape[1:]) for x in scanned))[count:]
@@ -189,6 +199,7 @@ def scan(
 
     if not has_batch:
         return run(tensors)
+    require_few_steps(tensors[0].shape[0])
     return [stack(g, column) for column in zip(*(run(list(row)) for row in zip(*tensors, strict=True)))]
 
 

@@ -1,5 +1,6 @@
 """Det, by Gaussian elimination with partial pivoting, unrolled."""
 
+from stridewise import limits
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.indexing import positions
@@ -9,17 +10,13 @@ from stridewise.frontends.sorting import take_along_axis
 from stridewise.frontends.tensor import Tensor
 
 # Each row costs a few kernels of its own.
-_MOST_ROWS = 128
 
 
 @operator("Det")
 @rounded_once
 def determinant(g: Graph, x: Tensor) -> Tensor:
     require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], f"shape {x.shape} does not end in a square matrix")
-    require(
-        x.shape[-1] <= _MOST_ROWS,
-        f"the matrix has {x.shape[-1]} rows, but at most {_MOST_ROWS} are supported",
-    )
+    limits.DETERMINANT_ROWS.check(x.shape[-1], "the matrix has {} rows")
     product = g.broadcast(g.constant(1, x.dtype), (*x.shape[:-2], 1, 1))
     while x.shape[-1] > 1:
         chosen = index_of_extreme("max", g, abs(x[..., :1]), axis=-2)

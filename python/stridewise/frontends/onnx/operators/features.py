@@ -195,7 +195,9 @@ def count_ngrams(
         grams = np.array(pool_int64s[start:end], np.int64).reshape(-1, length)
         count = g.broadcast(0.0, (batch, len(grams)))
         steps = range(1, min(max_skip_count + 1, size) + 1 if length > 1 else 2)
-        for step in steps if min_gram_length <= length <= max_gram_length else ():
+        steps = steps if min_gram_length <= length <= max_gram_length else steps[:0]
+        g._budgets.steps.spend(len(steps) * length)
+        for step in steps:
             places = max(size - (length - 1) * step, 0)
             words = (
                 g.equal(text[:, None, n * step :][..., :places], grams[:, n, None]) for n in range(length)

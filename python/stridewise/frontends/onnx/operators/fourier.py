@@ -7,7 +7,7 @@ import numpy as np
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.movement import MAX_TABLE_LENGTH, pad_or_crop
+from stridewise.frontends.onnx.operators.movement import pad_or_crop, reserve_table
 from stridewise.frontends.onnx.registry import Node, operator, rounded_once
 from stridewise.frontends.onnx.tensors import dtype_for
 from stridewise.frontends.tensor import Tensor
@@ -50,7 +50,7 @@ def _transform(g: Graph, x: Tensor, bins: int | None = None) -> Tensor:
     """The first `bins` frequencies along the last axis but one."""
     *outer, length, parts = x.shape
     bins = length if bins is None else bins
-    require(length <= MAX_TABLE_LENGTH, f"a transform of length {length} is too long")
+    reserve_table(g, length, 2 * parts * bins if length <= _LONGEST_PRODUCT else 4)
     if length <= _LONGEST_PRODUCT:
         roots = _roots(np.outer(np.arange(length), np.arange(bins)), length)
         matrix = np.stack([_pairs(roots), _pairs(1j * roots)][:parts], 1).reshape(length * parts, 2 * bins)
@@ -73,6 +73,7 @@ def _by_convolution(g: Graph, x: Tensor) -> Tensor:
     """Bluestein: a transform of prime length is a convolution with a chirp, done at a power of two."""
     length = x.shape[-2]
     padded = 1 << (2 * length - 2).bit_length()
+    reserve_table(g, padded, 4)
     chirp = _roots(np.arange(length) ** 2, 2 * length)
     kernel = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
     spectrum = _times(g, _transform(g, _resized(g, _times(g, x, chirp), padded)), np.fft.fft(kernel) / padded)
@@ -106,12 +107,13 @@ def dft(
     length = dft_length
     if length is None:
         length = 2 * x.shape[-2] - 2 if onesided and inverse else x.shape[-2]
-    require(0 < length <= MAX_TABLE_LENGTH, f"a transform cannot have length {length}")
+    require(length > 0, f"a transform cannot have length {length}")
     half = length // 2 + 1
     if not inverse:
         return _swapped(g, _transform(g, _resized(g, x, length), half if onesided else length), axis)
     if onesided:
         # In the real part of the result, a frequency's mirror image adds as much as the frequency does.
+        reserve_table(g, half)
         repeats = np.where(2 * np.arange(half) % length, 2, 1)
         x = _resized(g, x, half) * g.constant(repeats[:, None], x.dtype)
     y = _conjugate(g, _transform(g, _conjugate(g, _resized(g, x, length)))) / length

@@ -87,7 +87,7 @@ def embed_layer_normalization(
         total = _sum(g, total, g.gather(segment_embedding, segment_ids, 0))
     elif segment_ids is not segment_embedding:
         raise Error('"segment_ids" and "segment_embedding" must come together')
-    words = g.constant([0] * batch) if mask is None else g.reduce("sum", g.cast(g.equal(mask, 1), "i32"), 1)
+    words = g.broadcast(0, (batch,)) if mask is None else g.reduce("sum", g.cast(g.equal(mask, 1), "i32"), 1)
     return [g.layernorm(total, gamma, beta, epsilon=epsilon), g.cast(words, "i32"), total]
 
 

@@ -107,7 +107,8 @@ def one_hot(g: Graph, indices: Tensor, depth: int, values: Tensor, *, axis: int 
     axis = arguments.axis(axis, indices.ndim + 1)
     before, after = indices.shape[:axis], indices.shape[axis:]
     index = g.reshape(g.cast(indices, "i64"), (*before, 1, *after))
-    hot = g.equal(g.where(index < 0, index + depth, index), positions(g, (*before, depth, *after), axis))
+    index = index if indices.dtype.kind == "u" else g.where(index < 0, index + depth, index)
+    hot = g.equal(index, positions(g, (*before, depth, *after), axis))
     return g.where(hot, values[1], values[0])
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from stridewise import limits
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph, Operand
@@ -12,8 +13,11 @@ from stridewise.frontends.onnx.operators.views import distinct_axes
 from stridewise.frontends.onnx.registry import Ints, operator
 from stridewise.frontends.tensor import Tensor
 
-# The longest axis for which a table of indices is built while importing.
-MAX_TABLE_LENGTH = 1 << 24
+
+def reserve_table(g: Graph, length: int, entries_each: int = 1) -> None:
+    """Comes before building a NumPy table that has entries for each position along an axis."""
+    limits.TABLE_LENGTH.check(length, "it needs a table for {} positions")
+    g._budgets.tables.spend(length * entries_each)
 
 
 @operator("Concat")
@@ -50,7 +54,7 @@ def pad(
     for axis, (low, high) in enumerate(widths):
         if low > 0 or high > 0:
             require(x.shape[axis], f'axis {axis} is empty, so it cannot be padded in mode "{mode}"')
-            require(low + x.shape[axis] + high <= MAX_TABLE_LENGTH, f"axis {axis} would be too long")
+            reserve_table(g, max(low, 0) + x.shape[axis] + max(high, 0))
             sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), (max(low, 0), max(high, 0)), mode)
             x = g.gather(x, sources, axis)
     return x

@@ -79,9 +79,10 @@ def einsum(g: Graph, *operands: Tensor, equation: str) -> Tensor:
     require(is_valid, f'equation "{equation}" has an output label that is repeated or unknown')
 
     result, *rest = [_diagonal(g, term) for term in terms]
-    while rest:
-        other = rest.pop(0)
-        result = _contract(g, result, other, {*output, *(label for term in rest for label in term.labels)})
+    last_seen = {label: position for position, term in enumerate(rest) for label in term.labels}
+    for position, other in enumerate(rest):
+        later = (label for label, last in last_seen.items() if last > position)
+        result = _contract(g, result, other, {*output, *later})
     return _summed(g, result, set(output)).grouped(*([label] for label in output))
 
 

@@ -34,7 +34,7 @@ class _Layer:
         _require_shape("W", w, self.directions, width, x.shape[2])
         _require_shape("R", r, self.directions, width, self.size)
         _require_shape("B", b, self.directions, 2 * width)
-        both = g.constant([[0] * 2 * width] * self.directions, x.dtype) if b is None else b
+        both = g.broadcast(g.constant(0, x.dtype), (self.directions, 2 * width)) if b is None else b
         self.input_bias, self.hidden_bias = widened(both[:, None, :width]), widened(both[:, None, width:])
 
     def activations(
@@ -66,6 +66,7 @@ class _Layer:
         g, (steps, batch, features) = self._g, self._x.shape
         require(steps, "the sequence is empty")
         require_few_steps(steps)
+        g._budgets.steps.spend(steps)
         rows = g.reshape(self._in_running_order([self._x] * self.directions), (-1, steps * batch, features))
         width = self._w.shape[1]
         padding = [(0, 0), (0, 0), (0, -width % _ROW_MULTIPLE)]

@@ -11,7 +11,7 @@ from stridewise import dtypes
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.movement import MAX_TABLE_LENGTH
+from stridewise.frontends.onnx.operators.movement import reserve_table
 from stridewise.frontends.onnx.operators.views import distinct_axes
 from stridewise.frontends.onnx.registry import Ints, Node, operator, widened
 from stridewise.frontends.tensor import Tensor
@@ -64,6 +64,8 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 # With more taps than a cubic has, a reduction is smaller than a chain of additions.
 _MAX_UNROLLED_TAPS = 4
+# Computing a filter takes several times its own memory.
+_TAPS_AT_A_TIME = 1 << 18
 
 
 @operator("Resize")
@@ -113,14 +115,18 @@ def resize(
     for axis, plan in zip(chosen, plans):
         if plan.scale == 1 and (plan.start, plan.end) == (0, 1):
             continue
+        stretch = 1 / min(float(plan.scale), 1) if antialias and mode != "nearest" else 1
+        reach = math.ceil((2 if mode == "cubic" else 1) * stretch)
+        reserve_table(g, plan.new_size, 1 if mode == "nearest" else 2 * reach)
         at = _COORDINATES[transformation](np.arange(plan.new_size, dtype=np.float32), plan).astype(np.float64)
         if mode == "nearest":
             rounding = nearest_mode if node.opset >= 11 else "floor" if plan.scale > 1 else "ceil"
             y = g.gather(y, np.clip(_ROUNDINGS[rounding](at), 0, plan.size - 1).astype(np.int32), axis)
         else:
-            stretch = 1 / min(float(plan.scale), 1) if antialias else 1
             cubic = cubic_coeff_a if mode == "cubic" else None
-            y = _interpolate(g, y, axis, *_filter(at, plan.size, stretch, cubic, exclude_outside))
+            pieces = np.array_split(at, min(len(at) * reach // _TAPS_AT_A_TIME, len(at)) + 1)
+            filters = (_filter(piece, plan.size, reach, stretch, cubic, exclude_outside) for piece in pieces)
+            y = _interpolate(g, y, axis, *(np.concatenate(parts, 1) for parts in zip(*filters)))
         if crops:
             outside.append(_on_axis((at < 0) | (at > plan.size - 1), axis, x.ndim))
     for mask in filter(np.any, outside):
@@ -157,15 +163,13 @@ def _new_sizes(
         if policy != "stretch":
             factors[:] = factors.min() if policy == "not_larger" else factors.max()
             new = [int(length + 0.5) for length in factors * lengths]
-    require(max(new, default=0) <= MAX_TABLE_LENGTH, f"sizes {new} are too large")
     return new, factors
 
 
 def _filter(
-    at: np.ndarray, size: int, stretch: float, cubic: float | None, exclude_outside: bool
+    at: np.ndarray, size: int, reach: int, stretch: float, cubic: float | None, exclude_outside: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The index and weight of each tap, for each position. Without a cubic's coefficient it is linear."""
-    reach = math.ceil((1 if cubic is None else 2) * stretch)
     indices = np.floor(at) + np.arange(1 - reach, reach + 1)[:, None]
     distance = abs(indices - at) / stretch
     if cubic is None:

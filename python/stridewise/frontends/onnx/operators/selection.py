@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stridewise import dtypes
+from stridewise import dtypes, limits
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import require
@@ -34,7 +34,7 @@ class Counted(NamedTuple):
 def running_count(g: Graph, mask: Tensor) -> Tensor:
     """For each element of each row, how many are true up to and including it."""
     rows, size = mask.shape
-    require(size < ops.MOST_POSITIONS, f"{size} elements are too many to select from")
+    limits.POSITIONS.check(size, "there are {} elements to select from")
     ones = g.cast(mask, dtypes.I32)
     if size <= _LONGEST_SCAN:
         return g.cumsum(ones, 1)

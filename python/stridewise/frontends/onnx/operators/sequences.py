@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stridewise import limits
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends import arguments
@@ -71,6 +72,8 @@ def split_to_sequence(
     axis = arguments.axis(axis, x.ndim)
     size = x.shape[axis]
     parts: list[slice | int]
+    count = size if split is None else split.size if split.ndim else -(-size // max(int(split), 1))
+    limits.LIST_LENGTH.check(count, "the sequence would have {} tensors")
     if split is None:
         parts = [slice(n, n + 1) if keepdims else n for n in range(size)]
     elif split.ndim == 0:
@@ -96,7 +99,7 @@ def sequence_map(
     length = len(sequence.items)
     columns = [x.items if isinstance(x, TensorSequence) else [x] * length for x in (sequence, *others)]
     require(all(len(column) == length for column in columns), "its sequences differ in length")
-    rows: list[list[Any]] = [body(*row) for row in zip(*columns)]
+    rows: list[list[Any]] = [body(*row, steps_left=length - n) for n, row in enumerate(zip(*columns))]
     require(all(isinstance(x, Tensor) for row in rows for x in row), "its body must give tensors")
     empty = [TensorSequence(sequence.dtype)] * node.output_count
     return [TensorSequence(items[0].dtype, items) for items in zip(*rows)] or empty

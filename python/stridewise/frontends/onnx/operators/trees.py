@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from stridewise import dtypes
+from stridewise import dtypes, limits
 from stridewise.dialects import elementwise
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
@@ -27,7 +27,6 @@ _TESTS = {
 }
 _MEMBERSHIP = len(_TESTS)
 _AGGREGATES = {"AVERAGE": "sum", "SUM": "sum", "MIN": "min", "MAX": "max"}
-_MOST_LEVELS = 256
 
 
 class _Branch(NamedTuple):
@@ -54,13 +53,14 @@ class _Forest(NamedTuple):
 
     def levels(self) -> Iterator[list[Hashable]]:
         level = list(self.roots)
-        for _ in range(_MOST_LEVELS):
+        for _ in range(limits.TREE_LEVELS.most):
             if not level:
                 return
             yield level
             branches = (self.branches[node] for node in level if node in self.branches)
             level = list(dict.fromkeys(node for b in branches for node in (b.if_true, b.if_false)))
-        require(not level, f"a tree has a cycle, or more than {_MOST_LEVELS} levels")
+        if level:
+            raise limits.TREE_LEVELS.refusal("a tree has more levels")
 
 
 def _scores(g: Graph, x: Tensor, forest: _Forest, targets: int, aggregate: str) -> Tensor:
@@ -89,6 +89,7 @@ def _scores(g: Graph, x: Tensor, forest: _Forest, targets: int, aggregate: str) 
         elementwise.identity(kind, x.dtype),
         elementwise.KINDS[elementwise.COMBINERS[kind]].numpy,
     )
+    g._budgets.tables.spend(len(nodes) * max(targets, 0))
     weights = np.full((len(nodes), targets), nothing, x.dtype)
     for leaf, target, weight in forest.votes:
         require(0 <= target < targets, f"a leaf votes for target {target} of {targets}")

@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.dialects import elementwise
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.movement import MAX_TABLE_LENGTH, pad_or_crop
+from stridewise.frontends.onnx.operators.movement import pad_or_crop, reserve_table
 from stridewise.frontends.onnx.operators.normalization import per_channel
 from stridewise.frontends.onnx.registry import Ints, operator, rounded_once
 from stridewise.frontends.tensor import Tensor
@@ -40,12 +40,11 @@ class _Axis(NamedTuple):
         # The last window must not start in the padding after the input.
         return count - ((count - 1) * self.stride >= self.low + self.size)
 
-    def seen(self, ceil_mode: bool = False) -> np.ndarray:
+    def seen(self, g: Graph, ceil_mode: bool = False) -> np.ndarray:
         """Where each tap falls in the input, at each position of the window."""
         count = self.count(ceil_mode)
-        require(
-            0 < count * self.taps <= MAX_TABLE_LENGTH, f"{count} windows of {self.taps} are not supported"
-        )
+        require(count > 0, f"a window of {self.extent} does not fit an axis of {self.size}")
+        reserve_table(g, count * self.taps)
         return np.arange(self.taps)[:, None] * self.dilation + np.arange(count) * self.stride - self.low
 
     def rounded_up(self) -> "_Axis":
@@ -245,7 +244,7 @@ def _first_maximum(g: Graph, x: Tensor, axes: list[_Axis], ceil_mode: bool) -> T
     rank, size = len(axes), math.prod(x.shape[2:])
     terms = []
     for n, axis in enumerate(axes):
-        seen = axis.seen(ceil_mode)
+        seen = axis.seen(g, ceil_mode)
         term = np.where((seen >= 0) & (seen < axis.size), seen * math.prod(x.shape[3 + n :]), size)
         own = [1] * (2 * rank)
         own[n], own[rank + n] = term.shape
@@ -273,20 +272,31 @@ def average_pool(
 ) -> Tensor:
     axes = _auto_padded(window_axes(x, kernel_shape, strides, dilations, pads), auto_pad)
     total = _pool(g, "sum", x, axes, ceil_mode)
-    counts = [_taps_counted(axis, ceil_mode, count_include_pad) for axis in axes]
-    if all((count == axis.taps).all() for count, axis in zip(counts, axes)):
+    if all(_counts_every_tap(axis, ceil_mode, count_include_pad) for axis in axes):
         return total / math.prod(kernel_shape)
-    return total / functools.reduce(g.multiply, [g.constant(count, x.dtype) for count in np.ix_(*counts)])
+    counts = (g.cast(_taps_counted(g, axis, ceil_mode, count_include_pad), x.dtype) for axis in axes)
+    placed = (count[:, *[None] * (len(axes) - 1 - n)] for n, count in enumerate(counts))
+    return total / functools.reduce(g.multiply, placed)
 
 
-def _taps_counted(axis: _Axis, ceil_mode: bool, include_padding: bool) -> np.ndarray:
-    """At each position of the window. The padding that "ceil_mode" adds never counts."""
-    first, end = (-axis.low, axis.size + axis.high) if include_padding else (0, axis.size)
-    starts = np.arange(axis.count(ceil_mode)) * axis.stride - axis.low
+def _counted_span(axis: _Axis, include_padding: bool) -> tuple[int, int]:
+    """From the start of the padding. The padding that "ceil_mode" adds never counts."""
+    return (0, axis.low + axis.size + axis.high) if include_padding else (axis.low, axis.low + axis.size)
+
+
+def _counts_every_tap(axis: _Axis, ceil_mode: bool, include_padding: bool) -> bool:
+    first, end = _counted_span(axis, include_padding)
+    return axis.taps == 1 or (first <= 0 and (axis.count(ceil_mode) - 1) * axis.stride + axis.extent <= end)
+
+
+def _taps_counted(g: Graph, axis: _Axis, ceil_mode: bool, include_padding: bool) -> Tensor:
+    """At each position of the window."""
+    starts = g.iota((axis.count(ceil_mode),)) * axis.stride
     before_first, before_end = (
-        np.clip(-((starts - at) // axis.dilation), 0, axis.taps) for at in (first, end)
+        g.minimum(g.maximum(g.truncate_divide(at + axis.dilation - 1 - starts, axis.dilation), 0), axis.taps)
+        for at in _counted_span(axis, include_padding)
     )
-    return np.maximum(before_end - before_first, 1)
+    return g.maximum(before_end - before_first, 1)
 
 
 @operator("LpPool")
@@ -329,16 +339,19 @@ def columns_to_image(
     y = g.transpose(g.reshape(x, (*outer, *block_shape, *counts)), (0, 1, *paired))
     y = g.reshape(y, (*outer, *(axis.taps * count for axis, count in zip(axes, counts))))
     for n, axis in enumerate(axes):
-        y = g.reduce("max" if x.dtype == bool else "sum", g.gather(y, _taps_on_pixels(axis), 2 + n), 2 + n)
+        y = g.reduce("max" if x.dtype == bool else "sum", g.gather(y, _taps_on_pixels(g, axis), 2 + n), 2 + n)
     return y
 
 
-def _taps_on_pixels(axis: _Axis) -> np.ndarray:
+def _taps_on_pixels(g: Graph, axis: _Axis) -> np.ndarray:
     """A column for each pixel, of indices into `axis.seen()`, flattened. Those out of range fill it up."""
-    seen = axis.seen().ravel()
+    seen = axis.seen(g).ravel()
+    g._budgets.tables.spend(axis.size)
     order = np.argsort(seen, kind="stable")
     bounds = np.searchsorted(seen[order], np.arange(axis.size + 1))
-    at = bounds[:-1] + np.arange(np.diff(bounds).max(initial=0))[:, None]
+    most = int(np.diff(bounds).max(initial=0))
+    g._budgets.tables.spend(axis.size * most)
+    at = bounds[:-1] + np.arange(most)[:, None]
     return np.where(at < bounds[1:], order.take(at, mode="clip"), seen.size).astype(np.int32)
 
 

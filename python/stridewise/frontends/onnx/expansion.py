@@ -1,0 +1,74 @@
+"""Counts the nodes that inlining and unrolling give, ahead of the importer where that is possible."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx
+from onnx import NodeProto
+
+from stridewise import limits
+from stridewise.frontends.onnx import ordering, support
+
+# A model that grows by this many nodes is taken to go down its larger branches.
+_BENEFIT_OF_THE_DOUBT = 1 << 14
+
+
+class Expansion:
+    """Each function is counted once, so a count takes no longer than reading the model."""
+
+    def __init__(self, model: onnx.ModelProto, budget: limits.Budget) -> None:
+        self._model, self._budget = model, budget
+        self._functions = support.local_functions(model)
+        self._least: dict[tuple[tuple[str, str], tuple[str, ...]], int] = {}
+        self._most: dict[tuple[str, str], int] = {}
+        self._doubt_ends = len(model.graph.node) + _BENEFIT_OF_THE_DOUBT
+        self._depth = 0
+
+    def expect(self, needed: Sequence[NodeProto], outputs: Iterable[str], repeats: int = 1) -> None:
+        """Refuses nodes that are sure to pass the limit, if they are imported this many times."""
+        self._budget.expect(repeats * self._at_least(needed, outputs))
+
+    def count_one(self) -> None:
+        self._budget.spend(1)
+        if self._budget.spent == self._doubt_ends and self._functions:
+            most = self._at_most(self._model.graph.node)
+            limits.NODES.check(most, "the functions in the model's branches may inline to {} nodes")
+
+    def _at_least(self, needed: Sequence[NodeProto], outputs: Iterable[str]) -> int:
+        """Without what is in branches and loops, which may never be imported."""
+        if not self._functions:
+            return len(needed)
+        used = {*outputs, *(name for node in needed for name in ordering.names_read(node))} - {""}
+        total = len(needed)
+        for node in needed:
+            if function := self._functions.get(key := support.function_key(node)):
+                wanted = tuple(inner for inner, outer in zip(function.output, node.output) if outer in used)
+                if (key, wanted) not in self._least:
+                    with self._deeper():
+                        limits.NESTING.check(self._depth, f'function "{key[0]}" is nested {{}} deep')
+                        inner = ordering.needed_nodes(function.node, wanted)
+                        self._least[key, wanted] = self._at_least(inner, wanted)
+                total += self._least[key, wanted]
+        return total
+
+    def _at_most(self, nodes: Sequence[NodeProto]) -> int:
+        """With the larger branch of each If, and one step of each loop."""
+        if self._depth > limits.NESTING.most:
+            return limits.NODES.most
+        total = len(nodes)
+        with self._deeper():
+            for node in nodes:
+                total += max((self._at_most(graph.node) for graph in ordering.subgraphs(node)), default=0)
+                if function := self._functions.get(key := support.function_key(node)):
+                    if key not in self._most:
+                        self._most[key] = self._at_most(function.node)
+                    total += self._most[key]
+        return total
+
+    @contextlib.contextmanager
+    def _deeper(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
