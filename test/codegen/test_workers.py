@@ -57,6 +57,13 @@ def test_a_worker_that_aborts_or_hangs_is_an_error_with_a_reproducer(monkeypatch
     assert len(sw.compile(g, target="gfx1100").launches) == 1
 
 
+def test_a_start_up_hook_may_print(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text('print("welcome to the cluster", flush=True)')
+    monkeypatch.syspath_prepend(tmp_path)
+    g, _ = build(lambda g, x: g.softmax(x), normal((4, 8)))
+    assert len(sw.compile(g, target="gfx1100").launches) == 1
+
+
 def children(pid):
     return [int(n) for path in Path(f"/proc/{pid}/task").glob("*/children") for n in path.read_text().split()]
 

@@ -34,10 +34,9 @@ class Job:
         return compile_kernel(modules.functions(module)[0], target, self.stage)
 
 
-def serve() -> None:
+def serve(reply_pipe: int) -> None:
     """A worker's main loop. It also ends when the parent closes the pipe, or dies."""
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    replies = os.fdopen(reply_pipe, "wb")
     while select.select([sys.stdin], [], [], IDLE_SECONDS)[0]:
         try:
             job: Job = pickle.load(sys.stdin.buffer)

@@ -58,19 +58,24 @@ class _Worker:
         self.owner, self.jobs_given, self.since = os.getpid(), 0, time.monotonic()
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115  (lives as long as the worker)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {serve.__module__} import serve; serve()"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                # Ctrl-C is for the caller, who may well handle it and go on.
-                process_group=0,
-            )
+            # Not its standard output, where a site's start-up hooks may print.
+            ours, theirs = os.pipe()
+            self.replies = os.fdopen(ours, "rb")
+            with os.fdopen(theirs, "wb"):
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", f"from {serve.__module__} import serve; serve({theirs})"],
+                    stdin=subprocess.PIPE,
+                    stdout=self._log,
+                    stderr=self._log,
+                    pass_fds=[theirs],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                    # Ctrl-C is for the caller, who may well handle it and go on.
+                    process_group=0,
+                )
         except OSError as error:
             raise Error(f"cannot start the kernel compiler: {error}") from None
-        assert self._process.stdin and self._process.stdout
-        self._requests, self.replies = self._process.stdin, self._process.stdout
+        assert self._process.stdin
+        self._requests = self._process.stdin
 
     def give(self, job: Job) -> None:
         self.job, self.jobs_given, self.since = job, self.jobs_given + 1, time.monotonic()
@@ -100,6 +105,7 @@ class _Worker:
     def stop(self, signal_number: int = signal.SIGKILL) -> None:
         self._process.send_signal(signal_number)
         self._log.close()
+        self.replies.close()
         with contextlib.suppress(OSError), self._process:
             pass
 
