@@ -28,6 +28,7 @@ class _Callbacks(ctypes.Structure):
     _extent = POINTER(c_uint32)
     _fields_ = (
         ("load", CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_char_p)),
+        ("unload", CFUNCTYPE(None, c_void_p)),
         ("describe", CFUNCTYPE(c_int, c_void_p, c_char_p, POINTER(_KernelInfo))),
         (
             "simulate",
@@ -87,6 +88,9 @@ class Double:
             return _SUCCESS if read_metadata(image).chip == chip.decode().partition(":")[0] else _NO_BINARY
         except Error:
             return _INVALID_IMAGE
+
+    def _unload(self, module):
+        del self._images[module]
 
     def _describe(self, module, name, info):
         kernel = read_metadata(self._images[module]).kernels.get(name.decode())

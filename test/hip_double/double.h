@@ -105,6 +105,7 @@ typedef struct {
 // Implemented in Python, where the metadata reader and the simulator are.
 typedef struct {
     Status (*load)(Object *module, const void *image, size_t nbytes, const char *chip);
+    void (*unload)(Object *module);
     Status (*describe)(Object *module, const char *kernel, KernelInfo *info);
     Status (*simulate)(Object *module, const char *kernel, const uint32_t *grid, const uint32_t *block,
                        uint32_t count, void *const *addresses, const size_t *sizes);

@@ -7,7 +7,7 @@
 #include "double.h"
 
 enum { ALIGNMENT = 256, GUARD_BYTES = 4096, POISON = 0xFF };
-static const size_t LARGEST_ALLOCATION = (size_t)4 << 30;
+static const size_t LARGEST_ALLOCATION = (size_t)4 << 30, ADDRESS_BYTES = (size_t)64 << 30;
 
 typedef struct {
     Object object;
@@ -58,14 +58,25 @@ static Status check_on_host(const void *address) {
     return hipSuccess;
 }
 
+// Out of one mapping, so that a test can count the process's mappings. NULL once that is used up.
+static void *fresh_addresses(size_t nbytes) {
+    static char *start;
+    static size_t used;
+    if (!start) start = mmap(NULL, ADDRESS_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    size_t taken = (nbytes / GUARD_BYTES + 2) * GUARD_BYTES;
+    if (start == MAP_FAILED || used + taken > ADDRESS_BYTES) return NULL;
+    used += taken;
+    return start + used - taken;
+}
+
 HIP_CALL(hipMalloc, (void **pointer, size_t nbytes), (pointer, nbytes)) {
     TRY(check_not_capturing());
     *pointer = NULL;
     if (nbytes == 0) return hipSuccess;
     if (nbytes > LARGEST_ALLOCATION) return hipErrorOutOfMemory;
-    void *unusable = mmap(NULL, nbytes + GUARD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *unusable = fresh_addresses(nbytes);
     void *bytes;
-    if (unusable == MAP_FAILED || posix_memalign(&bytes, ALIGNMENT, nbytes)) return hipErrorOutOfMemory;
+    if (!unusable || posix_memalign(&bytes, ALIGNMENT, nbytes)) return hipErrorOutOfMemory;
     Allocation *allocation = create(MEMORY, sizeof *allocation);
     allocation->address = (uintptr_t)unusable;
     allocation->nbytes = nbytes;

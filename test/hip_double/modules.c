@@ -22,7 +22,9 @@ HIP_CALL(hipModuleLoadData, (Object **module, const Elf64_Ehdr *image), (module,
 
 HIP_CALL(hipModuleUnload, (Object *module), (module)) {
     TRY(check_not_capturing());
-    return destroy(module, MODULE);
+    TRY(destroy(module, MODULE));
+    callbacks.unload(module);
+    return hipSuccess;
 }
 
 HIP_CALL(hipModuleGetFunction, (Function **function, Object *module, const char *name),

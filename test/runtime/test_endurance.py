@@ -16,7 +16,9 @@ from runtime import plans
 
 def footprint():
     """Python's objects, resident KiB, mappings and open files."""
-    gc.collect()
+    # What a finalizer lets go waits for the next pass.
+    while gc.collect():
+        pass
     # It holds on to a few thousand names.
     sys._clear_type_cache()
     resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
@@ -32,7 +34,8 @@ def assert_no_growth(step, count):
     before = footprint()
     for _ in range(count):
         step()
-    np.testing.assert_array_less(footprint() - before, [count // 2, 4096, 20, 1])
+    growth = footprint() - before  # Before np.testing is imported, which would count.
+    np.testing.assert_array_less(growth, [count // 2, 4096, 20, 1])
 
 
 def test_runs_and_loads_on_the_simulator(tmp_path):
