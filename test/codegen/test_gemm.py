@@ -218,7 +218,7 @@ def test_a_residual_is_updated_in_place(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
-@pytest.mark.parametrize("sizes", [(700, 264, 416), (1100, 200, 32)])
+@pytest.mark.parametrize("sizes", [(700, 264, 416), (1100, 200, 32), (5, 200, 1632)])
 def test_every_streamed_schedule(monkeypatch, dtype, sizes):
     """Six compute units, so that each takes several tiles, and the last round leaves some of them idle."""
     target = replace(find_target(checks.TARGET), compute_units=6)
@@ -243,6 +243,7 @@ def test_a_large_product_streams_on_hopper_and_its_tile_maps_are_saved(tmp_path)
     g = sw.Graph()
     g.output("y", g.input("x", (4096, 1024), "f16") @ g.transpose(g.input("w", (2048, 1024), "f16")))
     program = sw.compile(g, target="sm_90")
+    assert b"barrier.cluster.arrive.release" in program.code_object
     assert b"cp.async.bulk.tensor" in program.code_object and b"multicast" in program.code_object
     left, right = program.launches[0].tile_maps
     assert (left.argument, left.shape, left.strides) == (0, (1024, 4096), (1, 1024))
