@@ -1,12 +1,14 @@
-"""Refuses MLIR text that would kill the process: deep nesting overflows the parser's stack, and the bindings
-abort on a name that is not UTF-8."""
+"""Refuses MLIR text that would kill the process, in MLIR's parser, or in the bindings afterwards."""
 
 import re
 
 from stridewise.errors import Error
 
 _DEEPEST = 256
-_TOKEN = re.compile(r'//.*|(?P<path>\bfile\s*=\s*)?"(?P<string>(?:[^"\\\n]++|\\.)*+)"|->|[(\[{<>}\])]')
+_TOKEN = re.compile(
+    r'//.*|(?P<path>\bfile\s*=\s*)?"(?P<string>(?:[^"\\\n]++|\\.)*+)"|->|[(\[{<>}\])]'
+    r"|#0*(?P<result>[1-9]\d{6,})"
+)
 _ESCAPE = re.compile(rb"\\(?:([0-9A-Fa-f]{2})|.)")
 _DEPTH_CHANGE = dict.fromkeys("([{<", 1) | dict.fromkeys(">}])", -1)
 
@@ -17,6 +19,9 @@ def screen(text: str) -> None:
         depth = max(depth + _DEPTH_CHANGE.get(token[0], 0), 0)
         if depth > _DEEPEST:
             reason = f"brackets are nested more than {_DEEPEST} deep"
+        elif token["result"]:
+            # The parser would make room for that many results first.
+            reason = f"no op has a result {token[0]:.80}"
         elif token["string"] and not token["path"] and not _is_utf8(token["string"]):
             reason = f"the escapes in {token[0]:.80} are not UTF-8"
         else:
