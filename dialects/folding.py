@@ -69,6 +69,10 @@ def cheap_value(value: ir.Value, known: interpreter.Known | None = None) -> np.n
     return interpreter.constant_value(value, known)
 
 
+def work_budget() -> limits.Budget:
+    return limits.Budget(limits.FOLDING_WORK, "folding the model's constants takes {} operations or more")
+
+
 def required_value(
     value: ir.Value, name: str, work: limits.Budget, known: interpreter.Known | None = None
 ) -> np.ndarray | None:

@@ -36,6 +36,8 @@ def _read_dense_attribute(attribute: ir.Attribute) -> np.ndarray:
     require(not is_narrow, "a constant of a narrow type must be written as f32, i8 or ui8 values")
     is_readable = re.fullmatch(r"i1|f(16|32|64)|[su]?i(8|16|32|64)|index", str(attribute.type.element_type))
     require(is_readable, f"a constant cannot hold {attribute.type.element_type} values")
+    if attribute.is_splat:
+        limits.REPEATS.check(math.prod(attribute.type.shape), "a constant repeats one value {} times")
     if attribute.is_splat and str(attribute.type.element_type) == "i1":
         # The bindings would unpack only the first eight.
         return np.full(attribute.type.shape, bool(attribute.get_splat_value().value))

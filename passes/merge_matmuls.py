@@ -50,7 +50,7 @@ def _is_rearranged(value: ir.Value) -> bool:
 
 
 def _only_feeds_matmuls(value: ir.Value) -> bool:
-    pending, seen = [value], set()
+    pending, seen = [value], set[ir.OpView]()
     while pending:
         readers = [reader for reader, _ in views.readers(pending.pop())]
         between = {reader for reader in readers if not isinstance(reader, ops.Matmul)} - seen

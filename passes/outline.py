@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise import limits
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.op import Anchor, Compute, Op
@@ -38,6 +39,9 @@ def _kind(members: Sequence[Op]) -> str:
 def inline_kernels(graph: func.FuncOp) -> None:
     """Undoes fusion, so that IR from any stage can be compiled."""
     callees = modules.kernels(graph)
+    sizes = {name: len(callee.entry_block.operations) - 1 for name, callee in callees.items()}
+    inlined = sum(sizes[call.callee.value] for call in modules.calls(graph))
+    limits.OPS.check(inlined, "the module's calls inline to {} ops")
     for call in modules.calls(graph):
         callee = callees[call.callee.value]
         copies = dict(zip(callee.arguments, call.operands))

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 import stridewise as sw
 from stridewise import limits
+from stridewise.frontends.onnx.audit import audit
 from support import checks
 from support.capped import compile_capped
 from support.onnx_models import one_node, parse_model, simulate
@@ -240,6 +241,33 @@ def test_a_branch_that_is_not_taken_may_hold_anything():
     )
     main.functions.extend(doubling.functions)
     assert simulate(main, {"x": np.arange(4, dtype=np.float32)})["y"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("depth", "calls", "name"), [(40, 2, "nodes"), (2000, 1, "nesting")])
+def test_sessions_and_audits_count_functions_too(depth, calls, name):
+    functions = nested_functions(depth, calls)
+    for take in (sw.InferenceSession, lambda model: list(audit(model))):
+        with pytest.raises(sw.Error, match=f"the limit on {name} is"):
+            take(functions)
+
+
+def test_mlir_text_has_limits(tmp_path):
+    def refusal(text):
+        (tmp_path / "m.mlir").write_text(text)
+        with pytest.raises(sw.Error) as caught:
+            sw.compile(tmp_path / "m.mlir", target="gfx942")
+        return str(caught.value)
+
+    def function(header, op, count):
+        ops = "".join(f"%v{n + 1} = {op}(%v{n}) : ({t}) -> {t}\n" for n in range(count))
+        ops = ops.replace(") : (", ') {kind = "abs"} : (')
+        return f"func.func {header}(%v0: {t}) -> {t} {{ {ops} return %v{count} : {t} }}"
+
+    t = f"tensor<{HUGE}xf32, #sw.strides<[1]>>"
+    constant = f'%c = "sw.constant"() {{value = dense<1.0> : tensor<{HUGE}xf32>}} : () -> {t}'
+    assert "limit on repeats" in refusal(f"func.func @main() -> {t} {{ {constant} return %c : {t} }}")
+    calls = function("private @f", '"sw.unary"', 1000) + function("@main", "call @f", 3000)
+    assert "limit on ops" in refusal(calls)
 
 
 def test_a_graph_has_a_limit_on_ops():

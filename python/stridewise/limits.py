@@ -62,6 +62,7 @@ DETERMINANT_ROWS = Limit("determinant rows", 128, "compute it outside the model"
 
 FOLDED_ELEMENTS = Limit("folded elements", 1 << 28, _PRECOMPUTE)
 FOLDING_WORK = Limit("folding work", 1 << 34, _PRECOMPUTE)
+REPEATS = Limit("repeats", 1 << 31, "broadcast the value instead")
 TABLE_LENGTH = Limit("table length", 1 << 24, _SMALLER)
 TABLE_ENTRIES = Limit("table entries", 1 << 28, _SMALLER)
 
@@ -75,7 +76,6 @@ class Budgets:
         )
         self.ops = Budget(OPS, "the graph has {} ops or more")
         self.steps = Budget(ALL_STEPS, "the model's loops unroll to {} steps or more")
-        self.folding = Budget(FOLDING_WORK, "folding the model's constants takes {} operations or more")
         self.tables = Budget(
             TABLE_ENTRIES, "the model's tables of indices and weights need {} entries or more"
         )

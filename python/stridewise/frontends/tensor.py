@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from mlir import ir
 
-from stridewise import limits
 from stridewise.dialects import folding, ops
 from stridewise.dialects import op as dialect
 from stridewise.dialects.locations import nodes_of
@@ -71,7 +70,7 @@ class Tensor:
     @property
     def constant(self) -> np.ndarray | None:
         """The elements, read-only, or None if they depend on an input."""
-        array = folding.required_value(self._value, "the constant", limits.Budgets().folding)
+        array = folding.required_value(self._value, "the constant", folding.work_budget())
         return None if array is None else np.broadcast_to(array, self.shape)
 
     @property

@@ -13,7 +13,7 @@ from onnx import NodeProto
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx import ordering, schemas, support, tensors
+from stridewise.frontends.onnx import expansion, ordering, schemas, support, tensors
 from stridewise.frontends.tensor import Tensor
 from stridewise.sessions import values
 from stridewise.sessions.counting import Compress, NonZero, Unique
@@ -97,6 +97,7 @@ class HostDirector:
             functions=self._model.functions,
             graph=onnx.GraphProto(node=[call], input=inputs, output=outputs),
         )
+        expansion.require_every_branch_fits(model)
         try:
             graph = onnx.inliner.inline_local_functions(model).graph
         except (RuntimeError, onnx.checker.ValidationError) as error:

@@ -11,7 +11,7 @@ from stridewise import api, dtypes
 from stridewise.errors import Error
 from stridewise.frontends import arguments as graph_arguments
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx import inputs, ordering, schemas, support, tensors
+from stridewise.frontends.onnx import expansion, inputs, ordering, schemas, tensors
 from stridewise.frontends.tensor import Tensor
 from stridewise.patterns.definition import Pattern, as_patterns
 from stridewise.runtime import arguments, devices
@@ -77,8 +77,7 @@ class InferenceSession:
         self._required = {value.name: value for value in inputs.run_time_inputs(graph)}
         self._declared = {value.name: value for value in graph.input}
         schemas.opset_versions(self._proto)
-        nodes = ordering.needed_nodes(graph.node, [value.name for value in graph.output])
-        support.require_supported(nodes, support.local_functions(self._proto))
+        expansion.require_importable(self._proto)
         for value in self._required.values():
             signature.require_supported_type(value)
         self._fix_dimensions(shapes or {}, dims or {}, input_strides or {})

@@ -9,7 +9,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 from onnx.defs import OpSchema
 
 from stridewise.errors import Error
-from stridewise.frontends.onnx import ordering, schemas, support, tensors
+from stridewise.frontends.onnx import expansion, ordering, schemas, support, tensors
 from stridewise.frontends.onnx.inputs import run_time_inputs
 from stridewise.frontends.onnx.registry import OPERATORS
 
@@ -41,6 +41,7 @@ class _Scope:
 
 def audit(model: onnx.ModelProto) -> Iterator[Finding]:
     """Both branches of an If are looked at, even if the shapes will rule one out."""
+    expansion.require_every_branch_fits(model)
     newest = onnx.defs.onnx_opset_version()
     opsets = {schemas.domain_of(entry.domain): entry.version for entry in model.opset_import}
     if opsets.get("", 0) > newest:

@@ -28,6 +28,7 @@ class Constants:
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
         self._origins = {tensor._value: _Origin(name, 0) for name, tensor in inputs.items()}
         self._known: interpreter.Known = {}
+        self._work = folding.work_budget()
 
     def is_constant(self, tensor: Tensor) -> bool:
         return self._origin(tensor._value).input is None
@@ -48,9 +49,7 @@ class Constants:
         return self._computed(tensor, name, self._known)
 
     def _computed(self, tensor: Tensor, name: str, known: interpreter.Known) -> np.ndarray:
-        return np.asarray(
-            folding.required_value(tensor._value, f'"{name}"', tensor._graph._budgets.folding, known)
-        )
+        return np.asarray(folding.required_value(tensor._value, f'"{name}"', self._work, known))
 
     def folded(self, tensor: Tensor) -> Tensor:
         # A constant is dense, so folding any other view would change a layout that must be preserved.

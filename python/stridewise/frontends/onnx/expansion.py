@@ -13,6 +13,32 @@ from stridewise.frontends.onnx import ordering, support
 _BENEFIT_OF_THE_DOUBT = 1 << 14
 
 
+def require_importable(model: onnx.ModelProto) -> None:
+    """Refuses what no choice of shapes would help with."""
+    outputs = [value.name for value in model.graph.output]
+    needed = ordering.needed_nodes(model.graph.node, outputs)
+    Expansion(model, limits.Budgets().nodes).expect(needed, outputs)
+    support.require_supported(needed, support.local_functions(model))
+
+
+def require_every_branch_fits(model: onnx.ModelProto) -> None:
+    """For a walk that enters every branch, but no function that it is already in."""
+    functions, sizes = support.local_functions(model), dict[tuple[str, str], int]()
+
+    def size(nodes: Sequence[NodeProto], depth: int) -> int:
+        limits.NESTING.check(depth, "functions and branches are nested {} deep")
+        total = len(nodes)
+        for node in nodes:
+            total += sum(size(graph.node, depth + 1) for graph in ordering.subgraphs(node))
+            if (key := support.function_key(node)) in functions and key not in sizes:
+                sizes[key] = 0
+                sizes[key] = size(functions[key].node, depth + 1)
+            total += sizes.get(key, 0)
+        return total
+
+    limits.NODES.check(size(model.graph.node, 1), "with every branch inlined, the model has {} nodes")
+
+
 class Expansion:
     """Each function is counted once, so a count takes no longer than reading the model."""
 

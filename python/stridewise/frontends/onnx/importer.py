@@ -20,7 +20,7 @@ from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx import model_file, ordering, schemas, support, tensors
 from stridewise.frontends.onnx.constants import Constants
-from stridewise.frontends.onnx.expansion import Expansion
+from stridewise.frontends.onnx.expansion import Expansion, require_importable
 from stridewise.frontends.onnx.inputs import Shapes, declare_inputs, run_time_inputs
 from stridewise.frontends.onnx.registry import OPERATORS, Node, Subgraph
 from stridewise.frontends.onnx.values import Value, if_tensor, kind_of, tensors_in
@@ -48,11 +48,7 @@ def import_loaded(
 ) -> Graph:
     graph = Graph()
     with _refusing_malformed("the model"):
-        outputs = [value.name for value in proto.graph.output]
-        needed = ordering.needed_nodes(proto.graph.node, outputs)
-        # No choice of shapes would help with these, so they are reported first.
-        Expansion(proto, graph._budgets.nodes).expect(needed, outputs)
-        support.require_supported(needed, support.local_functions(proto))
+        require_importable(proto)
         inputs = declare_inputs(graph, proto.graph, shapes or {}, dims or {}, input_strides or {})
         scope = Scope(ChainMap(), schemas.opset_versions(proto))
         results = Importer(graph, proto, path, Constants(inputs)).subgraph(proto.graph, scope)(
