@@ -40,7 +40,7 @@ class OnlySlim:
 sys.meta_path.insert(0, OnlySlim)
 import stridewise as sw
 import stridewise.migraphx as migraphx
-from stridewise.cli.main import main
+from stridewise.cli.main import main, opt
 """
 
 
@@ -86,6 +86,6 @@ for attempt in (
         attempt()
     except sw.Error as error:
         print(error)
-assert main(["compile", "m.onnx"]) == 1
+assert main(["compile", "m.onnx"]) == opt(["m.mlir"]) == 1
 """)
-    assert (finished.stdout + finished.stderr).count("install stridewise with its dependencies") == 4
+    assert (finished.stdout + finished.stderr).count("install stridewise with its dependencies") == 5

@@ -21,6 +21,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return console.exit_status("stridewise", needing_compiler()(lambda: arguments.work(arguments)))
 
 
+def opt(argv: Sequence[str] | None = None) -> int:
+    """The `stridewise-opt` command, whose module a slim install cannot import."""
+
+    @needing_compiler()
+    def work() -> int:
+        from stridewise.cli import opt
+
+        return opt.main(argv)
+
+    return console.exit_status("stridewise-opt", work)
+
+
 def _read(arguments: argparse.Namespace) -> int:
     """Print the imported graph as MLIR text."""
     from stridewise.cli import stages
