@@ -32,6 +32,7 @@ def simplify(graph: func.FuncOp) -> None:
             broadcast_after_computing,
             fold_small_constant,
             expand_small_power,
+            unflatten_softmax,
             fold_nan_guard_into_softmax,
         ],
     )
@@ -115,6 +116,19 @@ def expand_small_power(op: ops.Binary) -> ir.Value | None:
         factor = x if exponent == 2 else ops.Binary.build(x, x, kind="multiply")
         return ops.Binary.build(factor, x, kind="multiply", layout=layout)
     return None
+
+
+@pattern(ops.Reshape)
+def unflatten_softmax(outer: ops.Reshape) -> ir.Value | None:
+    """ONNX's version converter makes a matrix of a softmax's operand, which would hide attention."""
+    softmax, shape = outer.input.owner, outer.shape
+    if not isinstance(softmax, ops.Softmax) or not isinstance(inner := softmax.input.owner, ops.Reshape):
+        return None
+    flat = shape_of(inner.result)
+    keeps_rows = softmax.axes == (len(flat) - 1,) and flat[-1:] == shape[-1:]
+    if not keeps_rows or shape_of(inner.input) != shape or len(list(softmax.result.uses)) > 1:
+        return None
+    return softmax.rebuild([inner.input], layout_of(outer.result), axes=(len(shape) - 1,))
 
 
 @pattern(ops.Where)

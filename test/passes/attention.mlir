@@ -54,3 +54,20 @@ func.func @not_scores_that_are_also_returned(%q: !x, %k: !x, %v: !x) -> (!x, !x)
   %2 = "sw.matmul"(%1, %v) : (!x, !x) -> !x
   return %2, %0 : !x, !x
 }
+
+// -----
+!x = tensor<2x4x4xf32, #sw.strides<[16, 4, 1]>>
+!flat = tensor<8x4xf32, #sw.strides<[4, 1]>>
+
+// CHECK: func.func private @attention_0
+// CHECK-LABEL: func.func @with_a_flattened_softmax
+// CHECK-NEXT: call @attention_0
+// CHECK-NEXT: return
+func.func @with_a_flattened_softmax(%q: !x, %k: !x, %v: !x) -> !x {
+  %0 = "sw.matmul"(%q, %k) : (!x, !x) -> !x
+  %1 = "sw.reshape"(%0) : (!x) -> !flat
+  %2 = "sw.softmax"(%1) {axes = array<i64: 1>} : (!flat) -> !flat
+  %3 = "sw.reshape"(%2) : (!flat) -> !x
+  %4 = "sw.matmul"(%3, %v) : (!x, !x) -> !x
+  return %4 : !x
+}
