@@ -202,6 +202,38 @@ def test_cross_attention_to_keys_from_an_earlier_step():
     check(*microsoft("MultiHeadAttention", X, k, v, PROJECTION[1], num_heads=HEADS))
 
 
+def test_a_causal_mask_with_more_keys_than_queries_is_refused():
+    k = draw(BATCH, 7, WIDTH)
+    with pytest.raises(sw.Error, match="5 queries and 7 new keys"):
+        interpret(*microsoft("MultiHeadAttention", X, k, k, num_heads=HEADS, unidirectional=1))
+
+
+def test_a_mask_of_lengths_and_running_totals():
+    mask = ints([LENGTH, 2, *[0, LENGTH, 2 * LENGTH] * 2])
+    check(*microsoft("Attention", X, *PROJECTION, mask, num_heads=HEADS))
+    check(*microsoft("MultiHeadAttention", X, Y, Z, None, mask, num_heads=HEADS))
+
+
+def test_a_mask_for_the_longest_sequence():
+    """ONNX Runtime's CPU kernel lacks this form, so it is given the rows and columns that count."""
+    whole, state = ints(draw(BATCH, 1, 12, 12) > -0.5), draw(2, BATCH, HEADS, PAST, SIZE)
+    ours, theirs = (
+        microsoft("Attention", X, *PROJECTION, mask, state, outputs=2, num_heads=HEADS)
+        for mask in (whole, whole[:, 0, PAST : PAST + LENGTH, : PAST + LENGTH])
+    )
+    assert_same(interpret(*ours), reference_outputs(*theirs), atol=2e-5)
+
+
+@pytest.mark.parametrize(("axes", "keepdims"), [([1], 0), ([0, -1], 1)])
+def test_a_quantized_mean(axes, keepdims):
+    """ONNX Runtime defines it, but has no kernel."""
+    x = np.random.default_rng(0).integers(0, 256, (3, 5, 7), np.uint8)
+    scales = (Fixed(np.array(v, t)) for v, t in ((0.5, "f4"), (100, "u1"), (0.25, "f4"), (30, "u1")))
+    (got,) = interpret(*microsoft("QLinearReduceMean", x, *scales, axes=axes, keepdims=keepdims)).values()
+    mean = ((x - 100.0) * 0.5).mean(tuple(axes), keepdims=bool(keepdims))
+    np.testing.assert_array_equal(got, np.clip(np.rint(mean / 0.25) + 30, 0, 255).astype("u1"), strict=True)
+
+
 def test_packed_operands():
     want = reference_outputs(*microsoft("MultiHeadAttention", X, Y, Z, num_heads=HEADS))
     q, k, v = (x.reshape(BATCH, LENGTH, HEADS, SIZE) for x in (X, Y, Z))

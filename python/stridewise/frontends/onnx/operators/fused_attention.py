@@ -59,6 +59,12 @@ def _padded_attention(
     if mask is not None:
         masks.append(g.where(_unpadded(g, mask, batch, queries, k.shape[2]), 0.0, mask_filter_value))
     if unidirectional and queries > 1:
+        # ONNX Runtime's CPU kernel then hides the extra keys from every query but the last.
+        require(
+            k.shape[2] <= past + queries,
+            f'"unidirectional" is ambiguous for {queries} queries and {k.shape[2] - past} new keys; '
+            "pass the earlier keys as a past, or use a mask",
+        )
         masks += window(g, queries, k.shape[2], past, None, 0)
     return attend(g, q, k, v, masks, scale=scale or None)
 
