@@ -137,7 +137,7 @@ REFUSED = {
         lambda: model(filled("c", 1 << 27) + "parts = Cast <to = 7> (c) y, z = Split(x, parts)"),
     ),
     "SplitToSequence": (
-        limits.LIST_LENGTH,
+        limits.SEQUENCE_LENGTH,
         lambda: model("s = SplitToSequence(x) y = ConcatFromSequence <axis = 0> (s)", x=f"float[{HUGE}]"),
     ),
     "a deep tree": (limits.TREE_LEVELS, lambda: tree(300)),

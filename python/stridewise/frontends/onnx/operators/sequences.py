@@ -73,7 +73,7 @@ def split_to_sequence(
     size = x.shape[axis]
     parts: list[slice | int]
     count = size if split is None else split.size if split.ndim else -(-size // max(int(split), 1))
-    limits.LIST_LENGTH.check(count, "the sequence would have {} tensors")
+    limits.SEQUENCE_LENGTH.check(count, "the sequence would have {} tensors")
     if split is None:
         parts = [slice(n, n + 1) if keepdims else n for n in range(size)]
     elif split.ndim == 0:
