@@ -181,3 +181,13 @@ def test_sequences_and_optionals():
     )
     ys, given = check.session.run(None, {"xs": [np.float32([1]), np.float32([2, 3])]})
     assert ([y.tolist() for y in ys], given) == ([[1], [2, 3], [1, 2, 3]], False)
+
+
+def test_input_strides_are_checked_and_bind_no_feed():
+    model = parse_model("(float[N,3] x) => (float[N,3] y) { y = Neg(x) }")
+    for wrong in ((1,), "dense"):
+        with pytest.raises(sw.Error, match='input "x"'):
+            sw.InferenceSession(model, input_strides={"x": wrong})
+    check = Checked(model, input_strides={"x": (1, 2)})
+    check(x=normal(3, 2).T)
+    check(x=normal(2, 3))

@@ -141,8 +141,9 @@ class InferenceSession:
         symbols = {size: None for value in self.get_inputs() for size in value.shape if isinstance(size, str)}
         inputs.require_known("shapes", shapes, "input", self._required)
         inputs.require_known("dims", dims, "symbolic dimension", symbols)
-        # Nothing else is done with them: a GPU array's program is compiled for the strides that it has.
         inputs.require_known("input_strides", strides, "input", self._required)
+        for name, given in strides.items():
+            signature.require_strides_fit(self._required[name], given)
         signature.fix_dimensions(
             self._proto.graph,
             {name: graph_arguments.shape(shape) for name, shape in shapes.items()},

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from stridewise.errors import Error
+from stridewise.frontends.arguments import integers
 from stridewise.frontends.onnx.tensors import dtype_for
 from stridewise.runtime import arguments, devices, dlpack, host_arrays
 from stridewise.runtime.gpu_array import DeviceTensor, GpuArray
@@ -42,6 +43,14 @@ def fix_dimensions(
             _require_shape(tuple(shapes[value.name]), value.type, arguments.input_label(value.name))
             sizes = [onnx.TensorShapeProto.Dimension(dim_value=size) for size in shapes[value.name]]
             value.type.tensor_type.shape.CopyFrom(onnx.TensorShapeProto(dim=sizes))
+
+
+def require_strides_fit(value: onnx.ValueInfoProto, strides: Sequence[int]) -> None:
+    """They are only checked: every feed is read with the strides that it has."""
+    label, tensor = arguments.input_label(value.name), value.type.tensor_type
+    count = len(integers(strides, f"the strides of {label}"))
+    if tensor.HasField("shape") and count != len(tensor.shape.dim):
+        raise Error(f"{label} has {len(tensor.shape.dim)} axes, but `input_strides` gives {count} strides")
 
 
 def require_supported_type(value: onnx.ValueInfoProto) -> None:
