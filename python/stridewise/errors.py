@@ -12,6 +12,17 @@ class PackageAbsent(Error, ImportError):
     """A slim install was asked for more than running a saved program on a GPU."""
 
 
+class NeedsSession(Error):
+    """The data decides a shape, so the model is not one program."""
+
+
+def needs_session(error: BaseException | None) -> bool:
+    """An error is raised anew each time that it is told where it arose."""
+    while error is not None and not isinstance(error, NeedsSession):
+        error = error.__context__
+    return error is not None
+
+
 @contextlib.contextmanager
 def needing_memory() -> Iterator[None]:
     try:

@@ -38,11 +38,35 @@ def check(
     else:
         reference = "ONNX Runtime"
         expected = verification.reference_outputs(_for_onnx_runtime(arguments.model), feeds)
-    tolerance = arguments.tolerance
-    if tolerance is None:
-        narrow = "precision" in keywords or any(map(_has_narrow_floats, modules.functions(module)))
-        tolerance = _NARROW_TOLERANCE if narrow else _F32_TOLERANCE
+    narrow = "precision" in keywords or any(map(_has_narrow_floats, modules.functions(module)))
+    place = running.describe_device(program, arguments.device)
+    return _compare(outputs, expected, _tolerance(arguments, narrow), reference, place)
 
+
+def check_in_session(
+    arguments: argparse.Namespace, keywords: Mapping[str, Any], given: Mapping[str, np.ndarray]
+) -> int:
+    """The same for a model whose shapes its data decides."""
+    from stridewise.cli import in_session
+
+    feeds, outputs, place = in_session.execute(arguments, keywords, given)
+    expected = verification.reference_outputs(_for_onnx_runtime(arguments.model), feeds)
+    narrow = "precision" in keywords or in_session.has_narrow_floats(arguments.model)
+    return _compare(outputs, expected, _tolerance(arguments, narrow), "ONNX Runtime", place)
+
+
+def _tolerance(arguments: argparse.Namespace, narrow: bool) -> float:
+    default = _NARROW_TOLERANCE if narrow else _F32_TOLERANCE
+    return default if arguments.tolerance is None else arguments.tolerance
+
+
+def _compare(
+    outputs: Mapping[str, np.ndarray],
+    expected: Mapping[str, Any],
+    tolerance: float,
+    reference: str,
+    place: str,
+) -> int:
     matches = True
     for name, got in outputs.items():
         error = verification.relative_error(got, np.asarray(expected[name]))
@@ -50,10 +74,8 @@ def check(
         console.show(
             f'output "{name}": relative error {error:.2e}{"" if error <= tolerance else ", too large"}'
         )
-    console.show(
-        f"{'matches' if matches else 'DIFFERS from'} {reference} at tolerance {tolerance:g}, "
-        f"on {running.describe_device(program, arguments.device)}"
-    )
+    verdict = "matches" if matches else "DIFFERS from"
+    console.show(f"{verdict} {reference} at tolerance {tolerance:g}, on {place}")
     return console.SUCCESS if matches else console.FAILURE
 
 

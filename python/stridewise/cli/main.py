@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from stridewise.cli import arrays, console, flags, hardware, manual, operators, perf, reporting, running
-from stridewise.errors import needing_compiler
-from stridewise.runtime import file_format
+from stridewise.errors import Error, needing_compiler, needs_session
+from stridewise.runtime import file_format, spans
 from stridewise.runtime.cubin import with_cubin
+from stridewise.runtime.plan import TensorSpec
+from stridewise.runtime.program import Program
 
 _STAGES = ("graph", "fused", "gpu", "rocdl", "llvm", "asm", "hsaco")
 
@@ -72,12 +74,21 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
         _refuse_binary_to_terminal(arguments.output)
     given = arrays.read_inputs(arguments.inputs)
-    program = running.load_or_compile(arguments, given)
-    _, outputs = running.execute(program, given, arguments.device)
+    program = _unless_in_stages(lambda: running.load_or_compile(arguments, given))
+    if program is None:
+        from stridewise.cli import in_session
+
+        _, outputs, _ = in_session.execute(arguments, running.compile_keywords(arguments, given), given)
+        specs = {
+            name: TensorSpec(x.dtype, x.shape, spans.dense_strides(x.shape)) for name, x in outputs.items()
+        }
+    else:
+        _, outputs = running.execute(program, given, arguments.device)
+        specs = dict(program.outputs)
     if arguments.output is not None:
         arrays.write_outputs(outputs, arguments.output)
     if arguments.output != console.STANDARD_STREAM:
-        for name, spec in program.outputs.items():
+        for name, spec in specs.items():
             console.show(arrays.describe(name, spec, outputs[name]))
     return console.SUCCESS
 
@@ -92,7 +103,20 @@ def _verify(arguments: argparse.Namespace) -> int:
         arguments, keywords, given
     ):
         return console.FAILURE
-    return checking.check(running.compile_model(arguments.model, keywords), arguments, keywords, given)
+    program = _unless_in_stages(lambda: running.compile_model(arguments.model, keywords))
+    if program is None:
+        return checking.check_in_session(arguments, keywords, given)
+    return checking.check(program, arguments, keywords, given)
+
+
+def _unless_in_stages(compile: Callable[[], Program]) -> Program | None:
+    """None for a model that only a session can run."""
+    try:
+        return compile()
+    except Error as error:
+        if needs_session(error):
+            return None
+        raise
 
 
 def _refuse_binary_to_terminal(path: str | None) -> None:

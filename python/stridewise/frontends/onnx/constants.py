@@ -9,7 +9,7 @@ from mlir import ir
 from stridewise.dialects import folding, interpreter
 from stridewise.dialects.op import Literal
 from stridewise.dialects.tensor_type import layout_of
-from stridewise.errors import Error
+from stridewise.errors import NeedsSession
 from stridewise.frontends.onnx.model_file import INLINE_BYTES
 from stridewise.frontends.tensor import Tensor
 
@@ -42,7 +42,7 @@ class Constants:
     def required_value(self, tensor: Tensor, name: str) -> np.ndarray:
         origin = self._origin(tensor._value)
         if origin.input is not None:
-            raise Error(
+            raise NeedsSession(
                 f'"{name}" depends on the run-time values of input "{origin.input}"; '
                 "only a constant can be compiled here, so run the model with sw.InferenceSession"
             )

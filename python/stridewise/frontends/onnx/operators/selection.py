@@ -13,7 +13,7 @@ from stridewise import dtypes, limits
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import require
-from stridewise.errors import Error
+from stridewise.errors import NeedsSession
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.views import along
@@ -144,4 +144,6 @@ def non_max_suppression(
 ) -> Tensor:
     for tensor in (scores, boxes):
         node.constants.required_value(tensor, "the size of the result")
-    raise Error("it takes as many steps as the data decides, so run the model with sw.InferenceSession")
+    raise NeedsSession(
+        "it takes as many steps as the data decides, so run the model with sw.InferenceSession"
+    )

@@ -1,0 +1,47 @@
+"""`run` and `verify` for a model whose shapes its data decides, and which is therefore not one program."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+import stridewise as sw
+from stridewise.cli import arrays, console, running
+from stridewise.frontends.onnx import inputs, model_file
+from stridewise.runtime.plan import TensorSpec
+from stridewise.sessions.model import all_nodes
+
+_NARROW_FLOATS = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
+
+
+def execute(
+    arguments: argparse.Namespace, keywords: Mapping[str, Any], given: Mapping[str, np.ndarray]
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray], str]:
+    """The inputs that were used, the outputs, and where they were computed."""
+    console.report("the data decides some shapes, so the model is compiled in stages as it runs")
+    session = sw.InferenceSession(arguments.model, device=arguments.device, **keywords)
+    binding = (keywords.get(keyword, {}) for keyword in ("shapes", "dims", "input_strides"))
+    tensors = inputs.declare_inputs(sw.Graph(), model_file.load(arguments.model)[0].graph, *binding)
+    assert session._engine._empty
+    place = running.describe_device(session._engine._empty, arguments.device)
+    console.report(f"running on {place}")
+    specs = {name: TensorSpec(x.dtype, x.shape, x._type.layout.strides) for name, x in tensors.items()}
+    feeds = arrays.complete_inputs(specs, given)
+    outputs = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
+    for name, value in outputs.items():
+        if not isinstance(value, np.ndarray):
+            raise sw.Error(f'output "{name}" is not a tensor; get it from sw.InferenceSession, in Python')
+    return feeds, outputs, place
+
+
+def has_narrow_floats(path: str) -> bool:
+    model, _ = model_file.load(path)
+    nodes = all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    types = [
+        *(value.type.tensor_type.elem_type for value in model.graph.input),
+        *(tensor.data_type for tensor in model_file.stored_tensors(model)),
+        *(attribute.i for node in nodes for attribute in node.attribute if attribute.name == "to"),
+    ]
+    return not _NARROW_FLOATS.isdisjoint(types)
