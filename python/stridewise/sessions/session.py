@@ -11,7 +11,7 @@ from stridewise import api, dtypes
 from stridewise.errors import Error
 from stridewise.frontends import arguments as graph_arguments
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx import expansion, inputs, ordering, schemas, tensors
+from stridewise.frontends.onnx import expansion, inputs, ordering, schemas, seeding, tensors
 from stridewise.frontends.tensor import Tensor
 from stridewise.patterns.definition import Pattern, as_patterns
 from stridewise.runtime import arguments, devices
@@ -77,6 +77,7 @@ class InferenceSession:
         self._required = {value.name: value for value in inputs.run_time_inputs(graph)}
         self._declared = {value.name: value for value in graph.input}
         schemas.opset_versions(self._proto)
+        self._keys = seeding.give_keys(graph)
         expansion.require_importable(self._proto)
         for value in self._required.values():
             signature.require_supported_type(value)
@@ -132,7 +133,10 @@ class InferenceSession:
         )
         self._engine.choose_device(gpu)
         schedule = self._schedule(frozenset(given.keys() - self._required.keys()))
-        results = dict(zip(schedule.outputs, schedule.run(given)))
+        keys = {
+            name: source.integers(1 << 64, size=(), dtype=np.uint64) for name, source in self._keys.items()
+        }
+        results = dict(zip(schedule.outputs, schedule.run(given | keys)))
         for name in names:
             _require_declared_type(name, declared[name].type.tensor_type.elem_type, results[name])
         return [self._delivered(results[name], gpu is not None) for name in names]
@@ -181,7 +185,7 @@ class InferenceSession:
         if schedule := self._schedules.get(overridden):
             return schedule
         with self._engine.compiling:
-            director, fed = HostDirector(self._proto), {*self._required, *overridden}
+            director, fed = HostDirector(self._proto), {*self._required, *self._keys, *overridden}
             return self._schedules.get(overridden) or self._schedules.put(
                 overridden, Schedule(self._engine, director, self._proto.graph, fed)
             )

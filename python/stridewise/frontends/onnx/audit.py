@@ -1,5 +1,6 @@
 """Finds, without any shapes, everything in a model that the importer would refuse."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 from onnx.defs import OpSchema
 
 from stridewise.errors import Error
-from stridewise.frontends.onnx import expansion, ordering, schemas, support, tensors
+from stridewise.frontends.onnx import expansion, ordering, schemas, seeding, support, tensors
 from stridewise.frontends.onnx.inputs import run_time_inputs
 from stridewise.frontends.onnx.registry import OPERATORS
 
@@ -51,7 +52,11 @@ def audit(model: onnx.ModelProto) -> Iterator[Finding]:
     for kind, values in (("input", inputs), ("output", model.graph.output)):
         for value in values:
             yield from _declared_type(value.type, f'{kind} "{value.name}"')
-    scope = _Scope(opsets, {value.name for value in inputs})
+    for node in filter(seeding.is_random, model.graph.node):
+        place = f'node "{ordering.label(node)}"'
+        yield Finding(node.op_type, "it needs new random numbers in each run", place, runs_in_session=True)
+    model = copy.deepcopy(model) if any(map(seeding.is_random, model.graph.node)) else model
+    scope = _Scope(opsets, {*(value.name for value in inputs), *seeding.give_keys(model.graph)})
     yield from _Audit(support.local_functions(model)).graph(model.graph, scope)
 
 

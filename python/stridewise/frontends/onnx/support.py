@@ -8,7 +8,7 @@ from onnx.defs import OpSchema
 
 import stridewise.frontends.onnx.operators  # noqa: F401  (fills the registry)
 from stridewise.errors import Error
-from stridewise.frontends.onnx import ordering, schemas, vendor_attributes
+from stridewise.frontends.onnx import ordering, schemas, seeding, vendor_attributes
 from stridewise.frontends.onnx.registry import OPERATORS
 
 # A model's own functions, by qualified name and overload.
@@ -17,7 +17,7 @@ Functions = Mapping[tuple[str, str], FunctionProto]
 
 def operator_names() -> list[str]:
     """Those with a function of ours. Others may still be imported through ONNX's definition of them."""
-    return sorted(OPERATORS)
+    return sorted(name for name in OPERATORS if not name.startswith(f"{seeding.PRIVATE_DOMAIN}."))
 
 
 def families() -> dict[str, list[str]]:
@@ -67,6 +67,11 @@ def require_supported(nodes: list[NodeProto], functions: Functions) -> None:
         f'{name} (node "{first}"{f" and {len(others)} more" if others else ""})'
         for name, (first, *others) in sorted(users.items())
     )
+    if set(users) <= set(seeding.RANDOM_OPERATORS):
+        raise Error(
+            f"unsupported operator here: {listed}; random numbers are drawn only by sw.InferenceSession, "
+            "and only outside subgraphs and functions"
+        )
     raise Error(
         f"unsupported operator{'s' * (len(users) > 1)}: {listed}; export the model without "
         f"{'them' if len(users) > 1 else 'it'}, or cut it there with onnx.utils.extract_model"
