@@ -87,7 +87,7 @@ def test_a_constant_output_is_the_callers_own():
         (relu(), {"output_layout": {"y": (1,)}}, 'output "y" has shape'),
         (relu(), {"output_layout": {"y": (1 << 70, 1)}}, "strides .* are too large"),
         (relu("n"), {"dims": {"n": 1 << 62}}, "shape .* is too large"),
-        (relu(), {"precision": "f16", "keep_f32": 3}, "keep_f32 must list"),
+        (relu(), {"precision": "f16", "keep_f32": 3}, "`keep_f32` must be a list"),
         ("absent.mlir", {}, "absent.mlir"),
         (sw.Graph(), {"input_strides": {"x": (1,)}}, 'input_strides names "x"'),
     ],
