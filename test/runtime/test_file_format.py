@@ -132,6 +132,12 @@ def test_later_releases_may_add_keys_and_sections(load_bytes):
     check(load_bytes(with_header(extend)))
 
 
+def write_everywhere(launches):
+    for launch in launches:
+        for argument in launch["arguments"]:
+            argument["written"] = True
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
@@ -143,6 +149,7 @@ def test_later_releases_may_add_keys_and_sections(load_bytes):
         (lambda header: header.update(result_bytes=[]), "result buffer 0 is out of bounds"),
         (lambda header: header["inputs"][0].update(strides=[1]), "do not suit"),
         (lambda header: header["outputs"][1].update(offset=5), '"right" lies outside'),
+        (lambda header: write_everywhere(header["launches"]), "writes to the constants"),
         (lambda header: header["sections"]["constants"].update(nbytes=513), "ends after the file"),
     ],
 )

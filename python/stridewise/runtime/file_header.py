@@ -178,6 +178,8 @@ def _check_bounds(plan: Plan) -> None:
     arguments = [argument for launch in plan.launches for argument in launch.arguments]
     if any(argument.offset > argument.buffer.nbytes for argument in arguments):
         raise ValueError("an argument starts outside its buffer")
+    if any(argument.written and argument.buffer.space is Space.CONSTANT for argument in arguments):
+        raise ValueError("a launch writes to the constants")
     if any(each.argument >= len(launch.arguments) for launch in plan.launches for each in launch.tile_maps):
         raise ValueError("a tile map is of no argument")
     buffers = [argument.buffer for argument in arguments]

@@ -31,7 +31,8 @@ class SimulatedDevice(Device):
         return Memory(address_of(image), nbytes, image)
 
     def place_constants(self, image: np.ndarray, stream: Stream) -> Memory:
-        if address_of(image) % POINTER_ALIGNMENT:
+        # A wrong store into a file's read-only pages would kill the process, which checking must survive.
+        if address_of(image) % POINTER_ALIGNMENT or (self._checked and not image.flags.writeable):
             return super().place_constants(image, stream)
         return Memory(address_of(image), image.nbytes, image)
 

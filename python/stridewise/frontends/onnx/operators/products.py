@@ -42,7 +42,7 @@ def gemm(
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
     # A whole factor keeps integers exact.
-    return x if factor == 1 else widened(x) * (int(factor) if factor.is_integer() else factor)
+    return x if factor == 1 else widened(x) * (int(factor) if float(factor).is_integer() else factor)
 
 
 class _Term(NamedTuple):
