@@ -118,7 +118,16 @@ NODES = {
     MS + "QLinearConcat": [(np.float32(0.06), U8, *u8(20, 30), *u8(20, 7), {"axis": -1})],
     MS + "QLinearGlobalAveragePool": [(*u8(2, 5, 5, 30), SCALE, U8, {"channels_last": 1})],
     MS + "QLinearAveragePool": [
-        (*i8(2, 5, 9, 9), SCALE, I8, {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "strides": [2, 1]})
+        (*i8(2, 5, 9, 9), SCALE, I8, {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "strides": [2, 1]}),
+        *(
+            (
+                *u8(2, 5, 8, 8),
+                np.float32(0.029),
+                U8,
+                {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": n},
+            )
+            for n in (0, 1)
+        ),
     ],
     MS + "MatMulNBits": [
         n_bits(4, 96),

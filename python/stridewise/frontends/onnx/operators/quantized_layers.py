@@ -6,7 +6,12 @@ from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.quantization import dequantized, single, to_codes
 from stridewise.frontends.onnx.operators.quantized_products import channels_back, channels_first
-from stridewise.frontends.onnx.operators.windows import AutoPad, average_pool, global_average_pool
+from stridewise.frontends.onnx.operators.windows import (
+    AutoPad,
+    average_pool,
+    global_average_pool,
+    mean_over_whole_windows,
+)
 from stridewise.frontends.onnx.registry import Ints, Node, operator
 from stridewise.frontends.tensor import Tensor
 
@@ -174,13 +179,13 @@ def pool(
     strides: Ints = (),
     node: Node,
 ) -> Tensor:
-    average = average_pool(
+    averaged = mean_over_whole_windows if count_include_pad else average_pool
+    average = averaged(
         g,
         _real(g, channels_first(g, x) if channels_last else x, scale, zero),
         kernel_shape=kernel_shape,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
         pads=pads,
         strides=strides,
     )

@@ -279,6 +279,14 @@ def average_pool(
     return total / functools.reduce(g.multiply, placed)
 
 
+def mean_over_whole_windows(
+    g: Graph, x: Tensor, *, kernel_shape: Ints, auto_pad: AutoPad, ceil_mode: bool, pads: Ints, strides: Ints
+) -> Tensor:
+    """Unlike in AveragePool, even the padding that "ceil_mode" adds counts."""
+    axes = _auto_padded(window_axes(x, kernel_shape, strides, (), pads), auto_pad)
+    return _pool(g, "sum", x, axes, ceil_mode) / math.prod(kernel_shape)
+
+
 def _counted_span(axis: _Axis, include_padding: bool) -> tuple[int, int]:
     """From the start of the padding. The padding that "ceil_mode" adds never counts."""
     return (0, axis.low + axis.size + axis.high) if include_padding else (axis.low, axis.low + axis.size)
