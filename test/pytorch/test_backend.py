@@ -55,7 +55,16 @@ def test_a_custom_operator_may_write_in_place():
 
 
 def test_a_type_with_no_kernel_falls_back():
-    check(lambda x: (x + 1).sin() * 2, normal(4, dtype=torch.float64), fallbacks=["aten.sin"])
+    check(
+        lambda x, z: (x + 1, z.sin()), normal(4), torch.complex(normal(4), normal(4)), fallbacks=["aten.sin"]
+    )
+
+
+def test_f64_functions_have_kernels():
+    def function(x):
+        return x.sin(), x.atan(), x.erf(), torch.atan2(x, x - 0.5), torch.nn.functional.gelu(x)
+
+    check(function, normal(40, dtype=torch.float64))
 
 
 def test_random_numbers_are_pytorchs_own():

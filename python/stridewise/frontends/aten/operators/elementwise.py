@@ -10,7 +10,6 @@ import torch
 
 from stridewise import dtypes
 from stridewise.dialects import ops
-from stridewise.dialects.op import require
 from stridewise.frontends.aten.descriptions import Described, numpy_dtype
 from stridewise.frontends.aten.operators.operands import as_type, promoted, wide_type, widened
 from stridewise.frontends.aten.registry import operator
@@ -33,7 +32,6 @@ _KINDS = {
     "pow": "power",
 }
 _FOR_BOOLEANS = {"add": "bitwise_or", "multiply": "bitwise_and"}
-_NOT_IN_F64 = ("erf", "sin", "cos", "tan", "arcsin", "arccos", "arctan")
 _COMPARISONS = {
     "eq": "equal",
     "ne": "not_equal",
@@ -63,7 +61,6 @@ _ROUNDINGS: dict[str, Callable[..., Tensor]] = {
 def apply_kind(kind: str, g: Graph, *values: Operand, result: Described) -> Tensor:
     if result.dtype == dtypes.BOOL:
         kind = _FOR_BOOLEANS.get(kind, kind)
-    require(result.dtype != dtypes.F64 or kind not in _NOT_IN_F64, f"{kind} has no kernel in f64")
     return g.elementwise(kind, *promoted(g, result.dtype, *values))
 
 
@@ -159,9 +156,8 @@ def sign_bit(g: Graph, x: Tensor) -> Tensor:
 
 @operator("atan2")
 def arctan2(g: Graph, y: Tensor, x: Tensor, *, result: Described) -> Tensor:
-    require(result.dtype != dtypes.F64, "arctan has no kernel in f64")
-    y, x = (g.cast(each, dtypes.F32) for each in (y, x))
-    slope = g.where(g.equal(abs(y), abs(x)), g.cast(g.not_equal(y, 0), dtypes.F32), abs(y / x))
+    y, x = (g.cast(each, wide_type(result.dtype)) for each in (y, x))
+    slope = g.where(g.equal(abs(y), abs(x)), g.cast(g.not_equal(y, 0), y.dtype), abs(y / x))
     angle = g.where(sign_bit(g, x), math.pi - g.arctan(slope), g.arctan(slope))
     return g.where(sign_bit(g, y), -angle, angle)
 
@@ -193,5 +189,4 @@ def gelu(g: Graph, x: Tensor, *, approximate: str) -> Tensor:
     x = widened(g, x)
     if approximate == "tanh":
         return x * 0.5 * (g.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    require(x.dtype != dtypes.F64, "erf has no kernel in f64")
     return x * 0.5 * (g.erf(x * math.sqrt(0.5)) + 1)
