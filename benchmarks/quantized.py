@@ -1,7 +1,7 @@
 """Makes and checks models whose activations are quantised.
 
 Two correct runs can round a value near a tie differently, and every later layer then moves by a good part
-of a step. So no tolerance on the outputs alone is both safe and tight. docs/results.md has the method.
+of a step. So no tolerance on the outputs alone is both safe and tight. docs/benchmarks.md has the method.
 """
 
 from collections.abc import Callable
