@@ -37,6 +37,10 @@ def test_the_entry_point_loads_neither_torch_nor_the_compiler():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_the_backend_imports_before_anything_has_taught_numpy_bfloat16():
+    subprocess.run([sys.executable, "-c", "import stridewise.pytorch.tracing"], check=True)
+
+
 def test_an_unsupported_operator_warns_once_and_the_rest_compiles():
     def function(x):
         y = torch.lgamma((x.abs() + 1).T) * 2

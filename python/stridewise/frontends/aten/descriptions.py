@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 from stridewise import dtypes
 from stridewise.errors import Error
 
-_NAMES = "bool float16 bfloat16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
-_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
+_NAMES = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()} | {torch.bfloat16: dtypes.BF16}
 
 
 @dataclass(frozen=True)
