@@ -83,9 +83,9 @@ BAD = {
 }
 
 
-def test_a_constant_larger_than_memory():
-    op = '"sw.constant"() {value = dense<1.0> : tensor<99999999999999xf32>} : ()'
-    Path("m.mlir").write_bytes(mlir('"sw.scan"(%x) {axis = 0, kind = "sum"} : (!t)', op))
+def test_running_out_of_memory(monkeypatch):
+    monkeypatch.setattr("stridewise.api.assemble", lambda *_: np.empty(1 << 60, np.uint8))
+    Path("m.mlir").write_text(MLIR)
     with pytest.raises(sw.Error, match="not enough memory"):
         sw.compile("m.mlir")
 
