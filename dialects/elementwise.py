@@ -30,6 +30,8 @@ class Kind:
     predicate: bool = False
     # Can take moderate operands far out of f16's range.
     amplifies: bool = False
+    # A cheaper emitter for when the second operand is a constant, which it takes as a Python number.
+    emit_with_constant: Callable[..., Any] | None = None
 
 
 def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,7 +89,9 @@ KINDS: dict[str, Kind] = {
     "add": Kind(2, NUMBERS, np.add, _operator(operator.add)),
     "subtract": Kind(2, NUMBERS, np.subtract, _operator(operator.sub)),
     "multiply": Kind(2, NUMBERS, np.multiply, _operator(operator.mul)),
-    "divide": Kind(2, FLOATS, np.divide, _operator(operator.truediv)),
+    "divide": Kind(
+        2, FLOATS, np.divide, _operator(operator.truediv), emit_with_constant=_library("divide_by_constant")
+    ),
     "truncate_divide": Kind(2, INTEGERS, _truncate_divide, _library("truncate_divide")),
     "remainder": Kind(2, NUMBERS, np.remainder, _library("remainder")),
     "fmod": Kind(2, NUMBERS, np.fmod, _library("fmod")),
