@@ -20,7 +20,7 @@ from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.relayout import conform
 from stridewise.passes.rewrite import apply_patterns, pattern
-from stridewise.passes.terms import Term
+from stridewise.passes.terms import Term, as_type
 
 # A longer sum could wrap, where the floats that it replaces would not.
 _LONGEST_SAFE_SUM = (1 << 31) // 255**2
@@ -50,13 +50,13 @@ class _Quantized:
     def signed_codes(self, dtype: np.dtype = dtypes.I8) -> ir.Value:
         codes = self.codes.value
         if self.offset:
-            codes = _cast(_combine("bitwise_xor", codes, _constant(_SIGN_BIT, dtypes.U8)), dtypes.I8)
-        return Term(_cast(codes, dtype), self.codes.views).build()
+            codes = as_type(_combine("bitwise_xor", codes, _constant(_SIGN_BIT, dtypes.U8)), dtypes.I8)
+        return Term(as_type(codes, dtype), self.codes.views).build()
 
     def signed_zero(self) -> ir.Value | None:
         """The zero point of the signed codes in i32, or None where it is 0."""
         zero = _constant(0, dtypes.I32) if self.zero is None else _once(self.zero)
-        zero = _combine("subtract", _cast(zero, dtypes.I32), _constant(self.offset, dtypes.I32))
+        zero = _combine("subtract", as_type(zero, dtypes.I32), _constant(self.offset, dtypes.I32))
         known = folding.cheap_value(zero)
         if known is None or known.min() != known.max():
             return zero
@@ -78,11 +78,11 @@ def multiply_codes(op: ops.Contraction) -> ir.Value | None:
     total = _convolve(op, a, b) if isinstance(op, ops.Conv) else _multiply(a, b)
     left, right = (None if x.scale is None else _once(x.scale) for x in (a, b))
     wide = dtypes.F32 if is_float else dtypes.I32
-    scales = [_cast(x, wide) for x in (left, right and _per_column(op, right)) if x is not None]
-    total = _cast(total, wide)
+    scales = [as_type(x, wide) for x in (left, right and _per_column(op, right)) if x is not None]
+    total = as_type(total, wide)
     if scales:
         total = _combine("multiply", total, scales[0] if len(scales) == 1 else _combine("multiply", *scales))
-    return conform(_cast(total, op.dtype), op.result.type)
+    return conform(as_type(total, op.dtype), op.result.type)
 
 
 def _as_quantized(operand: ir.Value, summed: Shape) -> _Quantized | None:
@@ -141,7 +141,7 @@ def _convolve(op: ops.Conv, a: _Quantized, b: _Quantized) -> ir.Value:
     sliding: dict[str, Any] = op.parameters | {"dtype": dtypes.I32, "precision": None}
     filters, *taps = shape_of(weight)
     if x_zero is not None and any(op.low + op.high):
-        fill = ops.Reshape.build(_cast(x_zero, dtypes.I8), shape=())
+        fill = ops.Reshape.build(as_type(x_zero, dtypes.I8), shape=())
         x = ops.Pad.build(x, fill, low=(0, 0, *op.low), high=(0, 0, *op.high))
         sliding["low"] = sliding["high"] = (0,) * len(op.low)
     total = ops.Conv.build(x, weight, **sliding)
@@ -194,10 +194,6 @@ def _once(term: Term) -> ir.Value:
         return ops.Reshape.build(term.value, shape=()) if shape_of(term.value) else term.value
     value = term.build()
     return views.without_repeats(value, layout_of(value).repeated_axes)
-
-
-def _cast(value: ir.Value, dtype: np.dtype) -> ir.Value:
-    return value if dtype_of(value) == dtype else ops.Cast.build(value, dtype=dtype)
 
 
 def _constant(value: object, dtype: np.dtype) -> ir.Value:

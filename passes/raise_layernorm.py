@@ -13,7 +13,7 @@ from stridewise.dialects import ops
 from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.passes.rewrite import apply_patterns, pattern
-from stridewise.passes.terms import Term
+from stridewise.passes.terms import Term, as_type
 
 
 def raise_layernorm(graph: func.FuncOp) -> None:
@@ -163,13 +163,9 @@ def _layernorm(
         gain = ops.Constant.build(value=np.asarray(spread.correction**-0.5, dtype), dtype=dtype)
         steps.insert(0, ("multiply", ops.Broadcast.build(gain, shape=shape_of(like))))
     epsilon = spread.epsilon / spread.correction
-    value = ops.Layernorm.build(_cast(value, dtype), axes=spread.axes, epsilon=epsilon, centered=centered)
+    value = ops.Layernorm.build(as_type(value, dtype), axes=spread.axes, epsilon=epsilon, centered=centered)
     for kind, operand in steps:
-        value = ops.Binary.build(value, _cast(operand, dtype), kind=kind)
-    value = _cast(value, dtype_of(like))
+        value = ops.Binary.build(value, as_type(operand, dtype), kind=kind)
+    value = as_type(value, dtype_of(like))
     value.set_type(like.type)
     return value
-
-
-def _cast(value: ir.Value, dtype: np.dtype) -> ir.Value:
-    return value if dtype_of(value) == dtype else ops.Cast.build(value, dtype=dtype)

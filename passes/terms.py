@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from mlir import ir
 
 from stridewise import dtypes
@@ -66,6 +67,10 @@ class Term:
         for view in self.views:
             value = view.rebuild([value if view.derive(layout_of(value)) else ops.Contiguous.build(value)])
         return value
+
+
+def as_type(value: ir.Value, dtype: np.dtype) -> ir.Value:
+    return value if dtype_of(value) == dtype else ops.Cast.build(value, dtype=dtype)
 
 
 def _is_float_cast(op: object) -> bool:
