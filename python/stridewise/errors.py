@@ -1,7 +1,7 @@
 """The exceptions that Stridewise raises."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 
 class Error(Exception):
@@ -14,6 +14,10 @@ class PackageAbsent(Error, ImportError):
 
 class NeedsSession(Error):
     """The data decides a shape, so the model is not one program."""
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "none"
 
 
 def needs_session(error: BaseException | None) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stridewise import dtypes
-from stridewise.errors import Error
+from stridewise.errors import Error, quoted
 from stridewise.runtime import dlpack, host_arrays, spans
 from stridewise.runtime.device import DEFAULT_STREAM, Device, Memory, Stream
 from stridewise.runtime.gpu import GpuDevice
@@ -31,7 +31,7 @@ def check_names(plan: Plan, inputs: object, out: object) -> None:
             raise Error(f"pass a dict from {role} name to array, not {type(given).__name__}")
         for name in given:
             if name not in known:
-                raise Error(f'there is no {role} "{name}"; the program\'s {role}s are: {_quoted(known)}')
+                raise Error(f'there is no {role} "{name}"; the program\'s {role}s are: {quoted(known)}')
     assert isinstance(inputs, Mapping)
     for name, spec in plan.inputs.items():
         if name not in inputs:
@@ -131,7 +131,3 @@ def shared(value: Any, device: Device, stream: Stream, label: str) -> Array | No
     start = tensor.address - spans.origin_bytes(tensor.spec)
     memory = Memory(start, spans.span_bytes(tensor.spec), tensor.capsule, tensor.read_only)
     return DeviceTensor(memory, start, tensor.spec)
-
-
-def _quoted(names: Iterable[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names) or "none"

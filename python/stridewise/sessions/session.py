@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stridewise import api, dtypes
-from stridewise.errors import Error
+from stridewise.errors import Error, quoted
 from stridewise.frontends import arguments as graph_arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx import expansion, inputs, ordering, schemas, seeding, tensors
@@ -126,7 +126,7 @@ class InferenceSession:
         ]
         for name in names:
             if not isinstance(name, str) or name not in declared:
-                raise Error(f'there is no output "{name}"; the model\'s outputs are: {_quoted(declared)}')
+                raise Error(f'there is no output "{name}"; the model\'s outputs are: {quoted(declared)}')
         given = self._checked(input_feed)
         gpu = arguments.gpu_index(
             x for name, value in given.items() for _, x in values.flattened(name, value)
@@ -171,10 +171,10 @@ class InferenceSession:
             raise Error(f"pass a dict from input name to array, not {type(feeds).__name__}")
         for name in feeds:
             if name not in self._declared:
-                raise Error(f'there is no input "{name}"; the model\'s inputs are: {_quoted(self._required)}')
+                raise Error(f'there is no input "{name}"; the model\'s inputs are: {quoted(self._required)}')
         for name, value in self._required.items():
             if name not in feeds and not value.type.HasField("optional_type"):
-                raise Error(f'input "{name}" is missing; the model\'s inputs are: {_quoted(self._required)}')
+                raise Error(f'input "{name}" is missing; the model\'s inputs are: {quoted(self._required)}')
         return {
             name: signature.as_value(feeds.get(name), value.type, arguments.input_label(name))
             for name, value in self._declared.items()
@@ -213,7 +213,3 @@ def _require_declared_type(name: str, code: int, result: Value) -> None:
     if code and result is not None and tensors.dtype_for(code) != result.dtype:
         want, have = dtypes.NAMES[tensors.dtype_for(code)], dtypes.NAMES[result.dtype]
         raise Error(f'output "{name}" is declared as {want}, but the model computes it as {have}')
-
-
-def _quoted(names: Iterable[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names) or "none"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx
 
 from stridewise.dialects.layout import Shape
-from stridewise.errors import Error
+from stridewise.errors import Error, quoted
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.tensors import dtype_for
@@ -107,8 +107,9 @@ def require_known(keyword: str, given: Mapping[str, object], what: str, known: C
         raise Error(f"`{keyword}` must be a dict with the name of each {what} as a key, not {given!r}")
     for name in given:
         if name not in known:
-            listed = ", ".join(f'"{other}"' for other in known) or "none"
-            raise Error(f'`{keyword}` names "{name}", but the model has no such {what}; it has {listed}')
+            raise Error(
+                f'`{keyword}` names "{name}", but the model has no such {what}; it has {quoted(known)}'
+            )
 
 
 def _sizes(sizes: object, what: str) -> Shape:
