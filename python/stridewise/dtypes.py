@@ -152,6 +152,11 @@ def wider(dtype: np.dtype) -> np.dtype:
     return _WIDER.get(_name(dtype), dtype)
 
 
+def computed_in(dtype: np.dtype) -> np.dtype:
+    """Arithmetic on 16-bit floats is done in f32. Any other type is left as it is."""
+    return F32 if _name(dtype) in ("f16", "bf16") else dtype
+
+
 def bit_width(dtype: np.dtype) -> int:
     return int(NAMES[dtype][1]) if is_narrow(dtype) else 8 * dtype.itemsize
 

@@ -19,7 +19,7 @@ from stridewise.codegen.builder import KernelBuilder
 from stridewise.codegen.index import ZERO, Index, Indices, Mask, as_index, dot, within
 from stridewise.codegen.memory import Memory
 from stridewise.codegen.packed_memory import PackedMemory
-from stridewise.codegen.registers import Vec, arithmetic_dtype, where
+from stridewise.codegen.registers import Vec, where
 from stridewise.codegen.routes import find_routes, operand_index
 from stridewise.dialects import elementwise, ops, views
 from stridewise.dialects import module as modules
@@ -146,12 +146,12 @@ def combiner(kind: str) -> Callable[[Vec, Vec], Vec]:
 
 
 def identity(kind: str, value: ir.Value) -> Vec:
-    dtype = arithmetic_dtype(dtype_of(value))
+    dtype = dtypes.computed_in(dtype_of(value))
     return Vec.constant(elementwise.identity(kind, dtype), dtype)
 
 
 def _only_widens(op: Op) -> bool:
-    return isinstance(op, ops.Cast) and op.dtype == dtypes.F32 == arithmetic_dtype(dtype_of(op.input))
+    return isinstance(op, ops.Cast) and op.dtype == dtypes.F32 == dtypes.computed_in(dtype_of(op.input))
 
 
 def _offset(value: ir.Value, index: Indices) -> Index:
@@ -176,8 +176,8 @@ def _constant(op: ops.Constant, fused: FusedFunction, index: Indices, width: int
 def _elementwise(op: ops.Elementwise, fused: FusedFunction, index: Indices, width: int) -> Vec:
     kind = elementwise.KINDS[op.kind]
     operands = [fused.value_at(operand, index, width) for operand in op.operands]
-    if op.kind == "divide" and (divisor := views.uniform_constant(op.operands[1])) is not None:
-        return mathlib.divide_by_constant(operands[0].widened(), divisor)
+    if kind.emit_with_constant and (number := views.uniform_constant(op.operands[1])) is not None:
+        return kind.emit_with_constant(mathlib, operands[0].widened(), number)
     if kind.predicate:
         # A comparison is about the values that would be stored, so it agrees with them.
         operands = [operand.to(dtype_of(op.input)) for operand in operands]
@@ -196,7 +196,7 @@ def _cast(op: ops.Cast, fused: FusedFunction, index: Indices, width: int) -> Vec
         x, limit = x.widened(), dtypes.largest_finite(op.dtype)
         x = where((abs(x) > limit) & (abs(x) < float("inf")), mathlib.copysign(mathlib.like(x, limit), x), x)
     # Widening waits for the arithmetic that needs it: a matrix instruction may want the narrow value.
-    return x if op.dtype == dtypes.F32 == arithmetic_dtype(x.dtype) else x.to(op.dtype)
+    return x if op.dtype == dtypes.F32 == dtypes.computed_in(x.dtype) else x.to(op.dtype)
 
 
 @_emit.register

@@ -84,7 +84,7 @@ class Vec:
 
     def widened(self) -> "Vec":
         """Arithmetic on 16-bit floats is done in f32."""
-        return self.to(arithmetic_dtype(self.dtype))
+        return self.to(dtypes.computed_in(self.dtype))
 
     def to(self, dtype: np.dtype) -> "Vec":
         old = self.dtype
@@ -97,7 +97,7 @@ class Vec:
         if dtype == dtypes.BOOL:
             return self.widened().differs(0)
         if dtypes.F32 not in (old, dtype) and (
-            arithmetic_dtype(old) != old or arithmetic_dtype(dtype) != dtype
+            dtypes.computed_in(old) != old or dtypes.computed_in(dtype) != dtype
         ):
             return self.to(dtypes.F32).to(dtype)
         if dtypes.is_float(old) and dtypes.is_float(dtype):
@@ -166,10 +166,6 @@ class Vec:
 
     def _convert(self, build: Any, dtype: np.dtype) -> "Vec":
         return Vec(build(register_type(dtype, self.width), self.value).result, dtype, self.width)
-
-
-def arithmetic_dtype(dtype: np.dtype) -> np.dtype:
-    return dtypes.F32 if dtype in (dtypes.F16, dtypes.BF16) else dtype
 
 
 def unify(*operands: Vec | float) -> list[Vec]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from stridewise import dtypes
 from stridewise.codegen.fused import FusedFunction
 from stridewise.codegen.index import Index, Indices, Mask, unflatten, within
-from stridewise.codegen.registers import Vec, arithmetic_dtype
+from stridewise.codegen.registers import Vec
 from stridewise.codegen.templates.staging import Factor
 from stridewise.codegen.templates.window import slide
 from stridewise.dialects import ops
@@ -37,7 +38,7 @@ class Problem:
         for row, column, products in points:
             mask = within(row, self.left.rows) + within(column, self.right.rows)
             # Narrow integers are summed in i32, and wrap only now.
-            with fused.at_point(result, products.to(arithmetic_dtype(dtype_of(result)))):
+            with fused.at_point(result, products.to(dtypes.computed_in(dtype_of(result)))):
                 waiting.append(fused.prepare_store(self.locate(batch, row, column), products.width, mask))
             # A load cannot pass a store that might alias it, so several points load before any stores.
             if len(waiting) * products.width >= _ELEMENTS_STORED_TOGETHER:

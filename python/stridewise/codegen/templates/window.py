@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
+from stridewise import dtypes
 from stridewise.codegen.fused import FusedFunction, combiner, identity
 from stridewise.codegen.index import Index, Indices, Mask, unflatten, within
-from stridewise.codegen.registers import Vec, arithmetic_dtype
+from stridewise.codegen.registers import Vec
 from stridewise.codegen.templates.pointwise import one_vector_per_thread
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
@@ -29,7 +30,7 @@ def emit_direct_conv(fused: FusedFunction) -> None:
     (conv,) = fused.anchors
     x, weight = conv.operands
     filters, channels = shape_of(weight)[:2]
-    summed = arithmetic_dtype(conv.dtype)
+    summed = dtypes.computed_in(conv.dtype)
 
     def tap_value(index: Indices, tap: Indices, width: int) -> tuple[Vec, Mask]:
         seen, mask = slide(conv, index[2:], tap[1:])
