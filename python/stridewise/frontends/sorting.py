@@ -131,7 +131,7 @@ def _reduced_segments(g: "Builder", kind: str, x: Tensor, starts: Tensor, ends: 
     if count < _LONG_SEGMENT * starts.shape[1]:
         return g._build(ops.SegmentReduce, x, starts, ends, kind=kind)
     # A segment is a head, whole chunks and a tail. Partial sums would overflow and round in 16 bits.
-    wide = g.cast(x, dtypes.F32) if x.dtype in (dtypes.F16, dtypes.BF16) else x
+    wide = g.cast(x, dtypes.computed_in(x.dtype))
     chunk = math.isqrt(count)
     totals = g.reduce(kind, g.reshape(wide[:, : count // chunk * chunk], (batch, -1, chunk, inner)), 2)
     first, last = g.truncate_divide(starts + (chunk - 1), chunk), g.truncate_divide(ends, chunk)

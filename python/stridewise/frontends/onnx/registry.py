@@ -68,7 +68,8 @@ class Operator:
     def __init__(self, function: Callable[..., Any], gives_views: bool, in_any_opset: bool) -> None:
         self.gives_views, self.in_any_opset = gives_views, in_any_opset
         # A row of a table may wrap its function in `functools.partial`.
-        self.family = getattr(function, "func", function).__module__.rpartition(".")[2].replace("_", " ")
+        module = getattr(function, "func", function).__module__
+        self.family = module.rpartition(".operators.")[2].partition(".")[0].replace("_", " ")
         self._function = function
         self._signature = inspect.signature(function)
 

@@ -10,8 +10,9 @@ import torch
 
 from stridewise import dtypes
 from stridewise.dialects import ops
+from stridewise.frontends import compositions
 from stridewise.frontends.aten.descriptions import Described, numpy_dtype
-from stridewise.frontends.aten.operators.operands import as_type, promoted, wide_type, widened
+from stridewise.frontends.aten.operators.operands import as_type, promoted, widened
 from stridewise.frontends.aten.registry import operator
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.frontends.tensor import Tensor
@@ -77,7 +78,7 @@ def _compare(kind: str, g: Graph, x: Tensor, y: Operand, *, operands: Any) -> Te
 
 
 def _formula(formula: Callable[..., Tensor], g: Graph, x: Tensor, *, result: Described) -> Tensor:
-    return formula(g, g.cast(x, wide_type(result.dtype)))
+    return formula(g, g.cast(x, dtypes.computed_in(result.dtype)))
 
 
 def _round(rounding: Callable[..., Tensor], g: Graph, x: Tensor) -> Tensor:
@@ -110,7 +111,7 @@ def _add_scaled(
 ) -> Tensor:
     if alpha == 1:
         return apply_kind(kind, g, x, y, result=result)
-    x, y, scale = (as_type(g, each, wide_type(result.dtype)) for each in (x, y, alpha))
+    x, y, scale = (as_type(g, each, dtypes.computed_in(result.dtype)) for each in (x, y, alpha))
     return g.elementwise(kind, x, y * scale)
 
 
@@ -132,7 +133,7 @@ def divide(
 
 @operator("floor_divide")
 def floor_divide(g: Graph, x: Operand, y: Operand, *, result: Described) -> Tensor:
-    x, y = (as_type(g, each, wide_type(result.dtype)) for each in (x, y))
+    x, y = (as_type(g, each, dtypes.computed_in(result.dtype)) for each in (x, y))
     rest = g.fmod(x, y)
     overshoot = g.cast(g.not_equal(rest, 0) & ((rest < 0) ^ (y < 0)), x.dtype)
     if not dtypes.is_float(x.dtype):
@@ -156,7 +157,7 @@ def sign_bit(g: Graph, x: Tensor) -> Tensor:
 
 @operator("atan2")
 def arctan2(g: Graph, y: Tensor, x: Tensor, *, result: Described) -> Tensor:
-    y, x = (g.cast(each, wide_type(result.dtype)) for each in (y, x))
+    y, x = (g.cast(each, dtypes.computed_in(result.dtype)) for each in (y, x))
     slope = g.where(g.equal(abs(y), abs(x)), g.cast(g.not_equal(y, 0), y.dtype), abs(y / x))
     angle = g.where(sign_bit(g, x), math.pi - g.arctan(slope), g.arctan(slope))
     return g.where(sign_bit(g, y), -angle, angle)
@@ -186,7 +187,4 @@ def relu(g: Graph, x: Tensor) -> Tensor:
 
 @operator("gelu")
 def gelu(g: Graph, x: Tensor, *, approximate: str) -> Tensor:
-    x = widened(g, x)
-    if approximate == "tanh":
-        return x * 0.5 * (g.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    return x * 0.5 * (g.erf(x * math.sqrt(0.5)) + 1)
+    return compositions.gelu(g, widened(g, x), with_tanh=approximate == "tanh")

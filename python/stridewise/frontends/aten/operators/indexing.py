@@ -9,8 +9,9 @@ from stridewise.dialects.layout import inverse
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments, sorting
 from stridewise.frontends.aten.descriptions import Described
-from stridewise.frontends.aten.operators.operands import as_type, axis_of, positions
+from stridewise.frontends.aten.operators.operands import as_type, axis_of
 from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.frontends.tensor import Tensor
 

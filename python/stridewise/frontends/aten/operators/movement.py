@@ -8,8 +8,9 @@ from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.aten.descriptions import Described
-from stridewise.frontends.aten.operators.operands import along, as_type, axes_of, axis_of, positions
+from stridewise.frontends.aten.operators.operands import along, as_type, axes_of, axis_of
 from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.tensor import Tensor
 

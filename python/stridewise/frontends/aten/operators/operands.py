@@ -11,13 +11,8 @@ from stridewise.frontends.graph import Graph, Operand
 from stridewise.frontends.tensor import Tensor
 
 
-def wide_type(dtype: np.dtype) -> np.dtype:
-    """What PyTorch computes in."""
-    return dtypes.F32 if dtype in (dtypes.F16, dtypes.BF16) else dtype
-
-
 def widened(g: Graph, x: Tensor) -> Tensor:
-    return g.cast(x, wide_type(x.dtype))
+    return g.cast(x, dtypes.computed_in(x.dtype))
 
 
 def as_type(g: Graph, x: Operand, dtype: np.dtype) -> Tensor:
@@ -27,8 +22,8 @@ def as_type(g: Graph, x: Operand, dtype: np.dtype) -> Tensor:
 
 def promoted(g: Graph, dtype: np.dtype, *operands: Operand) -> list[Tensor]:
     """Operands for arithmetic that gives `dtype`. A number is not rounded to 16 bits first."""
-    if wide_type(dtype) != dtype and not all(_is_held_by(dtype, x) for x in operands):
-        dtype = wide_type(dtype)
+    if dtypes.computed_in(dtype) != dtype and not all(_is_held_by(dtype, x) for x in operands):
+        dtype = dtypes.computed_in(dtype)
     return [as_type(g, x, dtype) for x in operands]
 
 
@@ -43,11 +38,6 @@ def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> tuple[int, ...]:
 
 def along(x: Tensor, dim: int, key: Any) -> Tensor:
     return x[(*[slice(None)] * axis_of(x, dim), key)]
-
-
-def positions(g: Graph, shape: Sequence[int], axis: int) -> Tensor:
-    """Each element's index along one axis, with size 1 along the others."""
-    return g.iota([size if a == axis % len(shape) else 1 for a, size in enumerate(shape)], axis)
 
 
 def per_channel(g: Graph, x: Tensor, like: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ from typing import Any
 
 from stridewise.dialects.op import require
 from stridewise.frontends.aten.operators.normalization import without_nans
-from stridewise.frontends.aten.operators.operands import positions, promoted, widened
+from stridewise.frontends.aten.operators.operands import promoted, widened
 from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.tensor import Tensor
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from stridewise import dtypes
 from stridewise.frontends.aten.descriptions import Described
-from stridewise.frontends.aten.operators.operands import axes_of, positions, wide_type, widened
+from stridewise.frontends.aten.operators.operands import axes_of, widened
 from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.tensor import Tensor
 
@@ -59,7 +60,7 @@ for _kind, _quantifier in (("max", "any"), ("min", "all")):
 
 @operator("mean")
 def mean(g: Graph, x: Tensor, dims: Any = None, keep: bool = False, *, result: Described) -> Tensor:
-    x = g.cast(x, wide_type(result.dtype))
+    x = g.cast(x, dtypes.computed_in(result.dtype))
     return g.mean(x, axes_of(x, dims), keep) if x.ndim else x
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from stridewise import dtypes
 from stridewise.frontends.aten.descriptions import Described
 from stridewise.frontends.aten.operators.movement import pad_or_crop
-from stridewise.frontends.aten.operators.operands import per_channel, positions, widened
+from stridewise.frontends.aten.operators.operands import per_channel, widened
 from stridewise.frontends.aten.registry import operator
+from stridewise.frontends.compositions import mirrored, positions, with_gaps
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.tensor import Tensor
 
@@ -42,29 +43,14 @@ def convolution(
     strides, padding, dilations = _each(x.ndim - 2, strides, padding, dilations)
     if transposed:
         reaches = [(taps - 1) * dilation for taps, dilation in zip(weight.shape[2:], dilations)]
-        x = _with_gaps(g, x, strides)
+        x = with_gaps(g, x, strides)
         sizes = zip(reaches, padding, x.shape[2:], result.shape[2:])
         x = pad_or_crop(g, x, [(reach - pad, want + pad - have) for reach, pad, have, want in sizes])
-        y = g.conv(x, _mirrored(g, weight, groups), dilations=dilations, groups=groups)
+        grouped = g.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+        y = g.conv(x, mirrored(g, grouped), dilations=dilations, groups=groups)
     else:
         y = g.conv(x, weight, strides, list(zip(padding, padding)), dilations, groups)
     return y if bias is None else y + per_channel(g, bias, y)
-
-
-def _with_gaps(g: Graph, x: Tensor, strides: Ints) -> Tensor:
-    """Puts `stride - 1` zeros after each element of the spatial axes."""
-    outer, space = x.shape[:2], x.shape[2:]
-    cells = g.reshape(x, (*outer, *(n for size in space for n in (size, 1))))
-    padded = pad_or_crop(g, cells, [(0, after) for stride in strides for after in (0, stride - 1)])
-    return g.reshape(padded, (*outer, *(size * stride for size, stride in zip(space, strides))))
-
-
-def _mirrored(g: Graph, weight: Tensor, groups: int) -> Tensor:
-    channels, filters, *window = weight.shape
-    grouped = g.reshape(weight, (groups, channels // groups, filters, *window))
-    swapped = g.transpose(grouped, (0, 2, 1, *range(3, grouped.ndim)))
-    flipped = swapped[(..., *[slice(None, None, -1)] * len(window))]
-    return g.reshape(flipped, (groups * filters, channels // groups, *window))
 
 
 def _widths(

@@ -1,7 +1,7 @@
-"""One function for each ONNX operator, and one module for each family. Importing this registers them all."""
+"""A function for each ONNX operator, and a module or package for each family. Importing registers them."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

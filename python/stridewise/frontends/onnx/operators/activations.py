@@ -1,8 +1,8 @@
 """Activation functions."""
 
-import math
 from typing import Literal
 
+from stridewise.frontends import compositions
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.registry import Node, operator, rounded_once, widened
 from stridewise.frontends.tensor import Tensor
@@ -54,9 +54,7 @@ def celu(g: Graph, x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @operator("Gelu")
 @rounded_once
 def gelu(g: Graph, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    if approximate == "tanh":
-        return x * 0.5 * (g.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    return x * 0.5 * (g.erf(x * math.sqrt(0.5)) + 1)
+    return compositions.gelu(g, x, with_tanh=approximate == "tanh")
 
 
 @operator("HardSigmoid")

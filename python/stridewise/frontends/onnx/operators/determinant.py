@@ -2,8 +2,8 @@
 
 from stridewise import limits
 from stridewise.dialects.op import require
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.indexing import positions
 from stridewise.frontends.onnx.operators.reductions import index_of_extreme
 from stridewise.frontends.onnx.registry import operator, rounded_once
 from stridewise.frontends.sorting import take_along_axis

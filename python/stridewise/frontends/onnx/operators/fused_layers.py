@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators import activations, products, windows
+from stridewise.frontends.onnx.operators import activations, products
 from stridewise.frontends.onnx.operators.named_activations import named_activations
+from stridewise.frontends.onnx.operators.windows.axes import AutoPad
+from stridewise.frontends.onnx.operators.windows.convolution import conv
 from stridewise.frontends.onnx.registry import Ints, operator, rounded_once, widened
 from stridewise.frontends.tensor import Tensor
 
@@ -113,14 +115,14 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: windows.AutoPad = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    y = windows.conv(
+    y = conv(
         g, x, w, b, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads,
         strides=strides,
     )  # fmt: skip
@@ -134,7 +136,7 @@ def nhwc_conv(
     w: Tensor,
     b: Tensor | None = None,
     *,
-    auto_pad: windows.AutoPad = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
@@ -142,7 +144,7 @@ def nhwc_conv(
     strides: Ints = (),
 ) -> Tensor:
     x, w = (g.transpose(operand, (0, -1, *range(1, operand.ndim - 1))) for operand in (x, w))
-    y = windows.conv(
+    y = conv(
         g, x, w, b, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads,
         strides=strides,
     )  # fmt: skip

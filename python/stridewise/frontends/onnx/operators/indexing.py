@@ -10,17 +10,12 @@ import numpy as np
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.frontends.onnx.operators.views import along
 from stridewise.frontends.onnx.registry import Ints, Node, operator
 from stridewise.frontends.sorting import first_in_order, take_along_axis
 from stridewise.frontends.tensor import Tensor
-
-
-def positions(g: Graph, shape: Sequence[int], axis: int) -> Tensor:
-    """The indices along one axis, in a shape that broadcasts against `shape`."""
-    axis %= len(shape)
-    return g.iota([size if a == axis else 1 for a, size in enumerate(shape)], axis)
 
 
 def _require_in_range(indices: np.ndarray, size: int) -> None:

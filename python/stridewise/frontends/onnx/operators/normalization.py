@@ -6,8 +6,8 @@ from typing import Literal
 
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.indexing import positions
 from stridewise.frontends.onnx.operators.reductions import index_of_extreme
 from stridewise.frontends.onnx.registry import Ints, Node, operator, rounded_once, widened
 from stridewise.frontends.onnx.tensors import dtype_for

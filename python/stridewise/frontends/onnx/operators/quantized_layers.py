@@ -6,8 +6,8 @@ from stridewise.frontends import arguments
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.quantization import dequantized, single, to_codes
 from stridewise.frontends.onnx.operators.quantized_products import channels_back, channels_first
-from stridewise.frontends.onnx.operators.windows import (
-    AutoPad,
+from stridewise.frontends.onnx.operators.windows.axes import AutoPad
+from stridewise.frontends.onnx.operators.windows.pooling import (
     average_pool,
     global_average_pool,
     mean_over_whole_windows,

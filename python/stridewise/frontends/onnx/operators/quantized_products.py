@@ -15,7 +15,8 @@ from stridewise.frontends.onnx.operators.quantization import (
     single,
     to_codes,
 )
-from stridewise.frontends.onnx.operators.windows import AutoPad, conv
+from stridewise.frontends.onnx.operators.windows.axes import AutoPad
+from stridewise.frontends.onnx.operators.windows.convolution import conv
 from stridewise.frontends.onnx.registry import Ints, Node, operator
 from stridewise.frontends.tensor import Tensor
 

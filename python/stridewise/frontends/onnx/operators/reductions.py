@@ -7,8 +7,8 @@ from collections.abc import Callable
 from stridewise import dtypes
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.indexing import positions
 from stridewise.frontends.onnx.operators.movement import pad_or_crop
 from stridewise.frontends.onnx.operators.views import along
 from stridewise.frontends.onnx.registry import Ints, operator, rounded_once

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from stridewise.dialects import ops
 from stridewise.dialects.op import require
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.indexing import positions
 from stridewise.frontends.onnx.operators.sampling import Taps, clipped, taps_at, weighted_taps
 from stridewise.frontends.onnx.registry import Ints, Node, operator, rounded_once
 from stridewise.frontends.tensor import Tensor

@@ -6,8 +6,9 @@ from typing import Literal
 from stridewise import dtypes
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
+from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.indexing import checked_constant, flat_indices, positions
+from stridewise.frontends.onnx.operators.indexing import checked_constant, flat_indices
 from stridewise.frontends.onnx.registry import Ints, Node, operator, widened
 from stridewise.frontends.sorting import take_along_axis
 from stridewise.frontends.tensor import Tensor

@@ -1,0 +1,37 @@
+"""Compositions of ops that more than one importer needs."""
+
+import math
+from collections.abc import Sequence
+
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.tensor import Tensor
+
+
+def positions(g: Graph, shape: Sequence[int], axis: int) -> Tensor:
+    """The indices along one axis, in a shape that broadcasts against `shape`."""
+    axis %= len(shape)
+    return g.iota([size if a == axis else 1 for a, size in enumerate(shape)], axis)
+
+
+def gelu(g: Graph, x: Tensor, *, with_tanh: bool) -> Tensor:
+    if with_tanh:
+        return x * 0.5 * (g.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    return x * 0.5 * (g.erf(x * math.sqrt(0.5)) + 1)
+
+
+def with_gaps(g: Graph, x: Tensor, strides: Sequence[int]) -> Tensor:
+    """Puts `stride - 1` zeros after each element of the spatial axes."""
+    outer, space = x.shape[:2], x.shape[2:]
+    cells = g.reshape(x, (*outer, *(n for size in space for n in (size, 1))))
+    if any(stride > 1 for stride in strides):
+        gaps = [(0, after) for stride in strides for after in (0, stride - 1)]
+        cells = g.pad(cells, [(0, 0), (0, 0), *gaps])
+    return g.reshape(cells, (*outer, *(size * stride for size, stride in zip(space, strides))))
+
+
+def mirrored(g: Graph, weight: Tensor) -> Tensor:
+    """From a transposed convolution's weight, (group, channel, filter, *window), an ordinary one's."""
+    groups, channels, filters, *window = weight.shape
+    swapped = g.transpose(weight, (0, 2, 1, *range(3, weight.ndim)))
+    flipped = swapped[..., *[slice(None, None, -1)] * len(window)]
+    return g.reshape(flipped, (groups * filters, channels, *window))

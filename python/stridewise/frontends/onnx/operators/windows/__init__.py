@@ -1,0 +1,1 @@
+"""The operators that slide a window over their input."""

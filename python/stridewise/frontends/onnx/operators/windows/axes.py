@@ -1,0 +1,90 @@
+"""Where a window lies, from the attributes that these operators share."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from stridewise.dialects.op import require
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.operators.movement import reserve_table
+from stridewise.frontends.onnx.registry import Ints
+from stridewise.frontends.tensor import Tensor
+
+AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+class Axis(NamedTuple):
+    """How a window slides along one spatial axis."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    low: int
+    high: int
+
+    @property
+    def extent(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def count(self, ceil_mode: bool = False) -> int:
+        slack = self.low + self.size + self.high - self.extent
+        if not ceil_mode:
+            return slack // self.stride + 1
+        count = -(-slack // self.stride) + 1
+        # The last window must not start in the padding after the input.
+        return count - ((count - 1) * self.stride >= self.low + self.size)
+
+    def seen(self, g: Graph, ceil_mode: bool = False) -> np.ndarray:
+        """Where each tap falls in the input, at each position of the window."""
+        count = self.count(ceil_mode)
+        require(count > 0, f"a window of {self.extent} does not fit an axis of {self.size}")
+        reserve_table(g, count * self.taps)
+        return np.arange(self.taps)[:, None] * self.dilation + np.arange(count) * self.stride - self.low
+
+    def rounded_up(self) -> "Axis":
+        """With the padding that lets the windows of "ceil_mode" fit."""
+        reach = (self.count(ceil_mode=True) - 1) * self.stride + self.extent
+        return self._replace(high=max(reach - self.low - self.size, 0))
+
+    def padded_by(self, total: int, auto_pad: AutoPad) -> "Axis":
+        low = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        return self._replace(low=low, high=total - low)
+
+
+def window_axes(x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Ints) -> list[Axis]:
+    rank = x.ndim - 2
+    strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or (0, 0) * rank
+    fits = rank > 0 and len(window) == len(strides) == len(dilations) == len(pads) / 2 == rank
+    require(
+        fits, f"the window {window}, strides, dilations and pads do not all fit an input of shape {x.shape}"
+    )
+    require(min(*window, *strides, *dilations) > 0, "window sizes, strides and dilations must be positive")
+    return list(map(Axis, x.shape[2:], window, strides, dilations, pads, pads[rank:]))
+
+
+def auto_padded(axes: list[Axis], auto_pad: AutoPad) -> list[Axis]:
+    if auto_pad == "VALID":
+        return [axis.padded_by(0, auto_pad) for axis in axes]
+    if auto_pad.startswith("SAME"):
+        return [
+            a.padded_by(max((a.size - 1) // a.stride * a.stride + a.extent - a.size, 0), auto_pad)
+            for a in axes
+        ]
+    return axes
+
+
+def sliding(axes: list[Axis]) -> dict[str, Any]:
+    return {
+        "strides": [axis.stride for axis in axes],
+        "padding": [(axis.low, axis.high) for axis in axes],
+        "dilations": [axis.dilation for axis in axes],
+    }
+
+
+def window_of(weight: Tensor, kernel_shape: Ints) -> Ints:
+    require(
+        kernel_shape in ((), weight.shape[2:]),
+        f'"kernel_shape" does not fit a weight of shape {weight.shape}',
+    )
+    return weight.shape[2:]

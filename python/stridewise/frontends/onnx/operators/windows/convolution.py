@@ -1,0 +1,122 @@
+"""Convolution, and its transpose."""
+
+import math
+from typing import Any
+
+from stridewise.dialects.op import require
+from stridewise.frontends.compositions import mirrored, with_gaps
+from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.operators.movement import pad_or_crop
+from stridewise.frontends.onnx.operators.normalization import per_channel
+from stridewise.frontends.onnx.operators.windows.axes import (
+    AutoPad,
+    Axis,
+    auto_padded,
+    sliding,
+    window_axes,
+    window_of,
+)
+from stridewise.frontends.onnx.registry import Ints, operator
+from stridewise.frontends.tensor import Tensor
+
+
+@operator("Conv")
+def conv(
+    g: Graph,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    axes = auto_padded(window_axes(x, window_of(weight, kernel_shape), strides, dilations, pads), auto_pad)
+    y = g.conv(x, weight, groups=group, **sliding(axes))
+    return y if bias is None else y + per_channel(g, bias, y)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    g: Graph,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    axes = window_axes(
+        x, window_of(weight, kernel_shape), strides, dilations, () if auto_pad == "VALID" else pads
+    )
+    # From here on, an axis's padding is what is cut from the full result.
+    for n, (axis, extra) in enumerate(zip(axes, output_padding or [0] * len(axes), strict=True)):
+        full = (axis.size - 1) * axis.stride + axis.extent + extra
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[n - len(axes)] if output_shape else min(axis.size * axis.stride, full)
+            axis = axis.padded_by(max(full - wanted, 0), auto_pad)
+            extra += max(wanted - full, 0)
+        axes[n] = axis._replace(high=axis.high - extra)
+    channels, per_group, *window = weight.shape
+    require(group > 0 and channels % group == 0, f"{channels} channels are not {group} groups")
+    grouped = g.reshape(weight, (group, channels // group, per_group, *window))
+    has_phases = all(a.dilation == 1 and a.taps % a.stride == 0 and a.low >= 0 for a in axes)
+    if has_phases and any(axis.stride > 1 for axis in axes):
+        return _transposed_by_phases(g, x, grouped, bias, axes)
+    y = _transposed_by_spreading(g, x, grouped, axes)
+    return y if bias is None else y + per_channel(g, bias, y)
+
+
+def _transposed_by_spreading(g: Graph, x: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
+    """A convolution with the mirrored weight, over the input with zeros between its elements."""
+    return _conv_with_cropping(
+        g,
+        with_gaps(g, x, [axis.stride for axis in axes]),
+        mirrored(g, weight),
+        # Spreading leaves zeros after the last element too.
+        [(a.extent - 1 - a.low, a.extent - a.high - a.stride) for a in axes],
+        dilations=[axis.dilation for axis in axes],
+        groups=weight.shape[0],
+    )
+
+
+def _transposed_by_phases(
+    g: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, axes: list[Axis]
+) -> Tensor:
+    """Results a stride apart use the same taps. Each such phase gets filters of its own, and no zeros."""
+    (groups, channels, filters), rank, batch = weight.shape[:3], len(axes), x.shape[0]
+    strides, taps = [a.stride for a in axes], [a.taps // a.stride for a in axes]
+    cells = g.reshape(weight, (groups, channels, filters, *(n for pair in zip(taps, strides) for n in pair)))
+    by_phase = g.transpose(cells, (0, *range(4, cells.ndim, 2), 2, 1, *range(3, cells.ndim, 2)))
+    y = _conv_with_cropping(
+        g,
+        x,
+        g.reshape(
+            by_phase[..., *[slice(None, None, -1)] * rank],
+            (groups * math.prod(strides) * filters, channels, *taps),
+        ),
+        [(n - 1 - a.low // a.stride, n - 1 - a.high // a.stride) for n, a in zip(taps, axes)],
+        groups=groups,
+    )
+    places = y.shape[2:]
+    y = g.reshape(y, (batch, groups, *strides, filters, *places))
+    y = g.transpose(y, (0, 1, rank + 2, *(axis for n in range(rank) for axis in (rank + 3 + n, 2 + n))))
+    y = g.reshape(y, (batch, groups * filters, *(n * stride for n, stride in zip(places, strides))))
+    y = y if bias is None else y + per_channel(g, bias, y)
+    return pad_or_crop(g, y, [(0, 0), (0, 0), *((-(a.low % a.stride), -(a.high % a.stride)) for a in axes)])
+
+
+def _conv_with_cropping(
+    g: Graph, x: Tensor, weight: Tensor, widths: list[tuple[int, int]], **options: Any
+) -> Tensor:
+    cropped = pad_or_crop(g, x, [(0, 0), (0, 0), *((min(low, 0), min(high, 0)) for low, high in widths)])
+    return g.conv(cropped, weight, padding=[(max(low, 0), max(high, 0)) for low, high in widths], **options)
