@@ -174,6 +174,21 @@ def test_stft_and_mel_weights():
         check("MelWeightMatrix", Fixed(bins), Fixed(length), Fixed(rate), *edges)
 
 
+@pytest.mark.parametrize(("length", "parts"), [(30, 2), (520, 1)])
+def test_stft_with_a_constant_window(length, parts):
+    signal, window = normal(2, 700, parts), Fixed(normal(length), np.float32)
+    check("STFT", signal, Fixed(90), window, onesided=int(parts == 1), atol=3e-3, run=interpret)
+
+
+def test_every_bin_of_a_flat_frame_has_a_phase():
+    window = 0.5 - 0.5 * np.cos(np.arange(20, dtype=np.float32) * np.float32(np.pi / 10))
+    signal = np.repeat(normal(1, 2000, 1), 20, axis=1)
+    y = kernels(*model_of("STFT", signal, Fixed(20), Fixed(window, np.float32)))["y0"]
+    exact = np.fft.rfft(signal.reshape(1, -1, 20).astype(np.float64) * window)
+    np.testing.assert_allclose(y @ [1, 1j], exact, atol=2e-5)
+    assert exact.all() and y.any(axis=-1).all()
+
+
 def test_det():
     x = normal(3, 2, 4, 4)
     x[0, 0, :, 1], x[1, 1, 0, 0] = 0, 0

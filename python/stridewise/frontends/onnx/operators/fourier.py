@@ -46,16 +46,22 @@ def _swapped(g: Graph, x: Tensor, axis: int) -> Tensor:
     return g.transpose(x, order)
 
 
-def _transform(g: Graph, x: Tensor, bins: int | None = None) -> Tensor:
-    """The first `bins` frequencies along the last axis but one."""
+def _transform(g: Graph, x: Tensor, bins: int | None = None, window: Tensor | None = None) -> Tensor:
+    """The first `bins` frequencies along the last axis but one, which `window` weights."""
     *outer, length, parts = x.shape
     bins = length if bins is None else bins
     reserve_table(g, length, 2 * parts * bins if length <= _LONGEST_PRODUCT else 4)
     if length <= _LONGEST_PRODUCT:
         roots = _roots(np.outer(np.arange(length), np.arange(bins)), length)
-        matrix = np.stack([_pairs(roots), _pairs(1j * roots)][:parts], 1).reshape(length * parts, 2 * bins)
+        matrix = g.constant(np.stack([_pairs(roots), _pairs(1j * roots)][:parts], 1), x.dtype)
+        if window is not None:
+            # Samples that are weighted and rounded first can cancel to exactly 0 + 0i in a flat frame, and
+            # exporters spell the phase atan(imaginary / real). A fused multiply-add keeps the remainder.
+            matrix = matrix * window[:, None, None, None]
         rows = g.reshape(x, (math.prod(outer), length * parts))
-        return g.reshape(rows @ g.constant(matrix, x.dtype), (*outer, bins, 2))
+        return g.reshape(rows @ g.reshape(matrix, (length * parts, 2 * bins)), (*outer, bins, 2))
+    if window is not None:
+        x = x * window[:, None]
     short = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
     return (_by_factors(g, x, short) if short > 1 else _by_convolution(g, x))[..., :bins, :]
 
@@ -144,9 +150,7 @@ def stft(
     require(window is None or window.shape == (length,), f"the window must have shape ({length},)")
     starts = g.iota(((size - length) // frame_step + 1, 1)) * frame_step
     frames = g.gather(signal, starts + g.iota((length,)), 1)
-    return _transform(
-        g, frames if window is None else frames * window[:, None], length // 2 + 1 if onesided else length
-    )
+    return _transform(g, frames, length // 2 + 1 if onesided else length, window)
 
 
 @operator("MelWeightMatrix")
