@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from stridewise import limits
+from stridewise import limits, strided
 
 Shape = tuple[int, ...]
 
@@ -45,13 +45,11 @@ class Layout:
 
     @property
     def span(self) -> int:
-        """Elements from the lowest address to the highest."""
-        return 1 + sum((size - 1) * abs(stride) for size, stride in self._long_axes()) if self.size else 0
+        return strided.span(self.shape, self.strides)
 
     @property
     def origin(self) -> int:
-        """Elements from the lowest address to the first element."""
-        return sum((size - 1) * max(-stride, 0) for size, stride in self._long_axes()) if self.size else 0
+        return strided.origin(self.shape, self.strides)
 
     @property
     def order(self) -> Shape:
@@ -73,17 +71,11 @@ class Layout:
 
     @property
     def may_overlap(self) -> bool:
-        """False if each axis steps over all that lies within it, which proves the addresses distinct."""
-        covered = 0
-        for size, stride in sorted(self._long_axes(), key=lambda axis: abs(axis[1])):
-            if abs(stride) <= covered:
-                return self.size > 0
-            covered += (size - 1) * abs(stride)
-        return False
+        return self.size > 0 and strided.may_overlap(self.shape, self.strides)
 
     def matches(self, other: "Layout") -> bool:
         """Whether both put every element at the same address."""
-        return self.shape == other.shape and (self.size == 0 or self._long_axes() == other._long_axes())
+        return self.shape == other.shape and strided.same_addresses(self.shape, self.strides, other.strides)
 
     def transpose(self, permutation: Sequence[int]) -> "Layout":
         return Layout(tuple(self.shape[a] for a in permutation), tuple(self.strides[a] for a in permutation))
@@ -104,9 +96,6 @@ class Layout:
 
     def _axes(self) -> list[tuple[int, int]]:
         return list(zip(self.shape, self.strides))
-
-    def _long_axes(self) -> list[tuple[int, int]]:
-        return [(size, stride) for size, stride in self._axes() if size > 1]
 
     def _phantom(self) -> np.ndarray:
         return as_strided(_ONE_BYTE, self.shape, self.strides, writeable=False)
