@@ -155,9 +155,8 @@ class module:
         for each in reversed(self._instructions):
             if each.name() == RETURN:
                 return each.inputs()
-        return [each for each in self if each.name() not in (PARAMETER, LITERAL)][-1:] or self._instructions[
-            :1
-        ]
+        computed = [each for each in self if each.name() not in (PARAMETER, LITERAL)]
+        return computed[-1:] or self._instructions[:1]
 
     def _parameter(self, name: str, declared: shape, value: Any) -> instruction_ref:
         self._parameters[name] = self._append(listed_op(PARAMETER, parameter=name), [], [declared], value)

@@ -121,9 +121,8 @@ class InferenceSession:
         declared = {value.name: value for value in self._proto.graph.output}
         if isinstance(output_names, str | Mapping) or not isinstance(output_names, Iterable | None):
             raise Error("the first argument of `run` is a list of output names, or None for all of them")
-        names = list(() if output_names is None else output_names) or [
-            v.name for v in self._proto.graph.output
-        ]
+        names = [] if output_names is None else list(output_names)
+        names = names or [value.name for value in self._proto.graph.output]
         for name in names:
             if not isinstance(name, str) or name not in declared:
                 raise Error(f'there is no output "{name}"; the model\'s outputs are: {quoted(declared)}')
