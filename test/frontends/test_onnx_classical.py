@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from support.node_models import check, integers, node_model, run_kernels
 from support.onnx_models import interpret, normal
-from support.single_nodes import check, integers, kernels, model_of
 
 X = normal(7, 3)
 WITH_GAPS = np.where(X > 0.5, np.nan, np.round(X))
@@ -86,7 +86,7 @@ def random_forest(targets):
 @pytest.mark.parametrize(
     ("aggregate", "targets", "transform", "run"),
     [
-        ("SUM", 1, "LOGISTIC", kernels),
+        ("SUM", 1, "LOGISTIC", run_kernels),
         ("AVERAGE", 3, "SOFTMAX", interpret),
         ("MIN", 4, "NONE", interpret),
         ("MAX", 2, "LOGISTIC", interpret),
@@ -103,4 +103,4 @@ def test_a_tree_with_a_cycle_is_refused():
     forest = random_forest(1)
     forest["nodes_truenodeids"] = [0] * len(forest["nodes_modes"])
     with pytest.raises(sw.Error, match="a tree has a cycle"):
-        interpret(*model_of("ai.onnx.ml.TreeEnsembleRegressor", X, **forest))
+        interpret(*node_model("ai.onnx.ml.TreeEnsembleRegressor", X, **forest))

@@ -9,8 +9,8 @@ from onnx import helper
 import stridewise as sw
 from stridewise.verification import reference_outputs
 from support import checks
+from support.node_models import Fixed, check, integers, node_model, run_kernels
 from support.onnx_models import assert_same, interpret, normal
-from support.single_nodes import Fixed, check, integers, kernels, model_of
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_top_k_with_an_attribute_and_of_nothing():
 
 @pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
 def test_scatters(reduction):
-    run = kernels if reduction in ("none", "add") else interpret
+    run = run_kernels if reduction in ("none", "add") else interpret
     rows = np.stack(np.divmod(np.random.default_rng(0).permutation(35)[:12], 7), -1) - [0, 7]
     rows = rows if reduction == "none" else rows // 2
     check(
@@ -45,19 +45,19 @@ def test_scatters(reduction):
 
 def test_a_scatter_ignores_a_row_with_any_coordinate_out_of_range():
     rows = np.array([[0, 3], [2, 0], [-3, 1], [1, -4], [1, 1], [1 << 40, 0]])
-    model, feeds = model_of("ScatterND", np.zeros((2, 3), np.float32), rows, np.ones(6, np.float32))
-    np.testing.assert_array_equal(kernels(model, feeds)["y0"], [[0, 0, 0], [0, 1, 0]])
+    model, feeds = node_model("ScatterND", np.zeros((2, 3), np.float32), rows, np.ones(6, np.float32))
+    np.testing.assert_array_equal(run_kernels(model, feeds)["y0"], [[0, 0, 0], [0, 1, 0]])
 
 
 def test_constant_indices_and_a_cache_update_take_one_launch():
     rows = Fixed(np.arange(0, 90, 3)[:, None])
     cache, step = normal(2, 3, 11, 8), normal(2, 3, 5, 8)
     for model, feeds in (
-        model_of("ScatterND", normal(100, 8), rows, normal(30, 8)),
-        model_of("TensorScatter", cache, step, np.array([9, 2]), mode="circular", opset=24),
+        node_model("ScatterND", normal(100, 8), rows, normal(30, 8)),
+        node_model("TensorScatter", cache, step, np.array([9, 2]), mode="circular", opset=24),
     ):
         assert len(sw.compile(model, target=checks.TARGET).launches) == 1
-        assert_same(kernels(model, feeds), reference_outputs(model, feeds))
+        assert_same(run_kernels(model, feeds), reference_outputs(model, feeds))
 
 
 def test_reverse_sequence():
@@ -79,7 +79,7 @@ def test_max_pool_indices(space, attributes):
 
 def test_max_unpool():
     window = {"kernel_shape": [3, 3], "strides": [2, 2]}
-    pooled = reference_outputs(*model_of("MaxPool", normal(2, 3, 9, 11), outputs=2, **window))
+    pooled = reference_outputs(*node_model("MaxPool", normal(2, 3, 9, 11), outputs=2, **window))
     check("MaxUnpool", *pooled.values(), **window)
 
 
@@ -91,7 +91,7 @@ def test_grid_sample(mode):
         if mode == "cubic" and len(space) == 3:
             continue
         grid = normal(2, *[n + 2 for n in space], len(space)) * 1.5
-        run = kernels if (padding, align) == ("reflection", len(space) - 2) else interpret
+        run = run_kernels if (padding, align) == ("reflection", len(space) - 2) else interpret
         options = {"mode": mode, "padding_mode": padding, "align_corners": align}
         check("GridSample", normal(2, 3, *space), grid, run=run, atol=3e-5, **options)
 
@@ -127,9 +127,9 @@ def test_max_roi_pool():
 def test_bins_are_pooled_without_storing_their_pixels(op_type, columns):
     x, rois = np.zeros((1, 256, 200, 272), np.float32), normal(1000, columns)
     if op_type == "RoiAlign":
-        model, _ = model_of(op_type, x, rois, integers(0, 1, 1000), output_height=7, output_width=7)
+        model, _ = node_model(op_type, x, rois, integers(0, 1, 1000), output_height=7, output_width=7)
     else:
-        model, _ = model_of(op_type, x, rois, pooled_shape=[7, 7])
+        model, _ = node_model(op_type, x, rois, pooled_shape=[7, 7])
     # More ops follow than one kernel takes.
     model.graph.node.extend(helper.make_node("Neg", [f"y{n}"], [f"y{n + 1}"]) for n in range(50))
     model.graph.output[0].name = "y50"
@@ -148,12 +148,12 @@ def test_col2im():
 
 
 @pytest.mark.parametrize(
-    ("length", "run"), [(1, interpret), (400, kernels), (1200, kernels), (521, interpret)]
+    ("length", "run"), [(1, interpret), (400, run_kernels), (1200, run_kernels), (521, interpret)]
 )
 @pytest.mark.parametrize("inverse", [0, 1])
 def test_dft(length, run, inverse):
     x = normal(2, length, 3, 2)
-    y = run(*model_of("DFT", x, None, Fixed(1), inverse=inverse))["y0"]
+    y = run(*node_model("DFT", x, None, Fixed(1), inverse=inverse))["y0"]
     want = (np.fft.ifft if inverse else np.fft.fft)(x.astype(float) @ [1, 1j], axis=1)
     np.testing.assert_allclose(y @ [1, 1j], want, rtol=0, atol=2e-6 * abs(want).max())
 
@@ -161,9 +161,9 @@ def test_dft(length, run, inverse):
 @pytest.mark.parametrize("length", [6, 13, 1030])
 def test_one_sided_dft_pads_or_cuts(length):
     real, complex_ = normal(2, 10, 1), normal(2, 5, 2)
-    y = interpret(*model_of("DFT", real, Fixed(length), onesided=1))["y0"]
+    y = interpret(*node_model("DFT", real, Fixed(length), onesided=1))["y0"]
     np.testing.assert_allclose(y @ [1, 1j], np.fft.rfft(real[..., 0], length), atol=1e-5)
-    y = interpret(*model_of("DFT", complex_, Fixed(length), onesided=1, inverse=1))["y0"]
+    y = interpret(*node_model("DFT", complex_, Fixed(length), onesided=1, inverse=1))["y0"]
     np.testing.assert_allclose(y[..., 0], np.fft.irfft(complex_ @ [1, 1j], length), atol=1e-6)
 
 
@@ -183,7 +183,7 @@ def test_stft_with_a_constant_window(length, parts):
 def test_every_bin_of_a_flat_frame_has_a_phase():
     window = 0.5 - 0.5 * np.cos(np.arange(20, dtype=np.float32) * np.float32(np.pi / 10))
     signal = np.repeat(normal(1, 2000, 1), 20, axis=1)
-    y = kernels(*model_of("STFT", signal, Fixed(20), Fixed(window, np.float32)))["y0"]
+    y = run_kernels(*node_model("STFT", signal, Fixed(20), Fixed(window, np.float32)))["y0"]
     exact = np.fft.rfft(signal.reshape(1, -1, 20).astype(np.float64) * window)
     np.testing.assert_allclose(y @ [1, 1j], exact, atol=2e-5)
     assert exact.all() and y.any(axis=-1).all()
@@ -207,8 +207,8 @@ def test_normalizations_over_the_batch():
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 def test_resizing_integers_rounds_and_saturates(mode):
     x, scales = integers(0, 2, 1, 1, 5, 6) * 255, Fixed([1, 1, 1.7, 2.3], np.float32)
-    exact = reference_outputs(*model_of("Resize", x.astype(np.float32), None, scales, mode=mode))["y0"]
-    y = kernels(*model_of("Resize", x.astype(np.uint8), None, scales, mode=mode))["y0"]
+    exact = reference_outputs(*node_model("Resize", x.astype(np.float32), None, scales, mode=mode))["y0"]
+    y = run_kernels(*node_model("Resize", x.astype(np.uint8), None, scales, mode=mode))["y0"]
     assert y.dtype == np.uint8 and abs(y - exact.clip(0, 255)).max() < 0.501
 
 
@@ -230,4 +230,4 @@ IMAGE, BOXES = normal(1, 2, 6, 6), normal(3, 4)
 )
 def test_refusals(node, attributes, message):
     with pytest.raises(sw.Error, match=f'node "node".*{message}'):
-        sw.compile(model_of(*node, **attributes)[0], target=checks.TARGET)
+        sw.compile(node_model(*node, **attributes)[0], target=checks.TARGET)

@@ -8,7 +8,7 @@ from onnx import TensorProto
 from stridewise import dtypes
 from support import checks
 from support.onnx_models import interpret, one_node
-from support.quantized_models import codes, node_model
+from support.quantized_models import codes, weighted_node
 
 NARROW = {**dtypes.NARROW_FLOATS, **dtypes.NARROW_INTEGERS}
 needs_opset_28 = pytest.mark.skipif(onnx.defs.onnx_opset_version() < 28, reason="the onnx package is too old")
@@ -47,7 +47,7 @@ def test_every_type_is_read_from_a_file(tmp_path):
         every = np.arange(1 << dtypes.bit_width(dtype), dtype=np.uint8).view(dtype)
         # The first is held in the graph, and the second is left in the file.
         for weight in (every[:-1], np.resize(every, (67, 71))):
-            model, _ = node_model("Cast", weight, fed=(), to=TensorProto.FLOAT)
+            model, _ = weighted_node("Cast", weight, fed=(), to=TensorProto.FLOAT)
             model.opset_import[0].version = 28
             onnx.save(model, tmp_path / f"{name}.onnx")
             np.testing.assert_array_equal(

@@ -3,6 +3,9 @@
 scripts/check-nodes runs every one in real kernels.
 """
 
+import copy
+import re
+
 import onnx
 import pytest
 
@@ -11,8 +14,8 @@ from stridewise.errors import Error
 from stridewise.frontends.onnx import schemas
 from stridewise.frontends.onnx.support import operator_names
 from support import checks
-from support.node_tests import all_cases, run_case
-from support.onnx_models import NodeTest, interpret, node_tests
+from support.node_tests import SMALLEST_ATOL, all_cases, as_array, run_case
+from support.onnx_models import assert_same, interpret
 
 SCHEMAS = {schema.name: schema for schema in onnx.defs.get_all_schemas() if not schema.domain}
 IMPORTED = {name for name in operator_names() if name in SCHEMAS}
@@ -23,11 +26,34 @@ def operators_of(case) -> list[str]:
     return [node.op_type for node in case.model.graph.node]
 
 
-def passes(case: NodeTest) -> bool:
+def has_only_tensors(case) -> bool:
+    return all(
+        value.type.HasField("tensor_type") for value in (*case.model.graph.input, *case.model.graph.output)
+    )
+
+
+def check_in_interpreter(case) -> None:
+    """Inputs that decide shapes are made constant, as they are in real models."""
+    model = copy.deepcopy(case.model)
+    feeds, outputs = (
+        {value.name: as_array(x) for value, x in zip(values, data)}
+        for values, data in zip((model.graph.input, model.graph.output), case.data_sets[0])
+    )
+    while True:
+        try:
+            return assert_same(interpret(model, feeds), outputs, case.rtol, max(case.atol, SMALLEST_ATOL))
+        except Error as error:
+            needed = re.search(r'run-time values of input "(.*?)"', str(error))
+            if not needed:
+                raise
+            model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(needed[1]), needed[1]))
+
+
+def passes(case) -> bool:
     """False for a refusal. A wrong answer, or any other exception, fails the test."""
     try:
         backend._refuse_if_disputed(case.model.graph.node[0])
-        case.check(interpret)
+        check_in_interpreter(case)
     except Error:
         return False
     except AssertionError as error:
@@ -38,7 +64,7 @@ def passes(case: NodeTest) -> bool:
 
 @pytest.mark.parametrize("op_type", sorted(IMPORTED - {"NonMaxSuppression"}))
 def test_answers_are_right_or_refused(op_type):
-    cases = [c for c in node_tests() if operators_of(c) == [op_type]]
+    cases = [case for case in all_cases() if operators_of(case) == [op_type] and has_only_tensors(case)]
     if not cases:
         pytest.skip(f"the installed onnx package has no test of {op_type} on tensors alone")
     assert sum(map(passes, cases)) > 0

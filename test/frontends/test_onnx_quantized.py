@@ -10,7 +10,7 @@ from stridewise import dtypes
 from stridewise.verification import reference_outputs, relative_error
 from support import checks
 from support.onnx_models import interpret, normal
-from support.quantized_models import cnn, codes, node_model, quantized_statically, scales
+from support.quantized_models import cnn, codes, quantized_statically, scales, weighted_node
 
 MS = "com.microsoft."
 SCALE, WIDE = np.float32(0.0371), np.float32(0.913)
@@ -159,7 +159,7 @@ FED = {"DequantizeLinear": (1,), MS + "QLinearConcat": (2,), MS + "GatherBlockQu
 @pytest.mark.parametrize("op_type", NODES)
 def test_operators(op_type):
     for *operands, attributes in NODES[op_type]:
-        model, feeds = node_model(op_type, *operands, fed=FED.get(op_type, (0,)), **attributes)
+        model, feeds = weighted_node(op_type, *operands, fed=FED.get(op_type, (0,)), **attributes)
         want = reference_outputs(model, feeds)["y"]
         assert_agree(interpret(model, feeds)["y"], want)
     assert_agree(checks.compile_and_run(model, feeds)[1][0], want)
@@ -169,18 +169,18 @@ def test_quantized_embeddings():
     ids, tables = codes((2, 7), "u4").astype(np.int32), [codes((rows, 80), "u8") for rows in (16, 9, 2)]
     norm = [codes((80,), "u8", seed) for seed in (1, 2)]
     operands = ids, ids % 2, *tables, *norm, None, *scales(5), *codes((5,), "u8")
-    model, feeds = node_model(MS + "QEmbedLayerNormalization", *operands, fed=(0, 1))
+    model, feeds = weighted_node(MS + "QEmbedLayerNormalization", *operands, fed=(0, 1))
     model.graph.node[0].output.append("words")
     assert_agree(checks.compile_and_run(model, feeds)[1][0], reference_outputs(model, feeds)["y"])
 
 
 def test_dynamic_quantization_of_zeros_has_no_nan():
-    model, feeds = node_model(MS + "DynamicQuantizeMatMul", np.zeros((2, 8), np.float32), *u8(8, 3))
+    model, feeds = weighted_node(MS + "DynamicQuantizeMatMul", np.zeros((2, 8), np.float32), *u8(8, 3))
     assert not interpret(model, feeds)["y"].any()
 
 
 def test_a_scale_of_the_wrong_shape_is_refused():
-    model, _ = node_model("DequantizeLinear", codes((4, 32), "i8"), scales(4, 3), block_size=16)
+    model, _ = weighted_node("DequantizeLinear", codes((4, 32), "i8"), scales(4, 3), block_size=16)
     with pytest.raises(sw.Error, match=r'node "node".*not one value for each of \(4, 2\) blocks'):
         sw.compile(model, target="gfx942")
 
@@ -190,9 +190,9 @@ def test_four_bit_weights_in_a_file_take_half_a_byte(form, tmp_path):
     x, depth, columns = normal(3, 1100), 1100, 1024
     if form == "MatMulNBits":
         operands = x, codes((columns, 35, 16), "u8"), scales(columns, 35), codes((columns, 18), "u8")
-        model, feeds = node_model(MS + form, *operands, K=depth, N=columns, block_size=32)
+        model, feeds = weighted_node(MS + form, *operands, K=depth, N=columns, block_size=32)
     else:
-        model, _ = node_model(
+        model, _ = weighted_node(
             form, codes((depth, columns), "i4"), scales(35, columns), fed=(), axis=0, block_size=32
         )
         model.graph.node[0].output[0], feeds = "weight", {"x": x}
@@ -233,7 +233,7 @@ def test_a_dynamically_quantized_lstm(direction, per_column):
     weights = codes((count, 20, 96), "u8"), codes((count, 24, 96), "u8"), normal(count, 192)
     steps = scales(count, *per_column, size=0.003), np.full((count, *per_column), 128, np.uint8)
     operands = normal(3, 2, 20), *weights, None, None, None, None, *steps, *steps
-    model, feeds = node_model(MS + "DynamicQuantizeLSTM", *operands, hidden_size=24, direction=direction)
+    model, feeds = weighted_node(MS + "DynamicQuantizeLSTM", *operands, hidden_size=24, direction=direction)
     (y,) = checks.compile_and_run(model, feeds)[1]
     # On several threads ONNX Runtime divides the batch, and each part gets a range of its own.
     options = onnxruntime.SessionOptions()
@@ -244,7 +244,7 @@ def test_a_dynamically_quantized_lstm(direction, per_column):
 
 def test_a_session_shares_packed_weights_between_shapes():
     *operands, attributes = n_bits(4, 96)
-    model, _ = node_model(MS + "MatMulNBits", *operands, **attributes)
+    model, _ = weighted_node(MS + "MatMulNBits", *operands, **attributes)
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
     session = sw.InferenceSession(model, target=checks.TARGET, device=checks.DEVICE)
     for feeds in ({"x0": normal(2, length, 96)} for length in (1, 7)):

@@ -1,4 +1,4 @@
-"""One-node models with many inputs and outputs, in any domain."""
+"""One-node models with many inputs and outputs, in any domain, and their comparison with ONNX Runtime."""
 
 import numpy as np
 import onnx
@@ -6,17 +6,19 @@ from onnx import helper, numpy_helper
 
 import stridewise as sw
 from stridewise.frontends.onnx.tensors import ELEMENT_TYPES
+from stridewise.verification import reference_outputs
 from support import checks
+from support.onnx_models import assert_same
 
 
 class Fixed:
     """Marks an input as an initializer."""
 
-    def __init__(self, value):
-        self.value = np.asarray(value)
+    def __init__(self, value, dtype=None):
+        self.value = np.asarray(value, dtype)
 
 
-def node_model(name: str, *inputs, outputs=1, opset=21, **attributes):
+def node_model(name: str, *inputs, outputs=1, opset=21, ml_opset=3, **attributes):
     """Gives the model and its feeds. `outputs` is a count, or the names with "" for one that is left out."""
     domain, _, op_type = name.rpartition(".")
     names = ["" if value is None else f"x{n}" for n, value in enumerate(inputs)]
@@ -29,7 +31,8 @@ def node_model(name: str, *inputs, outputs=1, opset=21, **attributes):
         [onnx.ValueInfoProto(name=name) for name in results if name],
         [numpy_helper.from_array(x.value, name) for name, x in zip(names, inputs) if isinstance(x, Fixed)],
     )
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    versions = {"": opset, "ai.onnx.ml": ml_opset, "com.microsoft": 1}
+    opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets), feeds
 
 
@@ -46,3 +49,12 @@ class Draws:
 
     def __call__(self, *shape, scale=1.0):
         return (self._random.standard_normal(shape) * scale).astype(self._dtype)
+
+
+def check(*node, run=run_kernels, atol=1e-5, **attributes):
+    model, feeds = node_model(*node, **attributes)
+    assert_same(run(model, feeds), reference_outputs(model, feeds), atol=atol)
+
+
+def integers(low, high, *shape):
+    return np.random.default_rng(shape).integers(low, high, shape)

@@ -63,6 +63,10 @@ def run_case(case, target, device) -> Result:
     return Result("passed")
 
 
+def as_array(data) -> np.ndarray:
+    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
+
+
 def difference(got, want, case) -> str | None:
     """Types, shapes, integers and booleans must be exact. Floats have the test's own tolerance."""
     if want is None or got is None:
@@ -71,7 +75,7 @@ def difference(got, want, case) -> str | None:
         if not isinstance(got, list) or len(got) != len(want):
             return f"there should be a list of {len(want)}"
         return next(filter(None, (difference(*pair, case) for pair in zip(got, want))), None)
-    want = onnx.numpy_helper.to_array(want) if isinstance(want, onnx.TensorProto) else np.asarray(want)
+    want = as_array(want)
     if not isinstance(got, np.ndarray):
         return f"a result is a {type(got).__name__}, not an array"
     if (got.dtype, got.shape) != (want.dtype, want.shape):

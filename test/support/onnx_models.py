@@ -1,9 +1,6 @@
-"""Small ONNX models for tests, ONNX's own node tests, and the ways to run them."""
+"""Small ONNX models for tests, and the ways to run them."""
 
-import functools
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -14,13 +11,10 @@ import stridewise as sw
 from stridewise import dtypes
 from stridewise.dialects import interpreter, verifier
 from stridewise.dialects import module as modules
-from stridewise.errors import Error
 from stridewise.frontends.onnx import import_model
 from stridewise.frontends.onnx.tensors import ELEMENT_TYPES
-from support.node_tests import all_cases
 
 Arrays = dict[str, np.ndarray]
-Runner = Callable[[onnx.ModelProto, Arrays], Arrays]
 # An op does not keep its module alive.
 _IMPORTED = []
 
@@ -86,43 +80,3 @@ def assert_same(got: Arrays, want: Arrays, rtol: float = 1e-4, atol: float = 1e-
             )
         else:
             np.testing.assert_array_equal(actual, expected, err_msg=name)
-
-
-@dataclass(frozen=True)
-class NodeTest:
-    name: str
-    model: onnx.ModelProto
-    feeds: Arrays
-    outputs: Arrays
-    rtol: float
-    atol: float
-
-    def check(self, run: Runner) -> None:
-        """Inputs that decide shapes are made constant, as they are in real models."""
-        model, feeds = onnx.ModelProto(), dict(self.feeds)
-        model.CopyFrom(self.model)
-        while True:
-            try:
-                return assert_same(run(model, feeds), self.outputs, self.rtol, max(self.atol, 1e-5))
-            except Error as error:
-                needed = re.search(r'run-time values of input "(.*?)"', str(error))
-                if not needed:
-                    raise
-                model.graph.initializer.append(numpy_helper.from_array(feeds.pop(needed[1]), needed[1]))
-
-
-@functools.cache
-def node_tests() -> list[NodeTest]:
-    """Those of ONNX's node tests that take and give only tensors."""
-    tests = []
-    for case in all_cases():
-        graph = case.model.graph
-        if all(value.type.HasField("tensor_type") for value in (*graph.input, *graph.output)):
-            feeds, outputs = map(_by_name, (graph.input, graph.output), case.data_sets[0])
-            tests.append(NodeTest(case.name, case.model, feeds, outputs, case.rtol, case.atol))
-    return tests
-
-
-def _by_name(values, data) -> Arrays:
-    arrays = (numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in data)
-    return {value.name: array for value, array in zip(values, arrays)}

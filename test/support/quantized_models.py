@@ -1,11 +1,11 @@
-"""Small models for the quantisers of ONNX Runtime, and single nodes of any domain."""
+"""Small models for the quantisers of ONNX Runtime, and the operands of quantised nodes."""
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from stridewise import dtypes
-from stridewise.frontends.onnx.tensors import ELEMENT_TYPES
+from support.node_models import Fixed, node_model
 from support.onnx_models import normal, parse_model
 
 _CNN = """(float[2, 3, 20, 20] x) => (float[2, 10] logits, float[2, 10] y) {
@@ -62,18 +62,10 @@ def scales(*shape, size=0.02):
     return np.asarray(np.random.default_rng(shape).uniform(size / 2, size, shape), np.float32)
 
 
-def node_model(op_type, *operands, fed=(0,), **attributes):
+def weighted_node(op_type, *operands, fed=(0,), **attributes):
     """One node and its feeds. The operands at the positions `fed` are inputs, and the rest initializers."""
-    domain, _, op_type = op_type.rpartition(".")
-    given = {f"x{n}": np.asarray(x) for n, x in enumerate(operands) if x is not None}
-    feeds = {name: x for name, x in given.items() if int(name[1:]) in fed}
-    names = ["" if x is None else f"x{n}" for n, x in enumerate(operands)]
-    graph = helper.make_graph(
-        [helper.make_node(op_type, names, ["y"], "node", domain=domain, **attributes)],
-        "test",
-        [helper.make_tensor_value_info(name, ELEMENT_TYPES[x.dtype], x.shape) for name, x in feeds.items()],
-        [onnx.ValueInfoProto(name="y")],
-        [numpy_helper.from_array(x, name) for name, x in given.items() if name not in feeds],
-    )
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(graph, ir_version=10, opset_imports=opsets), feeds
+    inputs = (x if x is None else np.asarray(x) if n in fed else Fixed(x) for n, x in enumerate(operands))
+    model, feeds = node_model(op_type, *inputs, outputs=["y"])
+    # Not as keywords, since QLinearSoftmax has an attribute called "opset".
+    model.graph.node[0].attribute.extend(helper.make_node(op_type, [], [], **attributes).attribute)
+    return model, feeds
