@@ -102,5 +102,5 @@ def test_trees(aggregate, targets, transform, run):
 def test_a_tree_with_a_cycle_is_refused():
     forest = random_forest(1)
     forest["nodes_truenodeids"] = [0] * len(forest["nodes_modes"])
-    with pytest.raises(sw.Error, match="a tree has a cycle"):
+    with pytest.raises(sw.Error, match=r"tree levels .* check that it has no cycle"):
         interpret(*node_model("ai.onnx.ml.TreeEnsembleRegressor", X, **forest))

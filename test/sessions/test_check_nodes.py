@@ -17,4 +17,4 @@ def test_reports_each_outcome(monkeypatch, capsys):
     chosen = [relu, cases["test_string_concat"], broken, *altered]
     monkeypatch.setattr(node_tests, "all_cases", lambda: chosen)
     assert node_tests.main(["--jobs", "1"]) == 1
-    assert "6 tests: 1 passed, 1 refused, 3 wrong, 1 crashed" in capsys.readouterr().out
+    assert "6 tests: 1 passed, 1 refused, 0 nearer, 3 wrong, 1 crashed" in capsys.readouterr().out
