@@ -7,7 +7,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
-from stridewise import zig
+from stridewise import llvm_modules, zig
 from stridewise.runtime.code_object import embed_bitcode
 from stridewise.runtime.simulator import Simulator
 
@@ -60,7 +60,7 @@ def link(*modules: str, chip: str = "gfx942") -> tuple[bytes, dict[str, bytes]]:
         for index, text in enumerate(modules):
             machine = target.create_target_machine(cpu=chip, opt=3, reloc="pic", codemodel="small")
             header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{TRIPLE}"\n'
-            module = llvm.parse_assembly(header + text, llvm.create_context())
+            module = llvm_modules.parse(header + text)
             module.verify()
             builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))
             builder.getModulePassManager().run(module, builder)

@@ -7,6 +7,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from mlir import ir
 
+from stridewise import llvm_modules
 from stridewise.api import choose_target, pipeline
 from stridewise.codegen.assemble import compile_calls
 from stridewise.codegen.lowering_passes import generate_kernels, lower_kernels
@@ -67,7 +68,7 @@ def _llvm_module(module: ir.Module, target: Target) -> llvm.ModuleRef:
     _, kernels = compile_calls(modules.main_graph(module), target, "llvm")
     texts = [kernel.code.decode() for kernel in kernels.values()]
     first, *others = map(
-        functools.partial(llvm.parse_assembly, context=llvm.create_context()),
+        functools.partial(llvm_modules.parse, context=llvm.create_context()),
         texts or [str(target.backend.optimize("", target.name))],
     )
     for other in others:

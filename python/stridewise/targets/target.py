@@ -10,7 +10,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import arith, vector
 
-from stridewise import dtypes
+from stridewise import dtypes, llvm_modules
 from stridewise.targets.primitives import call_intrinsic, compute_by_now, pieces, register_type
 from stridewise.targets.tile_engine import TileEngine
 
@@ -138,7 +138,7 @@ class Backend(abc.ABC):
 
     def optimize(self, llvm_ir: str, chip: str) -> llvm.ModuleRef:
         machine = self.machine(chip)
-        module = llvm.parse_assembly(llvm_ir, llvm.create_context())
+        module = llvm_modules.parse(llvm_ir)
         module.triple, module.data_layout = self.triple, str(machine.target_data)
         options = llvm.create_pipeline_tuning_options(speed_level=3)
         # The templates unroll and vectorise what should be.

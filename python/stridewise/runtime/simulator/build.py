@@ -10,7 +10,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from stridewise import cache, zig
+from stridewise import cache, llvm_modules, zig
 from stridewise.errors import Error
 from stridewise.runtime.simulator.host_module import Mode
 from stridewise.runtime.simulator.translate import translate
@@ -95,7 +95,7 @@ def _compile_kernel(host_ir: str, host: Host) -> bytes:
         cpu=host.llvm_cpu, features=host.llvm_features, opt=1, reloc="pic", codemodel="small"
     )
     try:
-        module = llvm.parse_assembly(host_ir, llvm.create_context())
+        module = llvm_modules.parse(host_ir)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
     except RuntimeError as error:

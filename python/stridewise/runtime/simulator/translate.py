@@ -4,6 +4,7 @@ import re
 
 import llvmlite.binding as llvm
 
+from stridewise import llvm_modules
 from stridewise.errors import Error
 from stridewise.runtime.simulator import intrinsics, memory
 from stridewise.runtime.simulator.host_module import LANE, HostModule, Mode, Space
@@ -30,7 +31,7 @@ _RENAMED = re.compile(r"[%@]sw\.(?:argument|global)\d+")
 
 def translate(bitcode: bytes, kernel: str, wave_size: int, mode: Mode) -> str:
     try:
-        source = llvm.parse_bitcode(bitcode, llvm.create_context())
+        source = llvm_modules.parse(bitcode)
         function = source.get_function(kernel)
     except (RuntimeError, NameError) as error:
         raise Error(f"its bitcode is unreadable or does not define it ({error})") from error
