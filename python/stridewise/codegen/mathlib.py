@@ -1,18 +1,17 @@
 """The functions behind the elementwise kinds, from hardware primitives and polynomials.
 
-No device library is linked. Polynomials are interpolated here, at Chebyshev nodes, from Python's `math`.
+No device library is linked.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from fractions import Fraction
+from collections.abc import Sequence
 
 import numpy as np
 from mlir.dialects import arith
-from numpy.polynomial import Chebyshev, Polynomial
 
 from stridewise import dtypes
+from stridewise.codegen import coefficients
 from stridewise.codegen.registers import Vec, unify, where
 
 _LN2 = math.log(2)
@@ -130,8 +129,9 @@ def arccosh(x: Vec) -> Vec:
 def erf(x: Vec) -> Vec:
     if x.dtype == dtypes.F64:
         return _erf_f64(x)
-    near = x * _horner(x * x, _fit(_erf_over_x, 0, 1, 6))
-    tail = _horner(where(abs(x) > 4, 4, abs(x)) - 1, _fit(_log2_erfc_past_one, 0, 3, 8))
+    near = x * _horner(x * x, coefficients.fit(coefficients.erf_over_x, 0, 1, 6))
+    excess = where(abs(x) > 4, 4, abs(x)) - 1
+    tail = _horner(excess, coefficients.fit(coefficients.log2_erfc_past_one, 0, 3, 8))
     return where(abs(x) < 1, near, copysign(1 - tail.intrinsic("exp2"), x))
 
 
@@ -145,7 +145,7 @@ def arctan(x: Vec) -> Vec:
         angle = slope * _horner(slope * slope, [(-1) ** n / (2 * n + 1) for n in range(20)])
         angle = where(turned, angle + math.pi / 4, angle)
     else:
-        angle = slope * _horner(slope * slope, _fit(_arctan_over_x, 0, 1, 9))
+        angle = slope * _horner(slope * slope, coefficients.fit(coefficients.arctan_over_x, 0, 1, 9))
     return copysign(where(steep, math.pi / 2 - angle, angle), x)
 
 
@@ -224,10 +224,10 @@ def _turns(x: Vec) -> tuple[Vec, Vec]:
     rest = like(wide, -0.0)
     if x.dtype == dtypes.F32:
         # An f32 times 29 bits fits in an f64.
-        products = (wide * float(piece) for piece in _pieces_of_one_over_two_pi(29, 7))
+        products = (wide * float(piece) for piece in coefficients.pieces_of_one_over_two_pi(29, 7))
         return functools.reduce(lambda total, part: _fraction(total + part), map(_fraction, products)), rest
     turns = like(x, 0)
-    for piece in _pieces_of_one_over_two_pi(53, 23):
+    for piece in coefficients.pieces_of_one_over_two_pi(53, 23):
         # The last pieces are too small for an f64 to hold unscaled.
         scale = 2**300 if piece < 2.0**-900 else 1
         scaled, factor = x * (1 / scale), float(piece * scale)
@@ -249,48 +249,16 @@ def _sine_of_turns(turns: Vec, dtype: np.dtype) -> Vec:
     return angle * _horner(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)])
 
 
-@functools.cache
-def _pieces_of_one_over_two_pi(bits: int, count: int) -> list[Fraction]:
-    def arctan_of_reciprocal(n: int) -> Fraction:
-        terms = (Fraction((-1) ** k, (2 * k + 1) * n ** (2 * k + 1)) for k in range(bits * count // 4 + 10))
-        return sum(terms, Fraction())
-
-    pi = 16 * arctan_of_reciprocal(5) - 4 * arctan_of_reciprocal(239)
-    return [Fraction(int(2**end / (2 * pi)) % 2**bits, 2**end) for end in range(bits, bits * count + 1, bits)]
-
-
 def _erf_f64(x: Vec) -> Vec:
     series = [(-1) ** n * 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) for n in range(18)]
     size = where(abs(x) > 6, 6, abs(x))
-    tail = exp(-size * size) * _horner((size - 3) / (size + 3), _fit(_scaled_erfc, -1 / 2, 1 / 3, 17))
+    fitted = coefficients.fit(coefficients.scaled_erfc, -1 / 2, 1 / 3, 17)
+    tail = exp(-size * size) * _horner((size - 3) / (size + 3), fitted)
     return where(abs(x) < 1, x * _horner(x * x, series), copysign(1 - tail, x))
 
 
-def _scaled_erfc(ratio: float) -> float:
-    x = 3 * (1 + ratio) / (1 - ratio)
-    return math.erfc(x) * math.exp(x * x)
-
-
-def _erf_over_x(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
-
-
-def _log2_erfc_past_one(excess: float) -> float:
-    return math.log2(math.erfc(1 + excess))
-
-
-def _arctan_over_x(square: float) -> float:
-    return math.atan(math.sqrt(square)) / math.sqrt(square)
-
-
-@functools.cache
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    series = Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
-    return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
-
-
-def _horner(x: Vec, coefficients: Sequence[float]) -> Vec:
-    total = like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total.intrinsic("fma", x, coefficient)
+def _horner(x: Vec, factors: Sequence[float]) -> Vec:
+    total = like(x, factors[-1])
+    for factor in reversed(factors[:-1]):
+        total = total.intrinsic("fma", x, factor)
     return total

@@ -1,0 +1,45 @@
+"""The numbers in `mathlib`'s formulas.
+
+Polynomials are interpolated at Chebyshev nodes, from Python's `math`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+
+@functools.cache
+def fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    series = Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
+
+
+def erf_over_x(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def log2_erfc_past_one(excess: float) -> float:
+    return math.log2(math.erfc(1 + excess))
+
+
+def scaled_erfc(ratio: float) -> float:
+    x = 3 * (1 + ratio) / (1 - ratio)
+    return math.erfc(x) * math.exp(x * x)
+
+
+def arctan_over_x(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+@functools.cache
+def pieces_of_one_over_two_pi(bits: int, count: int) -> list[Fraction]:
+    def arctan_of_reciprocal(n: int) -> Fraction:
+        terms = (Fraction((-1) ** k, (2 * k + 1) * n ** (2 * k + 1)) for k in range(bits * count // 4 + 10))
+        return sum(terms, Fraction())
+
+    pi = 16 * arctan_of_reciprocal(5) - 4 * arctan_of_reciprocal(239)
+    return [Fraction(int(2**end / (2 * pi)) % 2**bits, 2**end) for end in range(bits, bits * count + 1, bits)]
