@@ -8,10 +8,10 @@ import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from stridewise.errors import Error
+from stridewise.frontends.onnx import ordering
 from stridewise.frontends.onnx.ordering import label
 from stridewise.frontends.onnx.seeding import PRIVATE_DOMAIN
 from stridewise.runtime import devices
-from stridewise.sessions.model import all_nodes
 from stridewise.sessions.session import InferenceSession
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -42,7 +42,7 @@ class _Stridewise(Backend):
         """Takes the keywords of `InferenceSession`, and ignores the tolerances that test runners pass."""
         keywords = {name: value for name, value in keywords.items() if name not in ("rtol", "atol")}
         session = InferenceSession(model, device=_our_name(device), **keywords)
-        for node in all_nodes(session._proto.graph.node):
+        for node in ordering.all_nodes(session._proto.graph.node):
             _refuse_if_disputed(node)
         return _Prepared(session)
 

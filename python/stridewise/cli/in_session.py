@@ -9,9 +9,8 @@ import onnx
 
 import stridewise as sw
 from stridewise.cli import arrays, console, running
-from stridewise.frontends.onnx import inputs, model_file
+from stridewise.frontends.onnx import inputs, model_file, ordering
 from stridewise.runtime.plan import TensorSpec
-from stridewise.sessions.model import all_nodes
 
 _NARROW_FLOATS = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
 
@@ -38,7 +37,7 @@ def execute(
 
 def has_narrow_floats(path: str) -> bool:
     model, _ = model_file.load(path)
-    nodes = all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    nodes = ordering.all_nodes(node for owner in (model.graph, *model.functions) for node in owner.node)
     types = [
         *(value.type.tensor_type.elem_type for value in model.graph.input),
         *(tensor.data_type for tensor in model_file.stored_tensors(model)),

@@ -43,11 +43,11 @@ class HostDirector:
     def must_direct(self, node: NodeProto, is_static: Sequence[bool]) -> bool:
         if support.function_key(node) in self._functions:
             return False
-        name = support.qualified_name(node.domain, node.op_type)
+        name = support.operator_name(node)
         return name == "NonMaxSuppression" or (name in _DECIDING and not all(is_static[_DECIDING[name]]))
 
     def can_step_into(self, node: NodeProto) -> bool:
-        name = support.qualified_name(node.domain, node.op_type)
+        name = support.operator_name(node)
         return name in ("If", "Loop") or support.function_key(node) in self._functions
 
     def step(self, node: NodeProto, schedule: Schedule) -> "_Step":

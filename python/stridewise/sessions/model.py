@@ -3,15 +3,15 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
 import onnx
-from onnx import NodeProto, TensorProto, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from stridewise.errors import Error
-from stridewise.frontends.onnx import model_file, ordering, tensors
+from stridewise.frontends.onnx import model_file, tensors
 
 
 class HeldModel:
@@ -80,14 +80,6 @@ class HeldModel:
     def _hold(self, location: str, file: IO[bytes]) -> None:
         self._held[file] = _stamp(file)
         self.files[location] = Path(f"/proc/self/fd/{file.fileno()}")
-
-
-def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """With those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for graph in ordering.subgraphs(node):
-            yield from all_nodes(graph.node)
 
 
 def _raw_data(tensor: TensorProto) -> bytes:

@@ -113,7 +113,7 @@ class Schedule:
             self._directed.add(id(node))
             return False
         read = list(ordering.names_read(node))
-        reads_shapes = support.qualified_name(node.domain, node.op_type) in _READS_ONLY_SHAPES
+        reads_shapes = support.operator_name(node) in _READS_ONLY_SHAPES
         if self._director.can_step_into(node) or not (reads_shapes or all(map(self._is_static, read))):
             return False
         self._static.update(dict.fromkeys(node.output, (node, tuple(self.run_time_values(read)))))

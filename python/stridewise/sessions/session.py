@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise import api, dtypes
+from stridewise import api
 from stridewise.errors import Error, quoted
 from stridewise.frontends import arguments as graph_arguments
 from stridewise.frontends.graph import Graph
@@ -18,7 +18,7 @@ from stridewise.runtime import arguments, devices
 from stridewise.sessions import signature, values
 from stridewise.sessions.directed import HostDirector
 from stridewise.sessions.engine import Engine, Function, Recent
-from stridewise.sessions.model import HeldModel, all_nodes
+from stridewise.sessions.model import HeldModel
 from stridewise.sessions.schedule import Schedule
 from stridewise.sessions.signature import NodeArg
 from stridewise.sessions.values import Array, Items, Padded, Value
@@ -137,7 +137,8 @@ class InferenceSession:
         }
         results = dict(zip(schedule.outputs, schedule.run(given | keys)))
         for name in names:
-            _require_declared_type(name, declared[name].type.tensor_type.elem_type, results[name])
+            if (result := results[name]) is not None:
+                tensors.require_declared_type(declared[name], result.dtype)
         return [self._delivered(results[name], gpu is not None) for name in names]
 
     def _fix_dimensions(self, shapes: inputs.Shapes, dims: Mapping[str, int], strides: inputs.Shapes) -> None:
@@ -157,7 +158,7 @@ class InferenceSession:
         """A stage is told only of the names that it has, so the unknown ones are reported here."""
         names = [keep_f32] if isinstance(keep_f32, str) else keep_f32 or ()
         kept = {graph_arguments.text(name, "each name in `keep_f32`") for name in names}
-        nodes = all_nodes(self._proto.graph.node)
+        nodes = ordering.all_nodes(self._proto.graph.node)
         absent = kept - {word for node in nodes for word in (ordering.label(node), node.op_type)}
         if absent and not self._proto.functions:
             warnings.warn(
@@ -206,9 +207,3 @@ class InferenceSession:
 
 def _copy(g: Graph, x: Tensor) -> dict[str, Tensor]:
     return {"y": g.contiguous(x)}
-
-
-def _require_declared_type(name: str, code: int, result: Value) -> None:
-    if code and result is not None and tensors.dtype_for(code) != result.dtype:
-        want, have = dtypes.NAMES[tensors.dtype_for(code)], dtypes.NAMES[result.dtype]
-        raise Error(f'output "{name}" is declared as {want}, but the model computes it as {have}')

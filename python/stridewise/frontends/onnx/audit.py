@@ -96,7 +96,7 @@ class _Audit:
         except (Error, RuntimeError, ValueError, onnx.shape_inference.InferenceError):
             return
         lacking = support.unsupported(body.node, {}, in_subgraphs=True)
-        yield from dict.fromkeys(support.qualified_name(inner.domain, inner.op_type) for inner in lacking)
+        yield from dict.fromkeys(support.operator_name(inner) for inner in lacking)
 
     def _nodes(self, nodes: Iterable[NodeProto], scope: _Scope) -> Iterator[Finding]:
         for node in nodes:
@@ -133,7 +133,7 @@ class _Audit:
     def _node(
         self, node: NodeProto, attributes: Mapping[str, AttributeProto], scope: _Scope
     ) -> Iterator[Finding]:
-        name = support.qualified_name(node.domain, node.op_type)
+        name = support.operator_name(node)
         place = f'node "{scope.prefix}{ordering.label(node)}"'
         for attribute in attributes.values():
             if attribute.HasField("t"):

@@ -12,7 +12,7 @@ import onnx
 from mlir import ir
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from stridewise import dtypes, limits
+from stridewise import limits
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import View
@@ -25,6 +25,7 @@ from stridewise.frontends.onnx.inputs import Shapes, declare_inputs, run_time_in
 from stridewise.frontends.onnx.registry import OPERATORS, Node, Subgraph
 from stridewise.frontends.onnx.values import Value, if_tensor, kind_of, tensors_in
 from stridewise.frontends.tensor import Tensor
+from stridewise.passes import cleanup
 
 
 def import_model(
@@ -57,7 +58,7 @@ def import_loaded(
         for value, result in {v.name: (v, r) for v, r in zip(proto.graph.output, results)}.values():
             if not isinstance(result, Tensor):
                 raise Error(f'output "{value.name}" is {kind_of(result)}, but only tensors can be outputs')
-            _require_declared_type(value, result)
+            tensors.require_declared_type(value, result.dtype)
             graph.output(value.name, result)
     erase_dead_ops(graph)
     return graph
@@ -157,7 +158,7 @@ class Importer:
             read = [scope.optional(name) for name in ordering.names_read(node)]
             self._operands.update(tensor._value for value in read for tensor in tensors_in(value))
 
-        operator = OPERATORS.get(support.qualified_name(node.domain, node.op_type))
+        operator = OPERATORS.get(support.operator_name(node))
         if operator is None:
             assert schema is not None
             body = schemas.body(schema, opset, node, inputs, attributes)
@@ -229,14 +230,5 @@ def _refusing_malformed(what: str) -> Iterator[None]:
         raise Error(f"{what} has sizes that are too large") from error
 
 
-def _require_declared_type(value: onnx.ValueInfoProto, result: Tensor) -> None:
-    declared = value.type.tensor_type.elem_type
-    if declared and tensors.dtype_for(declared) != result.dtype:
-        want, have = dtypes.NAMES[tensors.dtype_for(declared)], dtypes.NAMES[result.dtype]
-        raise Error(f'output "{value.name}" is declared as {want}, but the model computes it as {have}')
-
-
 def erase_dead_ops(graph: Graph) -> None:
-    for op in reversed(modules.body(modules.main_graph(graph._finished()))):
-        if not any(True for _ in op.result.uses):
-            op.erase()
+    cleanup.erase_dead_ops(modules.main_graph(graph._finished()))

@@ -15,6 +15,14 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """With those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
 def names_read(node: NodeProto) -> Iterator[str]:
     """Its inputs, and what its subgraphs take from the scope around them."""
     yield from filter(None, node.input)

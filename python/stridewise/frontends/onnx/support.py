@@ -32,12 +32,16 @@ def qualified_name(domain: str, name: str) -> str:
     return f"{domain}.{name}" if schemas.domain_of(domain) else name
 
 
+def operator_name(node: NodeProto) -> str:
+    return qualified_name(node.domain, node.op_type)
+
+
 def local_functions(model: onnx.ModelProto) -> Functions:
     return {(qualified_name(f.domain, f.name), f.overload): f for f in model.functions}
 
 
 def function_key(node: NodeProto) -> tuple[str, str]:
-    return qualified_name(node.domain, node.op_type), node.overload
+    return operator_name(node), node.overload
 
 
 def definition(node: NodeProto, opsets: Mapping[str, int]) -> tuple[int, OpSchema | None]:
@@ -62,7 +66,7 @@ def require_supported(nodes: list[NodeProto], functions: Functions) -> None:
         return
     users: dict[str, list[str]] = {}
     for node in unsupported(nodes, dict(functions), in_subgraphs=True):
-        users.setdefault(qualified_name(node.domain, node.op_type), []).append(ordering.label(node))
+        users.setdefault(operator_name(node), []).append(ordering.label(node))
     listed = ", ".join(
         f'{name} (node "{first}"{f" and {len(others)} more" if others else ""})'
         for name, (first, *others) in sorted(users.items())

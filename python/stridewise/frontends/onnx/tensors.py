@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 import onnx
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, ValueInfoProto, numpy_helper
 
 from stridewise import dtypes, lookalikes, packing
 from stridewise.dialects import interpreter, ops
@@ -45,6 +45,13 @@ def dtype_for(code: int) -> np.dtype:
         name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
         raise Error(f"element type {name} is not supported; use one of {', '.join(dtypes.BY_NAME)}")
     return _DTYPES[code]
+
+
+def require_declared_type(output: ValueInfoProto, computed: np.dtype) -> None:
+    code = output.type.tensor_type.elem_type
+    if code and dtype_for(code) != computed:
+        want, have = dtypes.NAMES[dtype_for(code)], dtypes.NAMES[computed]
+        raise Error(f'output "{output.name}" is declared as {want}, but the model computes it as {have}')
 
 
 def stored_tensor(graph: Graph, proto: TensorProto | SparseTensorProto, model_path: DataSource) -> Tensor:
