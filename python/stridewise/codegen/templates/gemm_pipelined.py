@@ -32,7 +32,7 @@ class Pipelined:
     stages: int
 
     def blocks(self, problem: Problem) -> tuple[int, int, int]:
-        return problem.batch, -(-problem.left.rows // self.rows), -(-problem.right.rows // self.columns)
+        return problem.blocks(self.rows, self.columns)
 
     def threads(self, pipeline: TilePipeline) -> int:
         return self.rows // pipeline.rows * pipeline.threads

@@ -31,6 +31,10 @@ class Problem:
     def depth(self) -> int:
         return self.left.depth
 
+    def blocks(self, rows: int, columns: int) -> tuple[int, int, int]:
+        """How many tiles of this size cover the result: along the batch, down and across."""
+        return self.batch, -(-self.left.rows // rows), -(-self.right.rows // columns)
+
     def store(self, fused: FusedFunction, batch: Index, points: Iterable[tuple[Index, Index, Vec]]) -> None:
         """Runs the epilogue on runs of consecutive columns: (row, column of each element, products)."""
         waiting: list[Callable[[], None]] = []

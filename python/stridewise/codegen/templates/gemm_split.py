@@ -34,7 +34,7 @@ class Split:
     unrolled: int
 
     def blocks(self, problem: Problem) -> tuple[int, int, int]:
-        return problem.batch, -(-problem.left.rows // self.rows), -(-problem.right.rows // self.columns)
+        return problem.blocks(self.rows, self.columns)
 
     def shared_bytes(self, instruction: MatrixInstruction) -> int:
         return self.waves * self.rows * (self.columns + _PADDING) * instruction.accumulator.itemsize

@@ -40,7 +40,7 @@ class Tiling:
         return self.row_waves * self.column_waves
 
     def blocks(self, problem: Problem) -> tuple[int, int, int]:
-        return problem.batch, -(-problem.left.rows // self.rows), -(-problem.right.rows // self.columns)
+        return problem.blocks(self.rows, self.columns)
 
     def depth(self, instruction: MatrixInstruction) -> int:
         return self.slabs * SLAB_BYTES // instruction.operand.itemsize
