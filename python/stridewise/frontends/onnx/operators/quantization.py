@@ -117,7 +117,9 @@ def with_granularity(
 ) -> Tensor:
     """Applies an elementwise function, with the scale and zero point shaped to broadcast over `x`."""
     if not block_size or math.prod(scale.shape) == 1:
-        return function(x, along(g, scale, x, axis), None if zero is None else along(g, zero, x, axis))
+        return function(
+            x, per_index(g, scale, x, axis), None if zero is None else per_index(g, zero, x, axis)
+        )
     axis = arguments.axis(axis, x.ndim)
     require(block_size > 0, '"block_size" cannot be negative')
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -135,7 +137,7 @@ def with_granularity(
     return g.reshape(result, (*before, count * block_size, *after))[(*[slice(None)] * axis, slice(size))]
 
 
-def along(g: Graph, values: Tensor, x: Tensor, axis: int) -> Tensor:
+def per_index(g: Graph, values: Tensor, x: Tensor, axis: int) -> Tensor:
     """One value for the whole of `x`, or one for each index along an axis."""
     if math.prod(values.shape) == 1:
         return g.reshape(values, ())

@@ -9,9 +9,9 @@ from stridewise import dtypes
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.quantization import (
-    along,
     centred,
     dynamic_quantize,
+    per_index,
     single,
     to_codes,
 )
@@ -126,7 +126,9 @@ def conv_integer(
     strides: Ints = (),
 ) -> Tensor:
     x = centred(g, x, None if x_zero is None else single(g, x_zero), dtypes.I32)
-    weight = centred(g, weight, None if weight_zero is None else along(g, weight_zero, weight, 0), dtypes.I32)
+    weight = centred(
+        g, weight, None if weight_zero is None else per_index(g, weight_zero, weight, 0), dtypes.I32
+    )
     window: dict[str, Any] = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
     return conv(g, x, weight, auto_pad=auto_pad, pads=pads, group=group, **window)
 
@@ -158,8 +160,10 @@ def qlinear_conv(
     total = conv_integer(
         g, x, weight, x_zero, weight_zero, auto_pad=auto_pad, pads=pads, group=group, **window
     )
-    total = total if bias is None else total + along(g, bias, total, 1)
-    y = _requantized(g, total, single(g, x_scale) * along(g, weight_scale, total, 1), y_scale, y_zero, node)
+    total = total if bias is None else total + per_index(g, bias, total, 1)
+    y = _requantized(
+        g, total, single(g, x_scale) * per_index(g, weight_scale, total, 1), y_scale, y_zero, node
+    )
     return channels_back(g, y) if channels_last else y
 
 
@@ -180,7 +184,7 @@ def _per_line(g: Graph, values: Tensor, x: Tensor, axis: int) -> Tensor:
     if math.prod(values.shape) == 1 or x.ndim == 1:
         return single(g, values)
     if values.ndim == 1:
-        return along(g, values, x, axis)
+        return per_index(g, values, x, axis)
     summed = _COLUMNS if axis == _ROWS else _ROWS
     fits = values.shape[summed] == 1 and np.broadcast_shapes(values.shape, x.shape) == x.shape
     require(fits, f"a scale or zero point of shape {values.shape} does not fit a factor of shape {x.shape}")
