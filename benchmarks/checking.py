@@ -67,9 +67,8 @@ class Check:
             record |= {"spread": spread, "stage_error": max(stages.values())}
             faults = quantized.faults(record["error"], spread, stages)
         else:
-            faults = [f"{x} is off by {e:.1e}" for x, e in errors.items() if not e < TOLERANCES[precision]][
-                :3
-            ]
+            tolerance = TOLERANCES[precision]
+            faults = [f"{x} is off by {e:.1e}" for x, e in errors.items() if not e < tolerance][:3]
         if self._sensitivity is not None and self._sensitivity < _LEAST_SENSITIVITY:
             faults.append("the outputs hardly depend on the inputs")
         faults += [f"{x} is empty or not finite" for x, want in self._reference.items() if _is_useless(want)]

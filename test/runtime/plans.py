@@ -119,3 +119,8 @@ def identity(layout, target="gfx942"):
 
 def sample(seed=0):
     return np.random.default_rng(seed).integers(-99, 99, (8, 8)).astype(np.float32)
+
+
+def check_run(program, seed=0, **options):
+    x = sample(seed)
+    np.testing.assert_array_equal(program.run({"x": x}, **options)["y"], expected(x))

@@ -3,7 +3,6 @@
 import dataclasses
 import pickle
 
-import numpy as np
 import pytest
 
 from hip_double.harness import under_double
@@ -27,11 +26,6 @@ def saved_and_loaded(plan, folder):
     return load(folder / "m.swx")
 
 
-def check_run(program, device):
-    x = plans.sample()
-    np.testing.assert_array_equal(program.run({"x": x}, device=device)["y"], plans.expected(x))
-
-
 def test_the_first_assembler_that_works_makes_it(tmp_path, monkeypatch):
     found = [stand_in(tmp_path, "old", "exit 1"), stand_in(tmp_path, "new", 'printf "for $2" > "$5"')]
     monkeypatch.setattr(cubin, "assemblers", lambda: found)
@@ -52,7 +46,7 @@ def test_ptxas_makes_an_elf_file(tmp_path):
 @under_double
 def test_the_code_object_is_loaded_if_the_driver_refuses_the_cubin(double):
     unsuited = plans.affine(target="gfx90a").code_object
-    check_run(Program(dataclasses.replace(plans.affine(), cubin=unsuited)), "hip")
+    plans.check_run(Program(dataclasses.replace(plans.affine(), cubin=unsuited)), device="hip")
     assert double.calls.count("hipModuleLoadData") == 2
     double.reset()
 
@@ -61,9 +55,11 @@ def test_the_code_object_is_loaded_if_the_driver_refuses_the_cubin(double):
 @needs_ptxas
 def test_a_cubin_runs_without_its_ptx(tmp_path):
     plan = saved_and_loaded(plans.affine(target=detect_target("cuda")), tmp_path)._plan
-    check_run(Program(dataclasses.replace(plan, code_object=b"")), "cuda")
+    plans.check_run(Program(dataclasses.replace(plan, code_object=b"")), device="cuda")
 
 
 @needs_cuda
 def test_cuda_falls_back_to_the_ptx():
-    check_run(Program(dataclasses.replace(plans.affine(target=TARGET), cubin=b"not a cubin")), "cuda")
+    plans.check_run(
+        Program(dataclasses.replace(plans.affine(target=TARGET), cubin=b"not a cubin")), device="cuda"
+    )

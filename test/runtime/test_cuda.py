@@ -15,11 +15,6 @@ from stridewise.runtime.program import Program, load
 pytestmark = [needs_cuda, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 
-def check_run(program, seed=0, device="cuda"):
-    x = plans.sample(seed)
-    np.testing.assert_array_equal(program.run({"x": x}, device=device)["y"], plans.expected(x))
-
-
 def test_detects_the_chip(monkeypatch):
     monkeypatch.setenv("STRIDEWISE_DEVICE", "cuda")
     assert devices.detect_target().startswith("sm_")
@@ -29,7 +24,7 @@ def test_launches_then_replays_a_saved_program(tmp_path):
     Program(plans.affine(target=TARGET)).save(tmp_path / "affine.swx")
     program = load(tmp_path / "affine.swx")
     for seed in range(4):
-        check_run(program, seed)
+        plans.check_run(program, seed, device="cuda")
 
 
 def test_views_and_out():
@@ -49,14 +44,14 @@ def test_a_bound_program_follows_its_inputs():
 def test_a_kernel_may_ask_for_more_than_48_kib_of_shared_memory():
     plan = plans.affine(target=TARGET)
     launches = tuple(dataclasses.replace(launch, dynamic_shared_bytes=65536) for launch in plan.launches)
-    check_run(Program(dataclasses.replace(plan, launches=launches)))
+    plans.check_run(Program(dataclasses.replace(plan, launches=launches)), device="cuda")
 
 
 def test_threads_run_bind_and_free_at_once():
     shared = Program(plans.affine(target=TARGET))
 
     def work(seed):
-        check_run(shared, seed)
+        plans.check_run(shared, seed, device="cuda")
         with Program(plans.affine(target=TARGET)).bind({"x": plans.sample(seed)}, device="cuda") as bound:
             np.testing.assert_array_equal(bound.run()["y"], plans.expected(plans.sample(seed)))
 
@@ -68,7 +63,7 @@ def test_a_dropped_program_frees_its_arena():
     # Together these are more than any GPU holds.
     plan = dataclasses.replace(plans.affine(target=TARGET), arena_bytes=2**31)
     for _ in range(160):
-        check_run(Program(plan))
+        plans.check_run(Program(plan), device="cuda")
 
 
 def test_failures_are_errors_and_leave_the_gpu_usable():
@@ -83,5 +78,5 @@ def test_failures_are_errors_and_leave_the_gpu_usable():
         with pytest.raises(Error, match=message):
             Program(dataclasses.replace(plan, **change)).bind({"x": plans.sample()}, device="cuda")
     with pytest.raises(Error, match="there is no GPU 99"):
-        check_run(Program(plan), device="cuda:99")
-    check_run(Program(plan))
+        plans.check_run(Program(plan), device="cuda:99")
+    plans.check_run(Program(plan), device="cuda")

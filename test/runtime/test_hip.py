@@ -19,20 +19,15 @@ from stridewise.runtime.devices import detect_target
 from stridewise.runtime.program import Program
 
 
-def check_run(program, seed=0, **options):
-    x = plans.sample(seed)
-    np.testing.assert_array_equal(program.run({"x": x}, **options)["y"], plans.expected(x))
-
-
 @under_double
 def test_loads_once_and_replays_a_graph(double):
     program = Program(plans.affine())
     for seed in range(2):
-        check_run(program, seed)
+        plans.check_run(program, seed)
     assert double.calls.count("hipModuleLoadData") == 1
     double.calls.clear()
     for seed in range(3):
-        check_run(program, seed, device="hip")
+        plans.check_run(program, seed, device="hip")
     assert double.calls.count("hipGraphLaunch") == double.calls.count("hipMemcpyHtoDAsync") == 3
     assert not {"hipMalloc", "hipFree", "hipModuleLaunchKernel"} & set(double.calls)
     del program
@@ -65,7 +60,7 @@ def test_threads_run_bind_and_free_at_once(double):
     shared = Program(plans.affine())
 
     def work(seed):
-        check_run(shared, seed)
+        plans.check_run(shared, seed)
         with Program(plans.affine()).bind({"x": plans.sample(seed)}) as bound:
             np.testing.assert_array_equal(bound.run()["y"], plans.expected(plans.sample(seed)))
 
@@ -78,7 +73,7 @@ def test_a_second_gpu_leaves_the_current_device_alone(double):
     double.pretend(devices=2)
     program = Program(plans.affine())
     for device in ("hip:1", "hip:0", "hip:1"):
-        check_run(program, device=device)
+        plans.check_run(program, device=device)
     assert double.live()["module"] == 2
     assert call("hipGetDevice") == 0
 
@@ -95,7 +90,7 @@ def test_a_second_gpu_leaves_the_current_device_alone(double):
 def test_never_simulates_where_there_is_a_driver(double, pretence, device, message):
     double.pretend(**pretence)
     with pytest.raises(Error, match=message):
-        check_run(Program(plans.affine()), device=device)
+        plans.check_run(Program(plans.affine()), device=device)
 
 
 @under_double
@@ -129,7 +124,7 @@ def test_a_refused_kernel_is_named(double, change, message, reason):
 @under_double
 def test_running_out_of_memory_names_the_size(double):
     with pytest.raises(Error, match=r"cannot allocate 1,099,511,627,776 bytes on hip:0.*OutOfMemory"):
-        check_run(Program(dataclasses.replace(plans.affine(), arena_bytes=2**40)))
+        plans.check_run(Program(dataclasses.replace(plans.affine(), arena_bytes=2**40)))
 
 
 @under_double
@@ -145,7 +140,7 @@ def test_a_failure_of_any_call_is_reported_and_leaks_nothing(double):
             warnings.simplefilter("always")
             try:
                 for _ in range(2):
-                    check_run(program)
+                    plans.check_run(program)
                     program.run({"x": x})
                 program.bind({"x": x}).run()
             except Error as error:
