@@ -61,7 +61,9 @@ def inline_kernels(graph: func.FuncOp) -> None:
 
 def unshare_kernels(graph: func.FuncOp) -> None:
     """Gives each call a function of its own, which a pass can then change to suit that call."""
-    callees, called = modules.kernels(graph), set()
+    others = (other for other in modules.graphs(graph.operation.parent) if other != graph)
+    called = {call.callee.value for other in others for call in modules.calls(other)}
+    callees = modules.kernels(graph)
     for call in modules.calls(graph):
         name = call.callee.value
         if name in called:
