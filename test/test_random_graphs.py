@@ -1,6 +1,7 @@
 """Random graphs through the whole compiler. `--hypothesis-profile=long` tries 5,000."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,6 +22,7 @@ def check_random_graph(random):
         assert long_axes(got) == long_axes(twin if preserved else np.empty(twin.shape, twin.dtype))
 
 
+@pytest.mark.timeout(0)  # The long profile takes half an hour.
 @given(st.randoms(use_true_random=True))
 def test_values_and_strides(random):
     check_random_graph(random)

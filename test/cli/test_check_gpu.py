@@ -8,11 +8,9 @@ from pathlib import Path
 from hip_double.harness import needs_hip_python, rocm_path
 
 ROOT = Path(__file__).parents[2]
-# Each of the command's processes needs the double's Python half, in which no finalizer may run.
+# Each of the command's processes needs the double's Python half.
 STARTUP = """
-import gc
 from hip_double.control import Double
-gc.disable()
 double = Double({path!r})
 double.pretend(chip="gfx1100", devices={devices}, compute_units=42)
 """

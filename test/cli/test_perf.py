@@ -92,7 +92,8 @@ def test_tuning_without_a_gpu_warns(stridewise, model, words):
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
-def test_only_a_terminal_gets_a_progress_bar(stridewise, model, monkeypatch, is_terminal):
+def test_only_a_terminal_gets_a_progress_bar(stridewise, model, monkeypatch, tmp_path, is_terminal):
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path / "empty"))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
     assert ("0/2" in stridewise("compile", model).err) == is_terminal

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import traceback
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint32, c_void_p
@@ -49,6 +50,9 @@ class Double:
     """Loads the double under `rocm_path`, and points hip-python at it. Make it before any HIP call."""
 
     def __init__(self, rocm_path):
+        # A finalizer that called HIP from inside one of the callbacks would wait for the double's own lock.
+        # This also shows that resources are freed by their reference counts alone.
+        gc.disable()
         os.environ["ROCM_PATH"] = str(rocm_path)
         self._library = ctypes.CDLL(f"{rocm_path}/lib/libamdhip64.so")
         self._library.double_rejection.restype = c_char_p

@@ -99,9 +99,6 @@ _definitions = functools.cache(runpy.run_path)
 def _start(path):
     global _double
     _double = Double(path)
-    # The double is not re-entrant, so no finalizer may run in its callbacks. This also shows that
-    # resources are freed by their reference counts alone.
-    gc.disable()
 
 
 def _run(file, name, parameters):
