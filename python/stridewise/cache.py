@@ -105,9 +105,12 @@ def trim(kind: str) -> None:
                     entries.append((each.stat().st_mtime, each.stat().st_size, Path(each)))
     total = 0
     for used, nbytes, path in sorted(entries, reverse=True):
-        is_staged = path.suffix == files.STAGED_SUFFIX
-        total += 0 if is_staged else -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
-        if time.time() - used > _ABANDONED_SECONDS if is_staged else total > most_bytes(kind):
+        if path.suffix == files.STAGED_SUFFIX:
+            is_unwanted = time.time() - used > _ABANDONED_SECONDS
+        else:
+            total += -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
+            is_unwanted = total > most_bytes(kind)
+        if is_unwanted:
             with contextlib.suppress(OSError):
                 path.unlink()
 

@@ -43,7 +43,7 @@ class Streamed:
 
     def blocks(self, problem: Problem) -> tuple[int, int, int]:
         """A cluster's tiles count as one."""
-        return 1, -(-problem.left.rows // (self.rows * self.cluster)), -(-problem.right.rows // self.columns)
+        return problem.blocks(self.rows * self.cluster, self.columns)
 
 
 def streams(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Streamed]:

@@ -1,5 +1,7 @@
 """ONNX Runtime's operators between quantised tensors. Each dequantises, computes in f32, and quantises."""
 
+import functools
+
 from stridewise import dtypes
 from stridewise.dialects.op import require
 from stridewise.frontends import arguments
@@ -28,8 +30,8 @@ def _like(g: Graph, codes: Tensor, real: Tensor, scale: Tensor, zero: Zero, node
     return to_codes(g, real / single(g, scale), None if zero is None else single(g, zero), codes.dtype, node)
 
 
-@operator("com.microsoft.QLinearAdd")
-def add(
+def _binary(
+    kind: str,
     g: Graph,
     a: Tensor,
     a_scale: Tensor,
@@ -42,24 +44,12 @@ def add(
     *,
     node: Node,
 ) -> Tensor:
-    return _like(g, a, _real(g, a, a_scale, a_zero) + _real(g, b, b_scale, b_zero), y_scale, y_zero, node)
+    real = g.elementwise(kind, _real(g, a, a_scale, a_zero), _real(g, b, b_scale, b_zero))
+    return _like(g, a, real, y_scale, y_zero, node)
 
 
-@operator("com.microsoft.QLinearMul")
-def multiply(
-    g: Graph,
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Zero,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Zero,
-    y_scale: Tensor,
-    y_zero: Zero = None,
-    *,
-    node: Node,
-) -> Tensor:
-    return _like(g, a, _real(g, a, a_scale, a_zero) * _real(g, b, b_scale, b_zero), y_scale, y_zero, node)
+for _name, _kind in {"QLinearAdd": "add", "QLinearMul": "multiply"}.items():
+    operator(f"com.microsoft.{_name}")(functools.partial(_binary, _kind))
 
 
 @operator("com.microsoft.QLinearWhere")
