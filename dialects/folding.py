@@ -11,6 +11,7 @@ from stridewise.dialects import interpreter, ops
 from stridewise.dialects.op import Compute, Op
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.support import dtypes, limits
+from stridewise.support.sizes import usual
 
 # In the time that NumPy takes for one element of an elementwise op, BLAS does about this many products.
 _PRODUCTS_FOR_AN_ELEMENT = 64
@@ -31,7 +32,7 @@ class Cost(NamedTuple):
 def cost(op: Op) -> Cost:
     # The interpreter's arrays do not keep their declared layouts, so a reshape may have to copy.
     if not isinstance(op, Compute):
-        return Cost(layout_of(op.result).size if isinstance(op, ops.Reshape) else 0, 0)
+        return Cost(usual(layout_of(op.result).size) if isinstance(op, ops.Reshape) else 0, 0)
     results = layout_of(op.result).size
     elements = max(results, *(layout_of(operand).size for operand in op.operands), 0)
     depth, turns = 0, 0

@@ -14,13 +14,14 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import elementwise, ops
+from stridewise.dialects import elementwise, ops, ranges, verifier, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.op import Op
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.dialects.weight_files import Reader
 from stridewise.errors import CheckFailed, check_failure
-from stridewise.support import dtypes, forking, packing
+from stridewise.support import dtypes, forking, packing, sizes
+from stridewise.support.binding import bind
 
 Known = dict[ir.Value, np.ndarray]
 _LARGEST_REMEMBERED = 1 << 16
@@ -28,6 +29,15 @@ _MOST_REMEMBERED = 256
 
 
 def interpret(function: func.FuncOp, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+    if dims := ranges.dims_in(function):
+        inputs = zip(modules.input_names(function), function.arguments, arguments, strict=True)
+        shapes = [(f'input "{name}"', shape_of(value), array.shape) for name, value, array in inputs]
+        fixed = modules.clone(function.operation.parent)
+        ranges.substitute(fixed, bind(dims, shapes))
+        with modules.working_on(fixed):
+            same = ir.SymbolTable(fixed.operation)[function.sym_name.value]
+            verifier.verify(fixed)
+            return interpret(same, arguments)
     known = dict(zip(function.arguments, arguments, strict=True))
     callees = modules.kernels(function)
     for op in modules.body(function):
@@ -40,7 +50,7 @@ def interpret(function: func.FuncOp, arguments: Sequence[np.ndarray]) -> list[np
 
 
 def constant_value(value: ir.Value, known: Known | None = None) -> np.ndarray | None:
-    """Evaluates a value, or gives None if it depends on an input.
+    """Evaluates a value, or gives None if it depends on an input or a changing size.
 
     `known` carries results between calls: it keeps the small ones that were used last.
     """
@@ -71,6 +81,8 @@ def ops_behind(value: ir.Value, known: Known) -> list[Op] | None:
     """The ops still to be evaluated for a value, operands first."""
     ordered: dict[Op, None] = {}
     pending = [(value, False)]
+    if value not in known and not views.is_fixed(value):
+        return None
     while pending:
         current, operands_done = pending.pop()
         op = current.owner
@@ -81,6 +93,8 @@ def ops_behind(value: ir.Value, known: Known) -> list[Op] | None:
         if operands_done:
             ordered[op] = None
         elif op not in ordered:
+            if views.depends_on_sizes(op):
+                return None
             pending += [(current, True), *((operand, False) for operand in op.operands)]
     return list(ordered)
 
@@ -112,8 +126,10 @@ def _meaning(op: Op, *operands: np.ndarray) -> Any:
 _FORMULAS: dict[type[Op], Callable[..., Any]] = {
     ops.Constant: lambda op: op.value,
     ops.Transpose: lambda op, x: x.transpose(op.permutation),
-    ops.Broadcast: lambda op, x: np.broadcast_to(x, op.shape),
-    ops.Reshape: lambda op, x: x.reshape(op.shape),
+    # A constant may be reached through views that change. It is the same at any sizes, so at the usual ones.
+    ops.Broadcast: lambda op, x: np.broadcast_to(x, sizes.usual(op.shape)),
+    ops.Reshape: lambda op, x: x.reshape(sizes.usual(op.shape)),
+    ops.Size: lambda op: op.value,
     ops.Elementwise: lambda op, *operands: elementwise.KINDS[op.kind].numpy(*map(_widen, operands)),
     ops.Where: lambda op, condition, x, y: np.where(condition, x, y),
     ops.Bitcast: lambda op, x: x.view(op.dtype),
@@ -135,8 +151,8 @@ def _weight(op: ops.Weight) -> np.ndarray:
 
 @_meaning.register
 def _slice(op: ops.Slice, x: np.ndarray) -> np.ndarray:
-    onwards = x[tuple(slice(start, None, step) for start, step in zip(op.starts, op.steps))]
-    return onwards[tuple(slice(count) for count in op.shape)]
+    onwards = x[tuple(slice(start, None, step) for start, step in zip(sizes.usual(op.starts), op.steps))]
+    return onwards[tuple(slice(count) for count in sizes.usual(op.shape))]
 
 
 @_meaning.register

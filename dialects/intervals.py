@@ -1,6 +1,7 @@
 """The least and the greatest value that the elements of an integer or boolean tensor can have."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from mlir import ir
 from stridewise.dialects import folding, ops
 from stridewise.dialects.op import Literal, Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.support.sizes import bounds
 
 
 class Interval(NamedTuple):
@@ -34,7 +36,7 @@ class Intervals:
             if current in self._known:
                 continue
             op, whole = current.owner, _of_type(dtype_of(current))
-            if whole is None or not isinstance(op, Op) or not layout_of(current).size:
+            if whole is None or not isinstance(op, Op) or layout_of(current).is_empty:
                 self._known[current] = whole
             elif unknown := [operand for operand in op.operands if operand not in self._known]:
                 pending += [current, *unknown]
@@ -118,20 +120,23 @@ def _derive(op: Op, *operands: Any) -> Interval | None:
         case View() | ops.Contiguous() | ops.Cast() | ops.Concat() | ops.Pad(), *_:
             return _hull(*operands)
         case (ops.Iota(),):
-            return Interval(0, op.shape[op.axis] - 1)
+            return Interval(0, max(bounds(op.shape[op.axis])[1] - 1, 0))
+        case (ops.Size(),):
+            return Interval(*bounds(op.value))
         case ops.Binary(), a, b if op.kind in _BINARY:
             return _BINARY[op.kind](a, b)
         case ops.Where(), condition, x, y:
             return x if condition.low else _hull(x, y) if condition.high else y
         case ops.Gather(), x, indices:
-            size = shape_of(op.input)[op.axis]
+            size, _ = bounds(shape_of(op.input)[op.axis])
             return x if -size <= indices.low and indices.high < size else _hull(x, Interval(0, 0))
         case ops.Sort(), _, order:
             return order
-        case ops.Reduce(), x if count := layout_of(op.input).size // layout_of(op.result).size:
-            return _combined(op.kind, x, Interval(count, count))
+        case ops.Reduce(), x:
+            count = Interval(*bounds(math.prod(shape_of(op.input)[axis] for axis in op.axes)))
+            return _combined(op.kind, x, count) if count.low > 0 else None
         case ops.Scan(), x:
-            return _combined(op.kind, x, Interval(1, shape_of(op.input)[op.axis]))
+            return _combined(op.kind, x, Interval(1, bounds(shape_of(op.input)[op.axis])[1]))
     return None
 
 

@@ -4,9 +4,9 @@ import functools
 import inspect
 
 from stridewise.dialects import ops  # noqa: F401 (declares the ops)
-from stridewise.dialects.op import OPS, SPARE_OPERANDS, Op
+from stridewise.dialects.op import ANY_ATTRIBUTE, OPS, SPARE_OPERANDS, Op
 
-_TENSOR = "!builtin.tensor"
+_TENSOR = 'irdl.base "!builtin.tensor"'
 _HEAD = """\
 // The `sw` dialect. Stock mlir-opt reads our IR when given --irdl-file=<this file>.
 // scripts/write-irdl generates it from ops.py, which also has the rules for shapes and layouts.
@@ -40,13 +40,13 @@ def _operation(op: type[Op]) -> str:
     ]
     operands, optional = operands + spare, optional.union(spare)
     attributes = {
-        name: f"#builtin.{parameter.base}"
+        name: "irdl.any" if parameter.base == ANY_ATTRIBUTE else f'irdl.base "#builtin.{parameter.base}"'
         for name, parameter in op.PARAMETERS.items()
         if parameter.base and name not in optional
     }
 
     bases = dict.fromkeys([*operands, "result"], _TENSOR) | attributes
-    lines = [f'%{name} = irdl.base "{base}"' for name, base in bases.items()]
+    lines = [f"%{name} = {base}" for name, base in bases.items()]
     if operands:
         slots = (f"{name}: {'optional ' if name in optional else ''}%{name}" for name in operands)
         lines.append(f"irdl.operands({', '.join(slots)})")

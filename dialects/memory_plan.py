@@ -1,4 +1,7 @@
-"""The memory plan as attributes: where in the arena each result of a call lies, and the rules for that."""
+"""The memory plan as attributes: where in the arena each result of a call lies, and the rules for that.
+
+Where sizes change, it is the plan for the usual ones. Its order of the buffers serves all the others.
+"""
 
 import bisect
 import heapq
@@ -14,6 +17,7 @@ from stridewise.dialects.locations import LocatedError, blame
 from stridewise.dialects.op import Pointwise, View, require
 from stridewise.dialects.tensor_type import type_of
 from stridewise.runtime.plan import BUFFER_ALIGNMENT, aligned
+from stridewise.support.sizes import usual
 
 # On a graph.
 ARENA_BYTES = "sw.arena_bytes"
@@ -105,7 +109,9 @@ def lifetimes(
                 continue
             if owner not in allocations:
                 spent = spent_buffer(call, result) if len(call.results) == 1 and owner == result else None
-                allocations[owner] = spent or Allocation(now, now, aligned(type_of(owner).nbytes))
+                allocations[owner] = spent or Allocation(
+                    now, now, aligned(max(usual(type_of(owner).nbytes), 0))
+                )
             allocation = allocations[owner]
             allocation.last = max(allocation.last, now, last_reads.get(owner, now))
             allocation.results.append(result)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from mlir import ir
 from mlir.dialects import func, irdl
 
-from stridewise.dialects import ops
+from stridewise.dialects import ops, views
 from stridewise.dialects.irdl import definition
 from stridewise.dialects.locations import LocatedError
 from stridewise.dialects.op import Op
@@ -50,7 +50,7 @@ def parse(text: str | bytes) -> ir.Module:
         raise from_diagnostics(error) from None
 
 
-def clone(module: ir.Module) -> ir.Module:
+def clone(module: ir.Module | ir.Operation) -> ir.Module:
     """A copy in a context of its own, which leaves nothing behind in the original's."""
     bytecode = io.BytesIO()
     module.operation.write_bytecode(bytecode)
@@ -116,7 +116,7 @@ def input_free_values(graph: func.FuncOp) -> set[ir.Value]:
     """After fusion these are the constants, whatever they cost: no kernel is left to compute them."""
     found: set[ir.Value] = set()
     for op in body(graph):
-        if isinstance(op, Op) and all(operand in found for operand in op.operands):
+        if isinstance(op, Op) and all(x in found for x in op.operands) and not views.depends_on_sizes(op):
             found.add(op.result)
     return found
 

@@ -1,18 +1,23 @@
 """What all `sw` ops share: typed attributes, and one type rule that both builds and verifies."""
 
+import contextlib
+import contextvars
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from mlir import ir
 
-from stridewise.dialects import sw
+from stridewise.dialects import size_attributes, sw
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.tensor_type import TensorType, type_of
 from stridewise.errors import Error
+from stridewise.support.sizes import Condition, Int, Requirement, is_fixed, known, possible
 
 # On an anchor: the tiles that its kernel must use. It is no parameter, since it changes no result.
 SCHEDULE = "sw.schedule"
+# The base of a parameter that may change with the sizes, and is then a dictionary.
+ANY_ATTRIBUTE = "any"
 
 
 class Parameter:
@@ -55,6 +60,34 @@ def integer() -> Parameter:
         lambda value: ir.IntegerAttr.get(ir.IntegerType.get_signless(64), _i64(value)),
         _is_integer,
     )
+
+
+def sizes() -> Parameter:
+    """Integers, some of which may change."""
+    return _changing(integers(), tuple, tuple)
+
+
+def size() -> Parameter:
+    return _changing(integer(), lambda value: (value,), _only)
+
+
+def _changing(fixed: Parameter, listed: Callable[[Any], Any], unlisted: Callable[[Any], Any]) -> Parameter:
+    def decode(attribute: ir.Attribute) -> Any:
+        if isinstance(attribute, ir.DictAttr):
+            return unlisted(size_attributes.read(attribute, "sizes"))
+        return fixed.decode(attribute)
+
+    def encode(value: Any) -> ir.Attribute:
+        if is_fixed(listed(value)) and fixed.encode:
+            return fixed.encode(value)
+        return ir.Attribute.parse(size_attributes.spell(sizes=listed(value)))
+
+    return Parameter(ANY_ATTRIBUTE, decode, encode, lambda x: isinstance(x, ir.DictAttr) or fixed.accepts(x))
+
+
+def _only(values: Sequence[Int]) -> Int:
+    require(len(values) == 1, f"one size is wanted, not {len(values)}")
+    return values[0]
 
 
 def real() -> Parameter:
@@ -124,9 +157,28 @@ def is_text(attribute: ir.Attribute) -> bool:
     return isinstance(attribute, ir.StringAttr)
 
 
+_undecided: contextvars.ContextVar[list[Requirement] | None] = contextvars.ContextVar("rules", default=None)
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise Error(message)
+
+
+def require_at_each_size(condition: object, message: str) -> None:
+    """For type rules. One that holds for only some sizes passes, and is noted for `undecided_rules`."""
+    require(possible(condition) if isinstance(condition, Condition) else condition, message)
+    if isinstance(condition, Condition) and (noted := _undecided.get()) is not None and not known(condition):
+        noted.append(Requirement(condition, message))
+
+
+@contextlib.contextmanager
+def undecided_rules() -> Iterator[list[Requirement]]:
+    token = _undecided.set(noted := list[Requirement]())
+    try:
+        yield noted
+    finally:
+        _undecided.reset(token)
 
 
 OPS: list[type["Op"]] = []
@@ -178,6 +230,12 @@ class Op(ir.OpView):
     @property
     def parameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.PARAMETERS}
+
+    @property
+    def changing_parameters(self) -> dict[str, Any]:
+        """Of those that are attributes."""
+        names = (name for name, parameter in self.PARAMETERS.items() if parameter.base == ANY_ATTRIBUTE)
+        return {name: value for name in names if not is_fixed(value := getattr(self, name))}
 
     def inferred_type(self) -> TensorType:
         return type(self).infer(*map(type_of, self.operands), **self.parameters)

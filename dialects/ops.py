@@ -10,11 +10,12 @@ import numpy as np
 from mlir import ir
 
 from stridewise.dialects import elementwise, op
-from stridewise.dialects.layout import Shape
-from stridewise.dialects.op import Anchor, Literal, Map, Pointwise, View, require
+from stridewise.dialects.layout import Axes, Shape
+from stridewise.dialects.op import Anchor, Literal, Map, Pointwise, View, require, require_at_each_size
 from stridewise.dialects.tensor_type import TensorType, dtype_of, shape_of
 from stridewise.dialects.weight_files import Span
-from stridewise.support import dtypes, limits, packing
+from stridewise.support import dtypes, limits, packing, sizes
+from stridewise.support.sizes import Int
 
 # What `precision` may round the operands of a matmul or convolution to.
 PRECISIONS = ("f16", "bf16", "tf32")
@@ -80,6 +81,7 @@ class Weight(Literal, name="weight"):
         *, file: str, offset: int, shape: Shape, dtype: np.dtype, digest: str | None = None
     ) -> TensorType:
         require(offset >= 0, f"offset {offset} into {file} is negative")
+        require(sizes.is_fixed(shape), f"a weight cannot have the changing shape {shape}")
         return TensorType.dense(dtype, shape)
 
 
@@ -87,7 +89,7 @@ class Transpose(View, name="transpose"):
     permutation = op.integers()
 
     @staticmethod
-    def infer(x: TensorType, *, permutation: Shape) -> TensorType:
+    def infer(x: TensorType, *, permutation: Axes) -> TensorType:
         is_permutation = sorted(permutation) == list(range(x.layout.rank))
         require(is_permutation, f"{list(permutation)} is not a permutation of {x.layout.rank} axes")
         return TensorType(x.dtype, x.layout.transpose(permutation))
@@ -106,16 +108,21 @@ class Broadcast(View, name="broadcast"):
 class Slice(View, name="slice"):
     """Element i of an axis is element `start + i * step` of the operand."""
 
-    starts = op.integers()
+    starts = op.sizes()
     steps = op.integers()
     shape = op.result_shape()
 
     @staticmethod
-    def infer(x: TensorType, *, starts: Shape, steps: Shape, shape: Shape) -> TensorType:
+    def infer(x: TensorType, *, starts: Shape, steps: Sequence[int], shape: Shape) -> TensorType:
         _require_one_for_each_axis(len(x.shape), starts=starts, steps=steps, sizes=shape)
         for axis, (start, step, count, size) in enumerate(zip(starts, steps, shape, x.shape)):
-            inside = count == 0 or (0 <= start < size and 0 <= start + (count - 1) * step < size)
-            require(step and inside, f"{count} steps of {step} from {start} do not fit in axis {axis}")
+            misfit = f"{count} steps of {step} from {start} do not fit in axis {axis}"
+            require(step, misfit)
+            # One element stands for a broadcast axis, even at sizes that leave the axis empty.
+            if count != 0 and not ((start, count, x.layout.strides[axis]) == (0, 1, 0) and size != 0):
+                first, last = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
+                for condition in (count >= 0, first >= 0, last < size):
+                    require_at_each_size(condition, misfit)
         return TensorType(x.dtype, x.layout.slice(shape, steps))
 
 
@@ -232,9 +239,21 @@ class Iota(Map, name="iota"):
         return TensorType.dense(dtype, shape)
 
 
+class Size(Map, name="size"):
+    """A changing size, as a number."""
+
+    value = op.size()
+    dtype = op.result_dtype()
+
+    @staticmethod
+    def infer(*, value: Int, dtype: np.dtype) -> TensorType:
+        _require_arithmetic("size", elementwise.NUMBERS, TensorType.dense(dtype, ()))
+        return TensorType.dense(dtype, ())
+
+
 class Pad(Map, name="pad"):
-    low = op.integers()
-    high = op.integers()
+    low = op.sizes()
+    high = op.sizes()
 
     @staticmethod
     def infer(x: TensorType, fill: TensorType, *, low: Shape, high: Shape) -> TensorType:
@@ -285,7 +304,7 @@ class Reduce(RowOp, name="reduce"):
     kind = op.text()
 
     @staticmethod
-    def infer(x: TensorType, *, axes: Shape, kind: str) -> TensorType:
+    def infer(x: TensorType, *, axes: Axes, kind: str) -> TensorType:
         _require_axes(axes, len(x.shape))
         _require_combiner(kind, x)
         return TensorType.dense(x.dtype, tuple(1 if a in axes else size for a, size in enumerate(x.shape)))
@@ -298,7 +317,7 @@ class Layernorm(RowOp, name="layernorm"):
     centered = op.flag()
 
     @staticmethod
-    def infer(x: TensorType, *, axes: Shape, epsilon: float, centered: bool) -> TensorType:
+    def infer(x: TensorType, *, axes: Axes, epsilon: float, centered: bool) -> TensorType:
         return _normalized("layernorm", x, axes)
 
 
@@ -320,7 +339,7 @@ class Softmax(RowOp, name="softmax"):
         x: TensorType,
         visible: TensorType | None = None,
         *,
-        axes: Shape,
+        axes: Axes,
         masked_to_zero: bool | None = None,
         nan_to_zero: bool | None = None,
     ) -> TensorType:
@@ -377,8 +396,8 @@ class Conv(Contraction, name="conv"):
 
     strides = op.integers()
     dilations = op.integers()
-    low = op.integers()
-    high = op.integers()
+    low = op.sizes()
+    high = op.sizes()
     groups = op.integer()
 
     @staticmethod
@@ -405,9 +424,9 @@ class KeyWindow(NamedTuple):
     before: int | None = None
     after: int | None = None
     # The first query's. With None, the queries are the last positions of their sequence.
-    first_position: int | None = None
+    first_position: Int | None = None
 
-    def around(self, query: Any, queries: int, length: Any) -> tuple[Any, Any]:
+    def around(self, query: Any, queries: Int, length: Any) -> tuple[Any, Any]:
         """The first key that a query sees, and the one past its last: of numbers, tensors or registers."""
         position = query + (length - queries if self.first_position is None else self.first_position)
         first = None if self.before is None else position - self.before
@@ -429,7 +448,7 @@ class Attention(Contraction, name="attention"):
     causal = op.flag()
     # As in `KeyWindow`, with -1 for no limit.
     window = op.integers()
-    first_position = op.integer()
+    first_position = op.size()
     # `causal` and `window` add -inf to a score, rather than replace it, so a NaN stays.
     additive = op.flag()
     # As for a softmax. A query that sees no key gives zeros in any case.
@@ -473,8 +492,8 @@ class Attention(Contraction, name="attention"):
         score: str,
         key_lengths: bool | None = None,
         causal: bool | None = None,
-        window: Shape | None = None,
-        first_position: int | None = None,
+        window: Sequence[int] | None = None,
+        first_position: Int | None = None,
         additive: bool | None = None,
         masked_to_zero: bool | None = None,
         nan_to_zero: bool | None = None,
@@ -502,8 +521,8 @@ class Attention(Contraction, name="attention"):
             "a window is two sizes, or -1 for none",
         )
         if key_lengths or causal or window:
-            farthest = max(k.shape[-2], abs(first_position or 0), *(window or ()))
-            require(farthest <= limits.POSITIONS.most, f"i32 positions cannot reach {farthest}")
+            for far in (k.shape[-2], 0 if first_position is None else abs(first_position), *(window or ())):
+                require_at_each_size(far <= limits.POSITIONS.most, f"i32 positions cannot reach {far}")
         summed = dtypes.computed_in(v.dtype) if log_sum_exp else _summed_in(v.dtype, dtype)
         return TensorType.dense(summed, (*q.shape[:-1], v.shape[-1] + bool(log_sum_exp)))
 
@@ -515,8 +534,8 @@ class Pool(Anchor, name="pool"):
     window = op.integers()
     strides = op.integers()
     dilations = op.integers()
-    low = op.integers()
-    high = op.integers()
+    low = op.sizes()
+    high = op.sizes()
 
     @staticmethod
     def infer(x: TensorType, *, kind: str, window: Shape, **sliding: Any) -> TensorType:
@@ -535,7 +554,7 @@ class Sort(Anchor, name="sort"):
     must be sorted already.
     """
 
-    count = op.integer()
+    count = op.size()
     descending = op.flag()
     merge = op.flag()
 
@@ -562,7 +581,7 @@ class Sort(Anchor, name="sort"):
 class Search(Anchor, name="search"):
     """Element i of a row says how many elements of the operand's row, which must ascend, are less than i."""
 
-    count = op.integer()
+    count = op.size()
 
     @staticmethod
     def infer(x: TensorType, *, count: int) -> TensorType:
@@ -593,10 +612,11 @@ def is_factor(reader: ir.OpView, position: int) -> bool:
 
 def group_size(queries: Shape, keys: Shape) -> int:
     """How many matrices of queries share each one of keys."""
-    return _matrices(queries) // _matrices(keys) if _matrices(keys) else 1
+    ratio = sizes.quotient(_matrices(queries), _matrices(keys))
+    return ratio if isinstance(ratio, int) else 1
 
 
-def _matrices(shape: Shape) -> int:
+def _matrices(shape: Shape) -> Int:
     return math.prod(shape[:-2])
 
 
@@ -605,7 +625,7 @@ def _summed_in(operand: np.dtype, wanted: np.dtype | None) -> np.dtype:
     return accumulator if wanted is not None and wanted == accumulator else operand
 
 
-def _normalized(name: str, x: TensorType, axes: Shape) -> TensorType:
+def _normalized(name: str, x: TensorType, axes: Axes) -> TensorType:
     _require_axes(axes, len(x.shape))
     _require_dtype(name, elementwise.FLOATS, x)
     return TensorType.dense(x.dtype, x.shape)
@@ -615,26 +635,30 @@ def _window_positions(
     space: Shape, window: Shape, *, strides: Shape, dilations: Shape, low: Shape, high: Shape
 ) -> Shape:
     _require_one_for_each_axis(len(space), strides=strides, dilations=dilations, low=low, high=high)
-    require(all(n > 0 for n in (*window, *strides, *dilations)), "window sizes and steps must be positive")
+    require(
+        all(int(n) > 0 for n in (*window, *strides, *dilations)), "window sizes and steps must be positive"
+    )
     _require_padding(low, high)
     slack = [
         before + size + after - (extent - 1) * dilation - 1
         for size, extent, dilation, before, after in zip(space, window, dilations, low, high)
     ]
-    require(all(room >= 0 for room in slack), f"a window of shape {window} does not fit in {space}")
-    return tuple(room // stride + 1 for room, stride in zip(slack, strides))
+    for room in slack:
+        require_at_each_size(room >= 0, f"a window of shape {window} does not fit in {space}")
+    return tuple(sizes.maximum(room, 0) // stride + 1 for room, stride in zip(slack, strides))
 
 
-def _require_one_for_each_axis(rank: int, **lists: Shape) -> None:
+def _require_one_for_each_axis(rank: int, **lists: Sequence[Int]) -> None:
     for name, values in lists.items():
         require(len(values) == rank, f'"{name}" has {len(values)} entries for {rank} axes')
 
 
 def _require_padding(low: Shape, high: Shape) -> None:
-    require(all(amount >= 0 for amount in (*low, *high)), "padding cannot be negative")
+    for amount in (*low, *high):
+        require_at_each_size(amount >= 0, "padding cannot be negative")
 
 
-def _require_axes(axes: Shape, rank: int) -> None:
+def _require_axes(axes: Axes, rank: int) -> None:
     ascending = list(axes) == sorted(set(axes) & set(range(rank)))
     require(ascending, f"{list(axes)} are not ascending axes of a tensor of rank {rank}")
 

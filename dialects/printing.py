@@ -12,13 +12,14 @@ from stridewise.dialects.op import SCHEDULE
 from stridewise.dialects.tensor_type import from_mlir
 from stridewise.errors import Error
 from stridewise.support import dtypes
+from stridewise.support.sizes import is_fixed
 
 # MLIR prints a quotation mark inside a string by its number.
 _STRING = r'"[^"]*+"'
 # Strings come first, so that a user's name stays as it is whatever it looks like.
 _TOKEN = re.compile(
     rf"{_STRING}"
-    r"|(?P<type>tensor<\w+, #sw\.strides<[^<>]*>>)"
+    rf'|(?P<type>tensor<[\w?]+, (?:#sw\.strides<[^<>]*>|\{{(?:{_STRING}|[^"<>])*+)>)'
     rf"|(?<={SCHEDULE} = )(?P<schedule>\{{[^{{}}]*\}})"
     rf'| (?P<location>loc\((?:{_STRING}|[^"()]|\((?:{_STRING}|[^"()])*+\))*+\))'
 )
@@ -59,5 +60,6 @@ def _type_name(spelled: str, context: ir.Context) -> str:
     except Error:
         # Only the types of values are verified, and this one is in an attribute.
         return "!tensor"
-    sizes = "x".join(map(str, tensor.shape)) or "scalar"
+    words = (word if re.fullmatch(r"\w+", word, re.ASCII) else "N" for word in map(str, tensor.shape))
+    sizes = ("x" if is_fixed(tensor.shape) else ".").join(words) or "scalar"
     return f"!{dtypes.NAMES[tensor.dtype]}_{sizes}{_SUFFIXES.get(tensor.layout.kind, '_s')}"

@@ -44,7 +44,7 @@ irdl.dialect @sw {
   irdl.operation @slice {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
-    %starts = irdl.base "#builtin.dense_array"
+    %starts = irdl.any
     %steps = irdl.base "#builtin.dense_array"
     irdl.operands(x: %x)
     irdl.results(result: %result)
@@ -125,12 +125,19 @@ irdl.dialect @sw {
     irdl.attributes {"axis" = %axis}
   }
 
+  irdl.operation @size {
+    %result = irdl.base "!builtin.tensor"
+    %value = irdl.any
+    irdl.results(result: %result)
+    irdl.attributes {"value" = %value}
+  }
+
   irdl.operation @pad {
     %x = irdl.base "!builtin.tensor"
     %fill = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
-    %low = irdl.base "#builtin.dense_array"
-    %high = irdl.base "#builtin.dense_array"
+    %low = irdl.any
+    %high = irdl.any
     irdl.operands(x: %x, fill: %fill)
     irdl.results(result: %result)
     irdl.attributes {"low" = %low, "high" = %high}
@@ -211,8 +218,8 @@ irdl.dialect @sw {
     %result = irdl.base "!builtin.tensor"
     %strides = irdl.base "#builtin.dense_array"
     %dilations = irdl.base "#builtin.dense_array"
-    %low = irdl.base "#builtin.dense_array"
-    %high = irdl.base "#builtin.dense_array"
+    %low = irdl.any
+    %high = irdl.any
     %groups = irdl.base "#builtin.integer"
     irdl.operands(x: %x, weight: %weight)
     irdl.results(result: %result)
@@ -243,8 +250,8 @@ irdl.dialect @sw {
     %window = irdl.base "#builtin.dense_array"
     %strides = irdl.base "#builtin.dense_array"
     %dilations = irdl.base "#builtin.dense_array"
-    %low = irdl.base "#builtin.dense_array"
-    %high = irdl.base "#builtin.dense_array"
+    %low = irdl.any
+    %high = irdl.any
     irdl.operands(x: %x)
     irdl.results(result: %result)
     irdl.attributes {"kind" = %kind, "window" = %window, "strides" = %strides, "dilations" = %dilations, "low" = %low, "high" = %high}
@@ -254,7 +261,7 @@ irdl.dialect @sw {
     %keys = irdl.base "!builtin.tensor"
     %order = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
-    %count = irdl.base "#builtin.integer"
+    %count = irdl.any
     %descending = irdl.base "#builtin.integer"
     %merge = irdl.base "#builtin.integer"
     irdl.operands(keys: %keys, order: %order)
@@ -265,7 +272,7 @@ irdl.dialect @sw {
   irdl.operation @search {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
-    %count = irdl.base "#builtin.integer"
+    %count = irdl.any
     irdl.operands(x: %x)
     irdl.results(result: %result)
     irdl.attributes {"count" = %count}

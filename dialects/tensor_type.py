@@ -1,13 +1,15 @@
-"""`tensor<2x4xf32, #sw.strides<[4, 1]>>`, to and from Python."""
+"""`tensor<2x4xf32, #sw.strides<[4, 1]>>`, to and from Python. One that changes has a dictionary instead."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from mlir import ir
 
+from stridewise.dialects import size_attributes
 from stridewise.dialects.layout import Layout, Shape
 from stridewise.errors import Error
 from stridewise.support import dtypes
+from stridewise.support.sizes import Int, possible
 
 _ELEMENT_TEXT = {
     dtype: name.upper().replace("F", "f", 1) if name[0] == "f" else name.replace("u", "ui")
@@ -32,7 +34,7 @@ class TensorType:
         return self.layout.shape
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Int:
         return self.layout.span * self.dtype.itemsize
 
     def matches(self, other: "TensorType") -> bool:
@@ -42,8 +44,12 @@ class TensorType:
         return ir.Type.parse(str(self))
 
     def __str__(self) -> str:
-        sizes = "".join(f"{size}x" for size in self.shape)
-        return f"tensor<{sizes}{_ELEMENT_TEXT[self.dtype]}, #sw.strides<{list(self.layout.strides)}>>"
+        sizes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in self.shape)
+        if self.layout.is_fixed:
+            encoding = f"{_STRIDES}{list(self.layout.strides)}>"
+        else:
+            encoding = size_attributes.spell(sizes=self.shape, strides=self.layout.strides)
+        return f"tensor<{sizes}{_ELEMENT_TEXT[self.dtype]}, {encoding}>"
 
 
 # By their text, since a type would keep its context alive, with all of that model's constants.
@@ -64,6 +70,8 @@ def element_dtype(shaped: ir.ShapedType) -> np.dtype | None:
 
 
 def _decode(tensor: ir.Type) -> TensorType:
+    if isinstance(tensor, ir.RankedTensorType) and isinstance(tensor.encoding, ir.DictAttr):
+        return _decode_changing(tensor)
     is_static = isinstance(tensor, ir.RankedTensorType) and tensor.has_static_shape
     dtype, strides = (element_dtype(tensor), _strides(tensor.encoding)) if is_static else (None, None)
     if dtype is None or strides is None:
@@ -73,6 +81,15 @@ def _decode(tensor: ir.Type) -> TensorType:
     if tensor.rank != len(strides):
         raise Error(f"{tensor} has {tensor.rank} axes but {len(strides)} strides")
     return TensorType(dtype, Layout(tuple(tensor.shape), strides))
+
+
+def _decode_changing(tensor: ir.RankedTensorType) -> TensorType:
+    shape, strides = (size_attributes.read(tensor.encoding, name) for name in ("sizes", "strides"))
+    shown = [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in shape]
+    is_sound = shown == tensor.shape and len(strides) == len(shape) and all(possible(x >= 0) for x in shape)
+    if (dtype := element_dtype(tensor)) is None or not is_sound:
+        raise Error(f"{tensor} needs a supported element type, and a size and a stride for each axis")
+    return TensorType(dtype, Layout(shape, strides))
 
 
 def _strides(encoding: ir.Attribute | None) -> Shape | None:

@@ -5,13 +5,14 @@ import collections
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import memory_plan, ops, score_functions
+from stridewise.dialects import memory_plan, ops, ranges, score_functions
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.locations import blame
 from stridewise.dialects.op import SCHEDULE, Anchor, Compute, Op, is_text, require
 from stridewise.dialects.tensor_type import layout_of, type_of
 from stridewise.errors import Error
+from stridewise.support import sizes
 
 _SCHEDULE_RULE = f"{SCHEDULE} must be a dictionary on an anchor, such as a matmul"
 
@@ -39,6 +40,8 @@ def verify(module: ir.Module | ir.Operation) -> None:
                 if not isinstance(op, func.CallOp):
                     _verify_op(op)
             attentions += [op] if isinstance(op, ops.Attention) else []
+        with blame(function.location):
+            sizes.require_one_range_each(ranges.dims_in(function))
     for op in attentions:
         with blame(op.location):
             score_functions.verify(op)

@@ -7,9 +7,11 @@ from mlir import ir
 
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Layout, inverse
-from stridewise.dialects.op import View
+from stridewise.dialects.op import Compute, Op, View
 from stridewise.dialects.tensor_type import layout_of, shape_of
+from stridewise.support import sizes
 from stridewise.support.graphs import postorder
+from stridewise.support.sizes import Int
 
 
 def trace(value: ir.Value) -> tuple[ir.Value, list[View]]:
@@ -25,7 +27,7 @@ def storage(value: ir.Value) -> ir.Value:
     return trace(value)[0]
 
 
-def first_element(value: ir.Value) -> int:
+def first_element(value: ir.Value) -> Int:
     """How many elements past the lowest address of its storage a value starts."""
     base, views = trace(value)
     slices = (view for view in views if isinstance(view, ops.Slice))
@@ -53,9 +55,9 @@ def readers(value: ir.Value) -> Iterator[tuple[ir.OpView, int]]:
                 yield user, use.operand_number
 
 
-def enclosures(body: Sequence[ir.OpView]) -> dict[ir.Value, tuple[ir.Value, int]]:
+def enclosures(body: Sequence[ir.OpView]) -> dict[ir.Value, tuple[ir.Value, Int]]:
     """For each value stored inside a concatenation: the outermost such, and its offset in elements."""
-    found: dict[ir.Value, tuple[ir.Value, int]] = {}
+    found: dict[ir.Value, tuple[ir.Value, Int]] = {}
     for op in reversed(body):
         if isinstance(op, ops.Concat) and op.in_place:
             outermost, offset = found.get(op.result, (op.result, 0))
@@ -113,3 +115,22 @@ def uniform_constant(value: ir.Value) -> float | int | None:
     data = constant.value.reshape(-1)
     bits = data.view(f"u{data.itemsize}")
     return data[0].item() if data.size and bits[0] == bits[-1] and np.all(bits == bits[0]) else None
+
+
+def is_fixed(value: ir.Value) -> bool:
+    """Whether it has the same elements of its storage at all sizes."""
+    layout = layout_of(value)
+    steps = [stride for size, stride in zip(layout.shape, layout.strides) if size != 1]
+    return sizes.is_fixed((layout.shape, steps, first_element(value)))
+
+
+def depends_on_sizes(op: Op) -> bool:
+    """Whether what an op stores would differ between sizes, even if its operands were constant."""
+    if not isinstance(op, Compute):
+        return False
+    return bool(op.changing_parameters) or not all(map(is_fixed, (op.result, *op.operands)))
+
+
+def uniform_size(value: ir.Value) -> Int | None:
+    """The size that every element equals, if the value is a view of one."""
+    return op.value if isinstance(op := storage(value).owner, ops.Size) else None

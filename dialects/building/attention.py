@@ -9,6 +9,7 @@ from stridewise.dialects import ops, score_functions
 from stridewise.dialects.building.tensor import Tensor, build, builder_of, building, value_of
 from stridewise.dialects.tensor_type import dtype_of
 from stridewise.support import dtypes
+from stridewise.support.sizes import Int
 
 if TYPE_CHECKING:
     from stridewise.dialects.building.builder import Builder
@@ -68,7 +69,7 @@ class Decomposition:
 
 
 def _key_masks(
-    g: "Builder", queries: int, keys: int, lengths: Tensor | None, window: ops.KeyWindow
+    g: "Builder", queries: Int, keys: Int, lengths: Tensor | None, window: ops.KeyWindow
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The masks that keep each query to its window, and those that keep it to its sequence's keys."""
     key, length = g.iota((keys,)), keys if lengths is None else g.cast(lengths, "i64")

@@ -13,12 +13,14 @@ from mlir.dialects import func
 
 from stridewise.dialects import elementwise, ops, score_functions, views
 from stridewise.dialects.building import arguments, checks, sorting
+from stridewise.dialects.building.assumptions import assume, fitted
 from stridewise.dialects.building.tensor import Tensor, builder_of, value_of
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import Op
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.errors import Error
 from stridewise.support import dtypes
+from stridewise.support.sizes import Int, Size, equal
 
 # A tensor of this graph, a NumPy array or a Python number.
 Operand = Any
@@ -32,7 +34,15 @@ class Builder(abc.ABC):
     _location: ir.Location
 
     def constant(self, value: Any, dtype: Any = None) -> Tensor:
-        """Python floats become f32 unless `dtype` says otherwise."""
+        """Python floats become f32 unless `dtype` says otherwise. A changing size becomes an i64."""
+        if isinstance(value, Size):
+            wanted = dtypes.as_dtype("i64" if dtype is None else dtype)
+            is_number = elementwise.admits(elementwise.NUMBERS, wanted)
+            return self.cast(
+                self._build(ops.Size, value=value, dtype=wanted if is_number else dtypes.I64), wanted
+            )
+        if isinstance(value, list | tuple) and any(isinstance(x, Size) for x in value):
+            return self.concat([self.constant(x, "i64" if dtype is None else dtype)[None] for x in value])
         try:
             array = np.asarray(value, None if dtype is None else dtypes.as_dtype(dtype))
         except (OverflowError, TypeError, ValueError) as error:
@@ -42,7 +52,7 @@ class Builder(abc.ABC):
         native = dtypes.as_dtype(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype)
         return self._build(ops.Constant, value=array.astype(native, copy=False), dtype=native)
 
-    def iota(self, shape: Sequence[int], axis: int = 0, dtype: Any = "i64") -> Tensor:
+    def iota(self, shape: Sequence[Int], axis: int = 0, dtype: Any = "i64") -> Tensor:
         sizes = arguments.shape(shape)
         axis = arguments.axis(axis, len(sizes))
         return self._build(ops.Iota, axis=axis, shape=sizes, dtype=dtypes.as_dtype(dtype))
@@ -52,32 +62,35 @@ class Builder(abc.ABC):
         order = reversed(range(x.ndim)) if axes is None else arguments.integers(axes, "axes")
         return self._build(ops.Transpose, x, permutation=tuple(arguments.axis(a, x.ndim) for a in order))
 
-    def broadcast(self, x: Operand, shape: Sequence[int]) -> Tensor:
+    def broadcast(self, x: Operand, shape: Sequence[Int]) -> Tensor:
         x, sizes = self._tensor(x), arguments.shape(shape)
+        last = sizes[max(len(sizes) - x.ndim, 0) :]
+        x = fitted(self, x, [None if have == 1 else want for have, want in zip(x.shape, last)])
         return x if x.shape == sizes else self._build(ops.Broadcast, x, shape=sizes)
 
     def slice(self, x: Operand, key: Any) -> Tensor:
         """`x[key]`, for a key of integers, slices, `None` and `...`."""
         x = self._tensor(x)
-        ranges, final_shape = arguments.basic_index(key, x.shape)
-        if any(taken != range(size) for taken, size in zip(ranges, x.shape)):
-            starts = tuple(taken.start if taken else 0 for taken in ranges)
-            # A step past the axis takes one element, and could overflow a stride.
-            steps = tuple(r.step if r and abs(r.step) <= size else 1 for r, size in zip(ranges, x.shape))
-            x = self._build(ops.Slice, x, starts=starts, steps=steps, shape=tuple(map(len, ranges)))
+        runs, final_shape = arguments.basic_index(key, x.shape)
+        if any(run != (0, run.step if size == 1 else 1, size) for run, size in zip(runs, x.shape)):
+            starts, steps, lengths = zip(*runs)
+            x = self._build(ops.Slice, x, starts=starts, steps=steps, shape=lengths)
         return self.reshape(x, final_shape)
 
-    def reshape(self, x: Operand, shape: Sequence[int]) -> Tensor:
+    def reshape(self, x: Operand, shape: Sequence[Int]) -> Tensor:
         """A view where NumPy's would be, and otherwise a view of a dense copy."""
         x = self._tensor(x)
         sizes = arguments.reshaped(x.shape, shape)
         if sizes == x.shape:
             return x
+        if (count := math.prod(sizes)) != math.prod(x.shape):
+            assume(self, equal(count, math.prod(x.shape)), f"cannot reshape {x.shape} to {sizes}")
+            return self.reshape(fitted(self, self.reshape(x, [math.prod(x.shape)]), [count]), sizes)
         if layout_of(value_of(x)).reshape(sizes) is None:
             x = self.contiguous(x)
         return self._build(ops.Reshape, x, shape=sizes)
 
-    def contiguous(self, x: Operand, strides: Sequence[int] | None = None) -> Tensor:
+    def contiguous(self, x: Operand, strides: Sequence[Int] | None = None) -> Tensor:
         """A copy, dense or with the given strides."""
         x = self._tensor(x)
         layout = strided_layout(x.shape, strides)
@@ -131,8 +144,11 @@ class Builder(abc.ABC):
             raise Error("there is nothing to concatenate")
         if len(parts) == 1:
             return parts[0]
-        halves = (self.concat(half, axis) for half in (parts[: len(parts) // 2], parts[len(parts) // 2 :]))
-        return self._build(ops.Concat, *halves, axis=arguments.axis(axis, parts[0].ndim))
+        halves = [self.concat(half, axis) for half in (parts[: len(parts) // 2], parts[len(parts) // 2 :])]
+        axis = arguments.axis(axis, parts[0].ndim)
+        pairs = enumerate(zip(*(half.shape for half in halves)))
+        common = [None if a == axis else arguments.simplest(pair) for a, pair in pairs]
+        return self._build(ops.Concat, *(fitted(self, half, common) for half in halves), axis=axis)
 
     def gather(
         self, x: Operand, indices: Operand, axis: int | None = None, *, checked: bool = True
@@ -222,6 +238,8 @@ class Builder(abc.ABC):
         if b.ndim == 1:
             return self.matmul(a, b[:, None])[..., 0]
         batch = arguments.broadcast_shape([a.shape[:-2], b.shape[:-2]])
+        depth = arguments.simplest([a.shape[-1], b.shape[-2]])
+        a, b = fitted(self, a, (*a.shape[:-1], depth)), fitted(self, b, (*b.shape[:-2], depth, None))
         return self._build(ops.Matmul, *(self.broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
 
     def attention(
@@ -235,7 +253,7 @@ class Builder(abc.ABC):
         key_lengths: Operand = None,
         causal: bool = False,
         window: tuple[int, int] = (-1, -1),
-        first_position: int | None = None,
+        first_position: Int | None = None,
         additive: bool = False,
         masked_to_zero: bool = True,
         log_sum_exp: bool = False,
@@ -251,11 +269,13 @@ class Builder(abc.ABC):
             raise Error(
                 f"queries {q.shape}, keys {k.shape} and values {v.shape} must have one rank, of 2 or more"
             )
-        if q.ndim > 2 and any(q.shape[-3] % (x.shape[-3] or 1) for x in (k, v)):
+        if q.ndim > 2 and any(x.shape[-3] != 0 and q.shape[-3] % x.shape[-3] != 0 for x in (k, v)):
             raise Error(f"{q.shape[-3]} heads cannot share {k.shape[-3]} of keys and {v.shape[-3]} of values")
         if not (score is None or callable(score)):
             raise Error(f"score must be a function, not {score!r}")
         k, v = (self.broadcast(x, q.shape[:-3] + x.shape[-3:]) for x in (k, v))
+        k = fitted(self, k, (*k.shape[:-1], q.shape[-1]))
+        v = fitted(self, v, (*v.shape[:-2], k.shape[-2], None))
         others = [self.broadcast(x, (*q.shape[:-1], k.shape[-2])) for x in operands]
         factor = (q.shape[-1] or 1) ** -0.5 if scale is None else arguments.real(scale, "scale")
 
@@ -276,7 +296,10 @@ class Builder(abc.ABC):
         if (sizes := arguments.integers(window, "a window's sizes")) != (-1, -1):
             given["window"] = sizes
         if first_position is not None and given.keys() & {"causal", "window"}:
-            given["first_position"] = arguments.integer(first_position, "first_position")
+            is_size = isinstance(first_position, Size)
+            given["first_position"] = (
+                first_position if is_size else arguments.integer(first_position, "first_position")
+            )
         return self._build(ops.Attention, q, k, v, *others, score=name, **given)
 
     def conv(
@@ -291,7 +314,10 @@ class Builder(abc.ABC):
         """`x` is (batch, channel, *space), `weight` (out, in ÷ groups, *window), `padding` as for `pad`."""
         x, weight = self._promoted([x, weight])
         sliding = _sliding(max(x.ndim - 2, 0), strides, padding, dilations)
-        return self._build(ops.Conv, x, weight, groups=arguments.integer(groups, "groups"), **sliding)
+        groups = arguments.integer(groups, "groups")
+        if x.ndim == weight.ndim > 2:
+            x = fitted(self, x, (None, weight.shape[1] * groups, *x.shape[2:]))
+        return self._build(ops.Conv, x, weight, groups=groups, **sliding)
 
     def pool(
         self,
@@ -303,7 +329,10 @@ class Builder(abc.ABC):
         dilations: Any = 1,
     ) -> Tensor:
         """A `reduce` over a window that slides along the last axes. Padding takes no part."""
-        kind, sizes = arguments.text(kind, "the kind"), arguments.shape(window)
+        kind, sizes = (
+            arguments.text(kind, "the kind"),
+            arguments.integers(arguments.shape(window), "a window"),
+        )
         sliding = _sliding(len(sizes), strides, padding, dilations)
         return self._build(ops.Pool, self._tensor(x), kind=kind, window=sizes, **sliding)
 
@@ -363,7 +392,7 @@ class Builder(abc.ABC):
         """Casts to a common type as NumPy does, except that integers become f32 where it picks f64."""
         operands = [x if _is_python_number(x) else self._tensor(x) for x in operands]
         typed = [x.dtype for x in operands if isinstance(x, Tensor)]
-        numbers = [x for x in operands if not isinstance(x, Tensor)]
+        numbers = [0 if isinstance(x, Size) else x for x in operands if not isinstance(x, Tensor)]
         floats = {dtype for dtype in typed if dtypes.is_float(dtype)}
         if floats and any(dtypes.is_integer(dtype) and dtype.itemsize > 1 for dtype in typed):
             # A 16-bit float cannot hold these integers.
@@ -421,19 +450,19 @@ _NUMPY_SYNONYMS = {
 
 
 def _is_python_number(operand: Operand) -> bool:
-    return type(operand) in (bool, int, float)
+    return type(operand) in (bool, int, float) or isinstance(operand, Size)
 
 
-def strided_layout(shape: tuple[int, ...], strides: Sequence[int] | None) -> Layout:
+def strided_layout(shape: tuple[Int, ...], strides: Sequence[Int] | None) -> Layout:
     if strides is None:
         return Layout.dense(shape)
-    steps = arguments.integers(strides, "strides")
+    steps = arguments.sizes(strides, "strides")
     if len(steps) != len(shape):
         raise Error(f"strides {steps} do not have one entry for each axis of shape {shape}")
     return Layout(shape, steps)
 
 
-def _sliding(rank: int, strides: Any, padding: Any, dilations: Any) -> dict[str, tuple[int, ...]]:
+def _sliding(rank: int, strides: Any, padding: Any, dilations: Any) -> dict[str, tuple[Int, ...]]:
     low, high = arguments.padding(padding, rank)
     steps = {"strides": arguments.per_axis(strides, rank), "dilations": arguments.per_axis(dilations, rank)}
     return {"low": low, "high": high, **steps}

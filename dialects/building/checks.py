@@ -11,6 +11,7 @@ from stridewise.dialects.building import arguments
 from stridewise.dialects.building.tensor import Tensor, build, building
 from stridewise.errors import Error
 from stridewise.support import dtypes
+from stridewise.support.sizes import Int
 
 if TYPE_CHECKING:
     from stridewise.dialects.building.builder import Builder
@@ -35,7 +36,7 @@ def ensure(g: "Builder", condition: Any, message: str, value: Any = 0, limit: An
     build(g, ops.Check, *(g.broadcast(x, shape) for x in operands), message=message)
 
 
-def indices(g: "Builder", x: Tensor, size: int, *, from_end: bool = True) -> None:
+def indices(g: "Builder", x: Tensor, size: Int, *, from_end: bool = True) -> None:
     """With `from_end`, negative ones are valid."""
     if not dtypes.is_integer(x.dtype):
         raise Error(f"indices must be integers, not {dtypes.NAMES[x.dtype]}")
@@ -46,7 +47,7 @@ def indices(g: "Builder", x: Tensor, size: int, *, from_end: bool = True) -> Non
     ensure(g, inside, message + ("[-{limit}, {limit})" if from_end else "[0, {limit})"), wide, size)
 
 
-def in_range(g: "Builder", x: Tensor, name: str, least: int, greatest: int) -> None:
+def in_range(g: "Builder", x: Tensor, name: str, least: int, greatest: Int) -> None:
     """For lengths and offsets."""
     wide = g.cast(x, "i64")
     message = f"{name} is {{value}}, but must be from {least} to {{limit}}"

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from mlir import ir
 
-from stridewise.dialects import folding
+from stridewise.dialects import folding, views
 from stridewise.dialects import op as dialect
+from stridewise.dialects.layout import Shape
 from stridewise.dialects.locations import nodes_of
 from stridewise.dialects.tensor_type import type_of
 from stridewise.errors import Error
@@ -41,11 +42,11 @@ class Tensor:
         return self._type.dtype
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self._type.shape
 
     @property
-    def strides(self) -> tuple[int, ...]:
+    def strides(self) -> Shape:
         """In elements."""
         return self._type.layout.strides
 
@@ -71,7 +72,7 @@ class Tensor:
 
     @property
     def constant(self) -> np.ndarray | None:
-        """The elements, read-only, or None if they depend on an input."""
+        """The elements, read-only, or None if they depend on an input or a changing size."""
         array = folding.required_value(self._value, "the constant", folding.work_budget())
         return None if array is None else np.broadcast_to(array, self.shape)
 
@@ -80,7 +81,7 @@ class Tensor:
         """The number that every element equals, if this is such a constant."""
         array = self.constant
         if array is None or not array.size:
-            return None
+            return views.uniform_constant(self._value) if array is None else None
         stored = np.ravel(array[tuple(slice(None if stride else 1) for stride in array.strides)])
         return stored[0].item() if np.all(stored == stored[0]) else None
 

@@ -9,6 +9,7 @@ from stridewise.runtime import conversions as _conversions
 from stridewise.runtime.program import Program, load
 from stridewise.runtime.status import raise_pending_errors
 from stridewise.support import llvm_isolation as _llvm_isolation
+from stridewise.support.sizes import Dim
 
 if TYPE_CHECKING:
     from stridewise.api import compile
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Builder",
+    "Dim",
     "Error",
     "Graph",
     "InferenceSession",

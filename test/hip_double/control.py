@@ -31,6 +31,7 @@ def gpu(chip="gfx942:sramecc+:xnack-", compute_units=304, integrated=False, chip
 
 class _KernelInfo(ctypes.Structure):
     _fields_ = (
+        ("argument_count", c_uint32),
         ("pointer_count", c_uint32),
         ("max_block", c_uint32),
         ("required_block", c_uint32 * 3),
@@ -113,22 +114,33 @@ class Double:
         del self._images[module]
 
     def _describe(self, module, name, info):
-        kernel = read_metadata(self._images[module]).kernels.get(name.decode())
+        kernel = _kernels(self._images[module]).get(name.decode())
         if kernel is None:
             return _NOT_FOUND
         explicit = [(a.offset, a.size, a.kind) for a in kernel.arguments if not a.kind.startswith("hidden_")]
-        if explicit != [(8 * index, 8, "global_buffer") for index in range(len(explicit))]:
+        pointers = sum(kind == "global_buffer" for *_, kind in explicit)
+        if explicit != [
+            (8 * n, 8, "global_buffer" if n < pointers else "by_value") for n in range(len(explicit))
+        ]:
             return _INVALID_VALUE
         required = kernel.required_workgroup_size or (0, 0, 0)
-        info[0] = _KernelInfo(len(explicit), kernel.max_workgroup_size, required, kernel.lds_bytes)
+        info[0] = _KernelInfo(len(explicit), pointers, kernel.max_workgroup_size, required, kernel.lds_bytes)
         return _SUCCESS
 
     def _simulate(self, module, name, grid, block, count, addresses, sizes):
-        buffers = list(zip(addresses[:count], sizes[:count]))
+        arguments = _kernels(self._images[module])[name.decode()].arguments
+        pointers = sum(argument.kind == "global_buffer" for argument in arguments)
+        buffers = list(zip(addresses[:pointers], sizes[:pointers]))
+        scalars = [scalar or 0 for scalar in addresses[pointers:count]]
         try:
             simulator = _simulator(self._images[module])
-            simulator.launch(name.decode(), tuple(grid[:3]), tuple(block[:3]), buffers=buffers)
+            simulator.launch(name.decode(), tuple(grid[:3]), tuple(block[:3]), buffers, scalars)
         except Exception:
             traceback.print_exc()
             return _LAUNCH_FAILURE
         return _SUCCESS
+
+
+@functools.lru_cache(maxsize=16)
+def _kernels(image):
+    return read_metadata(image).kernels

@@ -33,7 +33,7 @@ typedef enum {
     hipErrorUnknown = 999,
 } Status;
 
-enum { MAX_DEVICES = 4, MAX_POINTERS = 64, MAX_LDS_BYTES = 65536 };
+enum { MAX_DEVICES = 4, MAX_ARGUMENTS = 256, MAX_LDS_BYTES = 65536 };
 
 typedef enum { MEMORY, STREAM, EVENT, MODULE, FUNCTION, GRAPH, EXECUTABLE } Kind;
 
@@ -53,7 +53,8 @@ typedef struct Object {
 
 // What the code object's metadata says of a kernel.
 typedef struct {
-    uint32_t pointer_count, max_block, required_block[3], lds_bytes;
+    // The arguments are pointers, and then 64-bit scalars.
+    uint32_t argument_count, pointer_count, max_block, required_block[3], lds_bytes;
 } KernelInfo;
 
 typedef struct {
@@ -66,7 +67,7 @@ typedef struct {
 typedef struct {
     Function *function;
     uint32_t grid[3], block[3];
-    uintptr_t pointers[MAX_POINTERS];
+    uintptr_t pointers[MAX_ARGUMENTS];
 } Launch;
 
 // hipKernelNodeParams.

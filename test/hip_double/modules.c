@@ -33,8 +33,8 @@ HIP_CALL(hipModuleGetFunction, (Function **function, Object *module, const char 
     KernelInfo info;
     Status status = callbacks.describe(module, name, &info);
     REQUIRE(status != hipErrorNotFound, status, "no kernel has this symbol");
-    REQUIRE(status == hipSuccess && info.pointer_count <= MAX_POINTERS, hipErrorInvalidValue,
-            "the kernel's arguments are not a short row of pointers");
+    REQUIRE(status == hipSuccess && info.argument_count <= MAX_ARGUMENTS, hipErrorInvalidValue,
+            "the kernel's arguments are not a short row of pointers and scalars");
     *function = create(FUNCTION, sizeof **function);
     (*function)->module = module;
     (*function)->name = strdup(name);
@@ -64,7 +64,7 @@ static Status read_arguments(Launch *launch, void **parameters, void **extra) {
                 extra[4] == (void *)END,
             hipErrorInvalidValue, "the arguments are not packed in `extra`");
     size_t nbytes = *(size_t *)extra[3];
-    REQUIRE(nbytes == launch->function->info.pointer_count * sizeof(void *), hipErrorInvalidValue,
+    REQUIRE(nbytes == launch->function->info.argument_count * sizeof(void *), hipErrorInvalidValue,
             "the argument layout is not the kernel's");
     if (nbytes) memcpy(launch->pointers, extra[1], nbytes);
     return hipSuccess;
@@ -74,7 +74,9 @@ static Status resolve(const Launch *launch, int device, void **addresses, size_t
     const Object *module = launch->function->module;
     REQUIRE(module->live, hipErrorInvalidHandle, "a kernel of an unloaded module");
     REQUIRE(module->device == device, hipErrorInvalidDevice, "a kernel of another device");
-    for (uint32_t i = 0; i < launch->function->info.pointer_count; i++) {
+    const KernelInfo *info = &launch->function->info;
+    for (uint32_t i = info->pointer_count; i < info->argument_count; i++) addresses[i] = (void *)launch->pointers[i];
+    for (uint32_t i = 0; i < info->pointer_count; i++) {
         addresses[i] = backing(launch->pointers[i], 0, device, &sizes[i]);
         if (!addresses[i]) return hipErrorIllegalAddress;
     }
@@ -82,12 +84,12 @@ static Status resolve(const Launch *launch, int device, void **addresses, size_t
 }
 
 Status perform_launch(const Launch *launch, int device) {
-    void *addresses[MAX_POINTERS];
-    size_t sizes[MAX_POINTERS];
+    void *addresses[MAX_ARGUMENTS];
+    size_t sizes[MAX_ARGUMENTS];
     TRY(resolve(launch, device, addresses, sizes));
     const Function *function = launch->function;
     Status status = callbacks.simulate(function->module, function->name, launch->grid, launch->block,
-                                       function->info.pointer_count, addresses, sizes);
+                                       function->info.argument_count, addresses, sizes);
     REQUIRE(status == hipSuccess, status, "the kernel faulted in the simulator");
     return hipSuccess;
 }
@@ -98,7 +100,7 @@ Status read_node(const KernelNode *node, Launch *launch) {
     *launch = (Launch){.function = node->function};
     memcpy(launch->grid, node->grid, sizeof launch->grid);
     memcpy(launch->block, node->block, sizeof launch->block);
-    for (uint32_t i = 0; i < node->function->info.pointer_count; i++)
+    for (uint32_t i = 0; i < node->function->info.argument_count; i++)
         launch->pointers[i] = *(uintptr_t *)node->parameters[i];
     return check_geometry(launch, node->lds_bytes);
 }
@@ -109,8 +111,8 @@ HIP_CALL(hipModuleLaunchKernel,
          (function, gx, gy, gz, bx, by, bz, lds_bytes, stream, parameters, extra)) {
     REQUIRE(find(function, FUNCTION), hipErrorInvalidHandle, "an unknown function");
     Launch launch = {function, {gx, gy, gz}, {bx, by, bz}, {0}};
-    void *addresses[MAX_POINTERS];
-    size_t sizes[MAX_POINTERS];
+    void *addresses[MAX_ARGUMENTS];
+    size_t sizes[MAX_ARGUMENTS];
     TRY(check_geometry(&launch, lds_bytes));
     TRY(read_arguments(&launch, parameters, extra));
     TRY(resolve(&launch, current_device, addresses, sizes));

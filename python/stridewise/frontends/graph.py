@@ -17,6 +17,7 @@ from stridewise.dialects.printing import to_text
 from stridewise.dialects.tensor_type import TensorType
 from stridewise.errors import Error
 from stridewise.support import dtypes, limits
+from stridewise.support.sizes import Int
 
 
 class Graph(Builder):
@@ -33,7 +34,7 @@ class Graph(Builder):
             func.ReturnOp([], ip=ir.InsertionPoint(self._function.add_entry_block()))
 
     def input(
-        self, name: str, shape: Sequence[int], dtype: Any = "f32", strides: Sequence[int] | None = None
+        self, name: str, shape: Sequence[Int], dtype: Any = "f32", strides: Sequence[Int] | None = None
     ) -> Tensor:
         if arguments.text(name, "an input's name") in self._inputs:
             raise Error(f'the graph already has an input named "{name}"')

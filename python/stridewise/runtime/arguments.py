@@ -12,9 +12,13 @@ from stridewise.runtime.device import DEFAULT_STREAM, Device, Memory, Stream
 from stridewise.runtime.gpu import GpuDevice
 from stridewise.runtime.gpu_array import DeviceTensor, GpuArray, residence_of
 from stridewise.runtime.plan import Plan, TensorSpec, origin_bytes, span_bytes
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
 
 Array = np.ndarray | DeviceTensor
+
+
+def shape_of(array: Array) -> tuple[int, ...]:
+    return array.spec.shape if isinstance(array, DeviceTensor) else array.shape
 
 
 def input_label(name: str) -> str:
@@ -67,8 +71,7 @@ def as_input(name: str, value: Any, spec: TensorSpec, device: Device, stream: St
     array = shared(value, device, stream, label)
     if array is None:
         array = host_arrays.from_python(value, spec.dtype, label)
-    shape = array.spec.shape if isinstance(array, DeviceTensor) else array.shape
-    if shape != spec.shape:
+    if (shape := shape_of(array)) != spec.shape and sizes.is_fixed(spec.shape):
         raise Error(
             f"{label} has shape {shape}, but the program was compiled for {spec.shape}; "
             "pass that shape, or compile for this one"

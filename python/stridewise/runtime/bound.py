@@ -21,7 +21,7 @@ class BoundProgram:
     ) -> None:
         self._device = device = workspace.device
         execution = Execution(workspace, inputs, out, stream)
-        graph = workspace.launcher.record(workspace.in_order(execution.addresses))
+        graph = workspace.launcher.record(workspace.in_order(execution.addresses), execution.plan)
         self._state: tuple[Execution, Enqueue] | None = execution, graph
         self._lock = forking.lock()
         # A list cannot be watched for changes, so the array made from it takes its place.

@@ -131,8 +131,12 @@ class CudaDriver(Driver):
 
     def _parameters(self, launch: Launch, addresses: Sequence[int]) -> Any:
         maps = [self._tensor_map(each, addresses[each.argument]) for each in launch.tile_maps]
-        types = (ctypes.c_void_p,) * len(addresses) + (None,) * len(maps)
-        return ((*addresses, *maps), types) if types else 0
+        types = (
+            (ctypes.c_void_p,) * len(addresses)
+            + (None,) * len(maps)
+            + (ctypes.c_uint64,) * len(launch.scalars)
+        )
+        return ((*addresses, *maps, *launch.scalars), types) if types else 0
 
     def _tensor_map(self, tiles: TileMap, address: int) -> Any:
         cuda = self._cuda

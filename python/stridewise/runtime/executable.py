@@ -34,6 +34,7 @@ class Executable:
         given_stream: Stream | None,
         *,
         resident: bool = False,
+        sizes: Mapping[str, int] | None = None,
     ) -> dict[str, Any]:
         with chosen.current():
             if given_stream:
@@ -41,8 +42,9 @@ class Executable:
             workspace = self._shared_workspace(chosen)
             queue = given_stream or workspace.own_stream
             with workspace.turn(queue):
-                execution = Execution(workspace, inputs, out, queue, resident=resident)
-                execution.run(partial(workspace.launcher.enqueue, workspace.in_order(execution.addresses)))
+                execution = Execution(workspace, inputs, out, queue, resident=resident, sizes=sizes)
+                addresses = workspace.in_order(execution.addresses)
+                execution.run(partial(workspace.launcher.enqueue, addresses, plan=execution.plan))
                 if execution.borrowed:
                     workspace.leave_in_flight(queue, execution.borrowed)
                 outputs = execution.outputs

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.runtime import arguments, host_arrays
+from stridewise.runtime import arguments, host_arrays, sizing
 from stridewise.runtime.arguments import Array
 from stridewise.runtime.device import Enqueue, Memory, Stream
 from stridewise.runtime.gpu import GpuDevice
@@ -36,8 +36,12 @@ class Execution:
         stream: Stream,
         *,
         resident: bool = False,
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
-        """With `resident`, results stay on the GPU even if every input is on the host."""
+        """With `resident`, results stay on the GPU even if every input is on the host.
+
+        `sizes` has the dimensions that no input's axis shows.
+        """
         plan, device = workspace.loaded.plan, workspace.device
         self._workspace = workspace
         self._device = device
@@ -47,6 +51,10 @@ class Execution:
             name: arguments.as_input(name, inputs[name], spec, device, stream)
             for name, spec in plan.inputs.items()
         }
+        plan = self.plan = sizing.for_shapes(
+            plan, list(map(arguments.shape_of, self.sources.values())), sizes
+        )
+        workspace.reserve_arena(plan.arena_bytes)
         self.destinations = {
             name: arguments.as_out(name, out[name], output.spec, device, stream)
             for name, output in plan.outputs.items()
@@ -110,7 +118,7 @@ class Execution:
 
     def _place_results(self) -> set[str]:
         """Returns the outputs that kernels write straight into the caller's arrays."""
-        plan = self._workspace.loaded.plan
+        plan = self.plan
         viewers = Counter(slot_of(output.buffer) for output in plan.outputs.values())
         in_place = set()
         for name, destination in self.destinations.items():

@@ -59,7 +59,8 @@ def _plain(value: Any) -> Any:
             return _plain(value._asdict())
         case list() | tuple():
             return list(map(_plain, value))
-    fields = {key: _plain(each) for key, each in (value if isinstance(value, dict) else vars(value)).items()}
+    entries = (value if isinstance(value, dict) else vars(value)).items()
+    fields = {key: _plain(each) for key, each in entries if key not in ("scalars", "variants")}
     return fields.pop("spec", {}) | fields
 
 

@@ -163,8 +163,8 @@ class _GpuModule(Module):
             # A cubin suits one chip and recent enough drivers; its PTX suits more.
             self._module = self._load(plan.code_object)
         shared_bytes: dict[str, int] = {}
-        for launch in plan.launches:
-            shared_bytes[launch.kernel] = max(shared_bytes.get(launch.kernel, 0), launch.dynamic_shared_bytes)
+        for each in (variant for launch in plan.launches for variant in launch.every_variant):
+            shared_bytes[each.kernel] = max(shared_bytes.get(each.kernel, 0), each.dynamic_shared_bytes)
         self._kernels = {}
         for name, nbytes in shared_bytes.items():
             try:

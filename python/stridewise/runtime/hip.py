@@ -91,11 +91,11 @@ class HipDriver(Driver):
 
     def launch(self, kernel: Any, launch: Launch, addresses: Sequence[int], stream: int) -> None:
         # hip-python packs these into the one argument buffer that HIP documents as `extra`.
-        packed = tuple(map(ctypes.c_void_p, addresses))
+        packed = tuple(map(ctypes.c_void_p, (*addresses, *launch.scalars)))
         self._launch(kernel, *launch.grid, *launch.block, launch.dynamic_shared_bytes, stream, None, packed)
 
     def add_node(self, graph: Any, after: Any, kernel: Any, launch: Launch, addresses: Sequence[int]) -> Any:
-        values = list(map(ctypes.c_void_p, addresses))
+        values = list(map(ctypes.c_void_p, (*addresses, *launch.scalars)))
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         node = self._hip.hipKernelNodeParams(
             func=int(kernel),

@@ -9,7 +9,8 @@ from stridewise.runtime.shared_constant import SharedConstant
 from stridewise.support import forking
 from stridewise.support.lru import LruCache
 
-_REMEMBERED_ADDRESS_SETS = 16
+# For a fixed plan, and for a ranged one, in which each set of sizes has graphs of its own.
+_REMEMBERED_ADDRESS_SETS, _REMEMBERED_IF_RANGED = 16, 128
 
 
 class LoadedPlan:
@@ -28,40 +29,42 @@ class Launcher:
     """It checks nothing, copies nothing and never waits for a run. Its device must be current.
 
     `addresses` are those of the inputs, the result buffers, the status if the plan has checks, and the
-    arena, each aligned.
+    arena, each aligned. For a ranged plan, each method also takes the fixed `plan` of the run.
     """
 
     def __init__(self, loaded: LoadedPlan) -> None:
         self._loaded = loaded
         self._lock = forking.lock()
         # By the addresses baked into it, a graph; or False for addresses that have been used only once.
-        self._graphs: LruCache[Enqueue | Literal[False]] = LruCache(_REMEMBERED_ADDRESS_SETS)
+        remembered = _REMEMBERED_IF_RANGED if loaded.plan.dims else _REMEMBERED_ADDRESS_SETS
+        self._graphs: LruCache[Enqueue | Literal[False]] = LruCache(remembered)
 
-    def enqueue(self, addresses: tuple[int, ...], stream: Stream) -> None:
+    def enqueue(self, addresses: tuple[int, ...], stream: Stream, plan: Plan | None = None) -> None:
         """A graph pays only if it is replayed, so addresses must recur first."""
         with self._lock:
-            graph = self._graphs.get(addresses)
+            graph = self._graphs.get(key := (addresses, plan))
             if graph is None:
-                self._graphs.put(addresses, False)
-                self.enqueue_each(addresses, stream)
+                self._graphs.put(key, False)
+                self.enqueue_each(addresses, stream, plan)
                 return
             if graph is False:
-                graph = self.record(addresses)
-                self._graphs.put(addresses, graph)
+                graph = self.record(addresses, plan)
+                self._graphs.put(key, graph)
             graph(stream)
 
-    def enqueue_each(self, addresses: Sequence[int], stream: Stream) -> None:
+    def enqueue_each(self, addresses: Sequence[int], stream: Stream, plan: Plan | None = None) -> None:
         """With no graph, so the stream may be one that is being captured."""
         if module := self._loaded.module:
-            module.launch(self._calls(addresses), stream)
+            module.launch(self._calls(addresses, plan), stream)
 
-    def record(self, addresses: Sequence[int]) -> Enqueue:
+    def record(self, addresses: Sequence[int], plan: Plan | None = None) -> Enqueue:
         """All the launches as one graph."""
-        module = self._loaded.module
-        return module.record(self._calls(addresses)) if module else lambda stream: None
+        module, calls = self._loaded.module, self._calls(addresses, plan)
+        return module.record(calls) if module and calls else lambda stream: None
 
-    def _calls(self, addresses: Sequence[int]) -> list[Call]:
-        plan, shared = self._loaded.plan, self._loaded.shared
+    def _calls(self, addresses: Sequence[int], sized: Plan | None) -> list[Call]:
+        plan, shared = sized or self._loaded.plan, self._loaded.shared
+        assert not plan.dims
         bases = {Space.ARENA: addresses[-1], Space.CONSTANT: self._loaded.constants.address}
         if plan.checks:
             bases[Space.STATUS] = addresses[-2]

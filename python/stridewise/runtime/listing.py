@@ -1,6 +1,7 @@
 """A plan as text for people to read."""
 
 from stridewise.runtime.plan import CHECK_BYTES, Buffer, Plan, Space
+from stridewise.support.size_text import spell_range
 
 
 def listing(plan: Plan) -> str:
@@ -11,21 +12,27 @@ def listing(plan: Plan) -> str:
             return f'input "{input_names[buffer.position]}"'
         if buffer.space is Space.RESULT:
             return f"result {buffer.position}"
+        if buffer.space is Space.ARENA and plan.dims:
+            return f"arena buffer {buffer.position}"
         return f"{buffer.space.value}+{buffer.position}"
 
     lines = [
         f"program for {plan.target}: {plan.constants.nbytes:,} bytes of constants, "
-        f"{plan.arena_bytes:,} bytes of arena"
+        f"{plan.arena_bytes:,} bytes of arena{' at the usual sizes' if plan.dims else ''}"
     ]
+    lines += [f'dimension "{dim.name}": {spell_range(dim)}' for dim in plan.dims]
+    lines += [f"requires {condition}, or else {reason}" for condition, reason in plan.requirements]
     lines += [f'input "{name}": {spec}' for name, spec in plan.inputs.items()]
     for launch in plan.launches:
         lines.append(f"launch {launch.kernel}: grid {launch.grid}, block {launch.block}")
+        for variant in launch.variants[1:]:
+            lines.append(f"  or {variant.kernel}: grid {variant.grid}, block {variant.block}")
         for argument in launch.arguments:
             access = "writes" if argument.written else "reads "
-            offset = f" from byte {argument.offset}" if argument.offset else ""
+            offset = f" from byte {argument.offset}" if argument.offset != 0 else ""
             lines.append(f"  {access} {place(argument.buffer)}{offset}: {argument.spec}")
     lines += [f"check at status+{n * CHECK_BYTES}: {check.message}" for n, check in enumerate(plan.checks)]
     for name, output in plan.outputs.items():
-        offset = f" from element {output.offset}" if output.offset else ""
+        offset = f" from element {output.offset}" if output.offset != 0 else ""
         lines.append(f'output "{name}": {output.spec}, in {place(output.buffer)}{offset}')
     return "\n".join(lines)

@@ -1,13 +1,20 @@
-"""What the compiler hands to the runtime: buffers, launches and code, as plain data."""
+"""What the compiler hands to the runtime: buffers, launches and code, as plain data.
+
+A plan with `dims` is ranged: its numbers may be expressions, and `sizing` makes a fixed one for each run.
+The rest of the runtime sees only fixed plans, so the fields are typed for those.
+"""
 
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from stridewise.support import dtypes
+from stridewise.support.cached import cached_property
+from stridewise.support.lru import LruCache
+from stridewise.support.sizes import Dim, Int, Requirement, Truth
 from stridewise.support.strided import Strided
 
 # Offsets into the arena and the constants are multiples of this.
@@ -20,6 +27,7 @@ CHECK_WORDS = 2
 CHECK_BYTES = 8 * CHECK_WORDS
 # What they hold until it fails. Zero would not do, since it is a likely value.
 PASSED = 0x5717_D3A1_5E00_C1EA
+_REMEMBERED_SIZES = 128
 
 
 def aligned(nbytes: int) -> int:
@@ -65,6 +73,7 @@ class Buffer:
 
     space: Space
     # Which input or result this is, or the byte offset into the constants, the arena or the status.
+    # In a ranged plan, it is an index into `Plan.arena` instead of an offset into the arena.
     position: int
     nbytes: int
 
@@ -105,6 +114,36 @@ class TileMap(NamedTuple):
     tile: Sequence[int]
 
 
+class SizeParameter(NamedTuple):
+    """A 64-bit kernel parameter that the host works out from a size.
+
+    A kernel divides an n under 2^(bits - 1) by the size as (n + (n * multiplier >> bits)) >> shift.
+    """
+
+    kind: Literal["size", "shift", "multiplier32", "multiplier64"]
+    size: Int
+
+    def value(self, size: int) -> int:
+        if self.kind == "size":
+            return size % (1 << 64)
+        size = max(size, 1)
+        shift, bits = (size - 1).bit_length(), 32 if self.kind == "multiplier32" else 64
+        return shift if self.kind == "shift" else (((1 << shift) - size << bits) // size + 1) % (1 << 64)
+
+
+class Variant(NamedTuple):
+    """One of the kernels that can serve a ranged launch. They all take the same pointers."""
+
+    kernel: str
+    grid: tuple[Any, int, int]
+    block: tuple[int, int, int]
+    dynamic_shared_bytes: int = 0
+    tile_maps: tuple[TileMap, ...] = ()
+    parameters: tuple[SizeParameter, ...] = ()
+    # It serves only the sizes for which all of these hold.
+    conditions: tuple[Truth, ...] = ()
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: str
@@ -118,6 +157,22 @@ class Launch:
     starts_early: bool = False
     # They follow the pointers.
     tile_maps: tuple[TileMap, ...] = ()
+    # The values of a variant's parameters, which come last.
+    scalars: tuple[int, ...] = ()
+    # In a ranged plan, the first that serves a run's sizes is launched. The fields above then only show one.
+    variants: tuple[Variant, ...] = ()
+
+    @property
+    def every_variant(self) -> tuple[Variant, ...]:
+        own = self.kernel, self.grid, self.block, self.dynamic_shared_bytes, self.tile_maps
+        return self.variants or (Variant(*own),)
+
+
+class ArenaBuffer(NamedTuple):
+    """In a ranged plan. It starts where the highest of some earlier ones ends."""
+
+    nbytes: Int
+    above: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -147,3 +202,12 @@ class Plan:
     cubin: bytes = b""
     # In the order of their words in the status.
     checks: tuple[Check, ...] = ()
+    dims: tuple[Dim, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    # With these, `arena_bytes` is only what the usual sizes take.
+    arena: tuple[ArenaBuffer, ...] = ()
+
+    @cached_property
+    def sized(self) -> "LruCache[Plan]":
+        """The fixed plans that have been made of this one lately."""
+        return LruCache(_REMEMBERED_SIZES)

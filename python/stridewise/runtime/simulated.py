@@ -68,4 +68,4 @@ class _SimulatedModule(Module):
             buffers = [
                 (address, a.buffer.nbytes - a.offset) for address, a in zip(addresses, launch.arguments)
             ]
-            self._simulator.launch(launch.kernel, launch.grid, launch.block, buffers=buffers)
+            self._simulator.launch(launch.kernel, launch.grid, launch.block, buffers, launch.scalars)

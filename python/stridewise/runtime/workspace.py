@@ -31,7 +31,7 @@ class Workspace:
     def __init__(self, loaded: LoadedPlan) -> None:
         self.loaded = loaded
         self.device = device = loaded.device
-        self.arena = device.allocate(loaded.plan.arena_bytes)
+        self.arena = device.allocate(0 if loaded.plan.dims else loaded.plan.arena_bytes)
         self.launcher = Launcher(loaded)
         self.own_stream = device.create_stream()
         self.converter = Converter(device)
@@ -67,6 +67,12 @@ class Workspace:
                     self.device.synchronize(stream)
                 raise
 
+    def reserve_arena(self, nbytes: int) -> None:
+        if nbytes > (old := self.arena.nbytes):
+            # Freeing the old one first waits for the runs that use it.
+            self.arena = Memory(0, 0, None)
+            self.arena = self.device.allocate(_grown(old, nbytes))
+
     def leave_in_flight(self, stream: Stream, arrays: object) -> None:
         """Ends a turn without waiting. The arrays stay alive until the GPU is done with them."""
         assert isinstance(self.device, GpuDevice)
@@ -82,14 +88,18 @@ class Workspace:
         Reuse spares a run the driver's allocator, which synchronises, and keeps its addresses unchanged.
         """
         spares = self._spares.setdefault(slot, collections.deque(maxlen=_SPARES_PER_SLOT))
+        outgrown = 0
         for _ in range(len(spares)):
             memory = spares.pop()
+            if memory.nbytes < nbytes:
+                outgrown = memory.nbytes
+                continue
             # An earlier consumer may still be reading, which is harmless only on this same stream.
             if memory.consumer_streams <= {stream.handle}:
                 break
             spares.appendleft(memory)
         else:
-            memory = self.device.allocate(nbytes)
+            memory = self.device.allocate(_grown(outgrown, nbytes))
         memory.consumer_streams.clear()
         lease = Memory(memory.address, nbytes, memory, consumer_streams=memory.consumer_streams)
         weakref.finalize(lease, _give_back, weakref.ref(spares), memory).atexit = False
@@ -101,6 +111,11 @@ class Workspace:
         given = [addresses[slot] if is_used else 0 for slot, is_used in self.kernel_slots.items()]
         status = [addresses[STATUS]] if STATUS in addresses else []
         return *given, *status, self.arena.address
+
+
+def _grown(old: int, needed: int) -> int:
+    """By a quarter at least, so that sizes that creep upwards rarely allocate."""
+    return max(needed, old + old // 4)
 
 
 def _give_back(spares: weakref.ref[collections.deque[Memory]], memory: Memory) -> None:

@@ -55,6 +55,11 @@ class HostModule:
         pointer = (len(self._regions) << _OFFSET_BITS) + (1 << (_OFFSET_BITS - 1))
         return f"inttoptr (i64 {pointer} to ptr)"
 
+    def scalar_argument(self, index: int) -> str:
+        """The launch gives it as the address of that argument's region."""
+        self._declare("i64", "sw_scalar_argument", "ptr", "i64")
+        return self._hoist(f"call i64 @sw_scalar_argument({LANE}, i64 {index})").name
+
     def append(self, line: str) -> None:
         self._body.append(line)
 

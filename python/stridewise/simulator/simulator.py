@@ -34,15 +34,19 @@ class Simulator:
         self._libraries: dict[tuple[str, Mode], ctypes.CDLL] = {}
         self._lock = forking.lock()
 
-    def launch(self, kernel: str, grid: Extents, block: Extents, buffers: Buffers) -> None:
-        """Runs to completion. `buffers` holds a host address and a size in bytes for each parameter."""
-        with self._checking(kernel, grid, block, buffers):
+    def launch(
+        self, kernel: str, grid: Extents, block: Extents, buffers: Buffers, scalars: Sequence[int] = ()
+    ) -> None:
+        """Runs to completion. `buffers` holds a host address and a size in bytes for each pointer."""
+        with self._checking(kernel, grid, block, buffers, scalars) as buffers:
             library, checked = self._library(kernel, self._mode), self._mode is Mode.CHECKED
             _call(library, grid, block, buffers, range(math.prod(grid)), checked=checked)
 
-    def count_accesses(self, kernel: str, grid: Extents, block: Extents, buffers: Buffers) -> AccessCounts:
+    def count_accesses(
+        self, kernel: str, grid: Extents, block: Extents, buffers: Buffers, scalars: Sequence[int] = ()
+    ) -> AccessCounts:
         """Runs only the first, the middle and the last workgroup, and counts how their waves use memory."""
-        with self._checking(kernel, grid, block, buffers):
+        with self._checking(kernel, grid, block, buffers, scalars) as buffers:
             library, counts = self._library(kernel, Mode.TRACED), AccessCounts()
             for workgroup in sorted({0, math.prod(grid) // 2, math.prod(grid) - 1}):
                 trace = Trace(ctypes.c_uint32.in_dll(library, "sw_access_count").value, math.prod(block))
@@ -51,12 +55,15 @@ class Simulator:
             return counts
 
     @contextlib.contextmanager
-    def _checking(self, kernel: str, grid: Extents, block: Extents, buffers: Buffers) -> Iterator[None]:
+    def _checking(
+        self, kernel: str, grid: Extents, block: Extents, buffers: Buffers, scalars: Sequence[int]
+    ) -> Iterator[Buffers]:
+        """Gives all the parameters as the native side takes them, where a scalar has an address's place."""
         try:
             if kernel not in self._kernels:
                 raise Error("the code object has no such kernel")
-            _check_launch(self._kernels[kernel], grid, block, buffers)
-            yield
+            _check_launch(self._kernels[kernel], grid, block, buffers, scalars)
+            yield [*buffers, *((scalar, 0) for scalar in scalars)]
         except Error as error:
             raise Error(f'kernel "{kernel}": {error}') from error.__cause__
 
@@ -99,12 +106,17 @@ def _call(
         raise Error(message.value.decode(errors="replace"))
 
 
-def _check_launch(kernel: KernelMetadata, grid: Extents, block: Extents, buffers: Buffers) -> None:
+def _check_launch(
+    kernel: KernelMetadata, grid: Extents, block: Extents, buffers: Buffers, scalars: Sequence[int]
+) -> None:
     parameters = [argument for argument in kernel.arguments if not argument.kind.startswith("hidden_")]
-    if any(parameter.kind != "global_buffer" for parameter in parameters):
-        raise Error("only parameters that point to global memory can be simulated")
-    if len(buffers) != len(parameters):
-        raise Error(f"it takes {len(parameters)} buffers, but was given {len(buffers)}")
+    count = sum(parameter.kind == "global_buffer" for parameter in parameters)
+    if any((parameter.kind, parameter.size) != ("by_value", 8) for parameter in parameters[count:]):
+        raise Error("only parameters that point to global memory, and then 64-bit scalars, can be simulated")
+    if len(buffers) != count:
+        raise Error(f"it takes {count} buffers, but was given {len(buffers)}")
+    if len(scalars) != len(parameters) - count:
+        raise Error(f"it takes {len(parameters) - count} scalars, but was given {len(scalars)}")
     for index, (address, size) in enumerate(buffers):
         if size < 0 or (size > 0 and address <= 0):
             raise Error(f"argument {index} is not a buffer: it has address {address:#x} and size {size}")

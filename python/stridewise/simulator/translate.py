@@ -55,7 +55,8 @@ def _place_arguments(module: HostModule, function: llvm.ValueRef) -> dict[str, s
     pointers = {}
     for index, argument in enumerate(function.arguments):
         argument.name = f"sw.argument{index}"
-        pointers[f"%{argument.name}"] = module.add_region(Space.ARGUMENT, 0, f"argument {index}")
+        pointer = module.add_region(Space.ARGUMENT, 0, f"argument {index}")
+        pointers[f"%{argument.name}"] = pointer if argument.type.is_pointer else module.scalar_argument(index)
     return pointers
 
 

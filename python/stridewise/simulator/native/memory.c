@@ -127,3 +127,5 @@ void sw_fill(Lane *lane, uint64_t to, uint64_t alignment, uint64_t value, uint64
   else if (size)
     memset(sw_address_to_store(lane, to, size), byte, size);
 }
+
+uint64_t sw_scalar_argument(Lane *lane, uint64_t index) { return (uint64_t)lane->worker->regions[index].base; }

@@ -1,0 +1,38 @@
+"""What a model takes for granted of changing sizes. Each run tests it on the host, before any launch."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from mlir import ir
+
+from stridewise.dialects import locations, ops, ranges
+from stridewise.dialects.building.tensor import Tensor, build, building
+from stridewise.dialects.op import require
+from stridewise.support import sizes
+from stridewise.support.sizes import Int, Requirement, Truth
+
+if TYPE_CHECKING:
+    from stridewise.dialects.building.builder import Builder
+
+
+def assume(g: "Builder", condition: Truth, reason: str) -> None:
+    """Refuses with `reason` now if the condition cannot hold, and otherwise each run in which it does not."""
+    require(sizes.possible(condition), reason)
+    if not sizes.known(condition):
+        with building(g):
+            required = Requirement(condition, locations.describe(ir.Location.current) + reason)
+            ranges.add_requirements(ir.InsertionPoint.current.block.owner, [required])
+
+
+def fitted(g: "Builder", x: Tensor, shape: Sequence[Int | None]) -> Tensor:
+    """A view that spells its changing sizes as `shape` does, which they must equal. None matches any size.
+
+    Where the two cannot be equal, `x` stays as it is, for its user to refuse.
+    """
+    wanted = tuple(have if want is None else want for have, want in zip(x.shape, shape))
+    conditions = [sizes.equal(have, want) for have, want in zip(x.shape, wanted)]
+    if len(shape) != x.ndim or wanted == x.shape or not all(map(sizes.possible, conditions)):
+        return x
+    for condition in conditions:
+        assume(g, condition, f"shapes {x.shape} and {wanted} must be equal")
+    return build(g, ops.Slice, x, starts=(0,) * x.ndim, steps=(1,) * x.ndim, shape=wanted)

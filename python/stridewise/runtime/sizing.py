@@ -1,0 +1,133 @@
+"""Makes a fixed plan of a ranged one, for the sizes of one run. Nothing is compiled."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from stridewise.runtime.plan import (
+    BUFFER_ALIGNMENT,
+    Argument,
+    Buffer,
+    Launch,
+    Output,
+    Plan,
+    Space,
+    TensorSpec,
+    TileMap,
+    Variant,
+    aligned,
+    span_bytes,
+)
+from stridewise.support import sizes
+from stridewise.support.binding import bind
+from stridewise.support.sizes import Point
+
+# Loads have no branches, so a kernel reads something even of an empty tensor, and then discards it.
+_STAND_IN = Buffer(Space.ARENA, 0, BUFFER_ALIGNMENT)
+
+
+def for_shapes(plan: Plan, shapes: Sequence[Sequence[int]], given: Mapping[str, int] | None = None) -> Plan:
+    """For inputs of these shapes, in order. `given` has the dimensions that no input's axis shows.
+
+    Raises `sizes.Refused` if the plan does not take them. A fixed plan is its own answer.
+    """
+    if not plan.dims:
+        return plan
+    key = *map(tuple, shapes), *(given or {}).items()
+    if (known := plan.sized.get(key)) is None:
+        inputs = zip(plan.inputs.items(), shapes, strict=True)
+        point = bind(plan.dims, [(f'input "{n}"', spec.shape, shape) for (n, spec), shape in inputs], given)
+        known = plan.sized.put(key, at(plan, point))
+    return known
+
+
+def at(plan: Plan, point: Point) -> Plan:
+    """The point must lie in the dimensions' ranges."""
+    sizes.check(plan.requirements, point)
+    sizer = _Sizer(plan, point)
+    launches = [sized for launch in plan.launches if (sized := sizer.launch(launch)).grid[0] > 0]
+    return dataclasses.replace(
+        plan,
+        inputs={name: sizer.spec(spec) for name, spec in plan.inputs.items()},
+        outputs={name: sizer.output(output) for name, output in plan.outputs.items()},
+        launches=tuple(launches),
+        arena_bytes=max(_STAND_IN.nbytes, *sizer.ends, 0),
+        result_bytes=tuple(max(nbytes, 0) for nbytes in point(plan.result_bytes)),
+        dims=(),
+        requirements=(),
+        arena=(),
+    )
+
+
+def at_usual_sizes(plan: Plan) -> Plan:
+    return at(plan, Point({dim.name: dim.usual for dim in plan.dims})) if plan.dims else plan
+
+
+class _Sizer:
+    """A model's layers repeat their tensors and kernels, so each distinct one is evaluated once."""
+
+    def __init__(self, plan: Plan, point: Point) -> None:
+        self._point = point
+        self._specs: dict[TensorSpec, TensorSpec] = {}
+        self._variants: dict[str, tuple[Variant, tuple[int, ...]]] = {}
+        self._input_bytes = [span_bytes(self.spec(spec)) for spec in plan.inputs.values()]
+        self._starts: list[int] = []
+        self.ends: list[int] = []
+        for buffer in plan.arena:
+            self._starts.append(max([0, *(self.ends[n] for n in buffer.above)]))
+            self.ends.append(self._starts[-1] + aligned(max(point(buffer.nbytes), 0)))
+
+    def spec(self, spec: TensorSpec) -> TensorSpec:
+        if (sized := self._specs.get(spec)) is None:
+            sized = self._specs[spec] = TensorSpec(
+                spec.dtype, self._point(spec.shape), self._point(spec.strides)
+            )
+        return sized
+
+    def output(self, output: Output) -> Output:
+        spec = self.spec(output.spec)
+        return Output(spec, self._buffer(output.buffer), 0 if spec.is_empty else self._point(output.offset))
+
+    def launch(self, launch: Launch) -> Launch:
+        if launch.kernel not in self._variants:
+            self._variants[launch.kernel] = self._variant(launch)
+        variant, scalars = self._variants[launch.kernel]
+        return Launch(
+            variant.kernel,
+            variant.grid,
+            variant.block,
+            tuple(map(self._argument, launch.arguments)),
+            variant.dynamic_shared_bytes,
+            launch.nodes,
+            launch.starts_early,
+            variant.tile_maps,
+            scalars,
+        )
+
+    def _variant(self, launch: Launch) -> tuple[Variant, tuple[int, ...]]:
+        point = self._point
+        for variant in launch.every_variant:
+            if all(map(point, variant.conditions)):
+                maps = tuple(TileMap(*point(each)) for each in variant.tile_maps)
+                scalars = tuple(each.value(point(each.size)) for each in variant.parameters)
+                return variant._replace(grid=point(variant.grid), tile_maps=maps), scalars
+        given = " and ".join(f"{name} is {size}" for name, size in point.values.items())
+        raise sizes.Refused(
+            f'the tensors of kernel "{launch.kernel}" are too large where {given}; use smaller shapes'
+        )
+
+    def _argument(self, argument: Argument) -> Argument:
+        if (
+            argument.buffer.space is Space.CONSTANT
+            and argument.spec.is_fixed
+            and isinstance(argument.offset, int)
+        ):
+            return argument
+        if (spec := self.spec(argument.spec)).is_empty:
+            return Argument(_STAND_IN, spec, argument.written)
+        return Argument(self._buffer(argument.buffer), spec, argument.written, self._point(argument.offset))
+
+    def _buffer(self, buffer: Buffer) -> Buffer:
+        if buffer.space is Space.INPUT:
+            return Buffer(Space.INPUT, buffer.position, self._input_bytes[buffer.position])
+        position = self._starts[buffer.position] if buffer.space is Space.ARENA else buffer.position
+        return Buffer(buffer.space, position, max(self._point(buffer.nbytes), 0))

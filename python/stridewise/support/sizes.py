@@ -1,0 +1,554 @@
+"""Sizes that change: integer polynomials over named dimensions, quotients, minima and maxima.
+
+A size that does not change is always a plain `int`. `==` asks whether two sizes are the same expression. Any
+other comparison gives a `Condition`, whose truth value is an error unless it is the same for all sizes.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import keyword
+import math
+import numbers
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stridewise.errors import Error
+from stridewise.support.cached import cached_property
+
+# A size stands wherever an int does, and fails loudly where it cannot, so type checkers may take it for one.
+if TYPE_CHECKING:
+    _LikeInt = int
+else:
+    _LikeInt = object
+
+# The greatest size of a dimension that nobody has bounded.
+UNBOUNDED = (1 << 31) - 1
+_MOST_TERMS, _MOST_FACTORS, _DEEPEST = 1024, 64, 64
+
+
+class Undecided(Error):
+    """Something needs to know a size that changes. Fixing `dims` would help."""
+
+    def __init__(self, what: str, dims: Iterable[Dim]) -> None:
+        self.dims = tuple(dims)
+        names = " and ".join(f'"{dim.name}"' for dim in self.dims)
+        super().__init__(f"{what} must be known when compiling; give {names} a fixed size")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Error, self.args
+
+
+class _Atom:
+    """What a polynomial takes for a variable. Atoms are interned, so they compare by identity."""
+
+    def __init__(self, kind: str, operands: tuple[Int, ...], low: int, high: int, dim: Any = None) -> None:
+        # "dim", "//", "min" or "max". A dimension's atom counts its multiples.
+        self.kind, self.operands, self.low, self.high, self.dim = kind, operands, low, high, dim
+        inner = [atom.key[0] for x in operands if isinstance(x, Size) for atom in x._atoms()]
+        spelled = dim._declaration if dim is not None else f"{kind} {operands!r} {list(map(hash, operands))}"
+        # The same in every process. An atom comes after those that it is made of.
+        self.key: tuple[int, str, int] = (
+            max(inner, default=-1) + 1,
+            dim.name if dim is not None else "",
+            _digest(spelled),
+        )
+        if self.key[0] > _DEEPEST:
+            raise Error("a size's expression is nested too deeply")
+
+    def interned(self) -> _Atom:
+        return _ATOMS.setdefault(self.key, self)
+
+
+_ATOMS: dict[tuple[int, str, int], _Atom] = {}
+_Monomial = tuple[_Atom, ...]
+_Terms = dict[_Monomial, int]
+_KEY = operator.attrgetter("key")
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _arithmetic(function: Any, *, reflected: bool = False) -> Any:
+    def apply(self: Size, other: Any) -> Any:
+        if not isinstance(other, int | Size):
+            if not isinstance(other, numbers.Real):
+                return NotImplemented
+            other = int(other) if isinstance(other, numbers.Integral) else self._refuse()
+        return function(other, self) if reflected else function(self, other)
+
+    return apply
+
+
+def _terms(x: Int) -> _Terms:
+    return x._terms if isinstance(x, Size) else {(): x} if x else {}
+
+
+def _made(terms: _Terms) -> Int:
+    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    if len(terms) > _MOST_TERMS:
+        raise Error("a size's expression has too many terms")
+    return Size(terms) if any(terms) else terms.get((), 0)
+
+
+def _add(a: Int, b: Int, sign: int = 1) -> Int:
+    if type(b) is int and not b:
+        return a
+    terms = dict(_terms(a))
+    for monomial, factor in _terms(b).items():
+        terms[monomial] = terms.get(monomial, 0) + sign * factor
+    return _made(terms)
+
+
+def _multiply(a: Size, b: Int) -> Int:
+    if not isinstance(b, Size):
+        return a if b == 1 else _made({monomial: factor * b for monomial, factor in a._terms.items()})
+    terms: _Terms = {}
+    for left, x in a._terms.items():
+        for right, y in b._terms.items():
+            monomial = tuple(sorted(left + right, key=_KEY))
+            if len(monomial) > _MOST_FACTORS:
+                raise Error("a size's expression has too many factors")
+            terms[monomial] = terms.get(monomial, 0) + x * y
+    return _made(terms)
+
+
+@functools.lru_cache(1 << 14)
+def _floor_divide(a: Int, b: Int) -> Int:
+    """Where a changing divisor is zero, the quotient is arbitrary."""
+    if known(b < 0):
+        return -a // -b
+    if isinstance(b, Size):
+        whole, rest = _long_division(a, b)
+        common = math.gcd(divisor(a), divisor(b))
+        positive = maximum(b, 1)
+        for periods in (0, -1):
+            if known(rest >= periods * positive) and known(rest < (periods + 1) * positive):
+                return whole + periods
+        a, b = (a // common, maximum(b // common, 1))
+        corners = [x // y for x in bounds(a) for y in bounds(b)]
+        return _of_atom("//", (a, b), min(corners), max(corners)) if isinstance(b, Size) else a // b
+    whole = _made({monomial: factor // b for monomial, factor in _terms(a).items()})
+    rest = a - whole * b
+    low, high = (bound // b for bound in bounds(rest))
+    if low == high or not isinstance(rest, Size):
+        return whole + low
+    common = math.gcd(b, divisor(rest - constant_of(rest)))
+    rest, b = _made({monomial: factor // common for monomial, factor in rest._terms.items()}), b // common
+    for monomial, factor in _terms(rest).items():
+        # (x // c + y) // b is (x + c y) // (c b).
+        if factor == 1 and len(monomial) == 1 and monomial[0].kind == "//":
+            x, c = monomial[0].operands
+            if isinstance(c, int):
+                return whole + (x + c * (rest - Size({monomial: 1}))) // (c * b)
+    return whole + _of_atom("//", (rest, b), low, high)
+
+
+def _of_atom(kind: str, operands: tuple[Int, ...], low: int, high: int) -> Int:
+    return low if low == high else Size({(_Atom(kind, operands, low, high).interned(),): 1})
+
+
+def _at_least(a: Int, b: Int, margin: int = 0) -> Truth:
+    slack = a - b - margin
+    return Condition(slack) if isinstance(slack, Size) else slack >= 0
+
+
+class Size(_LikeInt):
+    """An integer that depends on some dimensions. It has `int`'s arithmetic, and prints as its expression."""
+
+    def __init__(self, terms: _Terms) -> None:
+        self._terms = terms
+
+    __add__ = __radd__ = _arithmetic(_add)
+    __sub__ = _arithmetic(functools.partial(_add, sign=-1))
+    __rsub__ = _arithmetic(functools.partial(_add, sign=-1), reflected=True)
+    __mul__ = __rmul__ = _arithmetic(_multiply)
+    __floordiv__, __rfloordiv__ = _arithmetic(_floor_divide), _arithmetic(_floor_divide, reflected=True)
+    __mod__ = _arithmetic(lambda a, b: a - a // b * b)
+    __rmod__ = _arithmetic(lambda a, b: a - a // b * b, reflected=True)
+    __divmod__ = _arithmetic(lambda a, b: (a // b, a % b))
+    __ge__, __le__ = _arithmetic(_at_least), _arithmetic(_at_least, reflected=True)
+    __gt__ = _arithmetic(functools.partial(_at_least, margin=1))
+    __lt__ = _arithmetic(functools.partial(_at_least, margin=1), reflected=True)
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _arithmetic(lambda a, b: a._refuse())
+    __rshift__ = __lshift__ = __and__ = __truediv__
+
+    def __neg__(self) -> Int:
+        return _multiply(self, -1)
+
+    def __abs__(self) -> Int:
+        return maximum(self, -self)
+
+    def __bool__(self) -> bool:
+        return not equal(self, 0)
+
+    def _refuse(self) -> int:
+        raise Undecided(f"the size {self}", dims_of(self))
+
+    __index__ = __int__ = __float__ = bit_length = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self._terms == other._terms
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        terms = [([(a.kind, a.operands, a.dim) for a in atoms], f) for atoms, f in self._terms.items()]
+        return _rebuilt, (terms,)
+
+    @cached_property
+    def _hash(self) -> int:
+        """The same in every process, since kernels order their terms by it."""
+        return hash(frozenset((factor, *(a.key[2] for a in atoms)) for atoms, factor in self._terms.items()))
+
+    @cached_property
+    def _text(self) -> str:
+        ordered = sorted(self._terms, key=lambda each: (self._terms[each] > 0, _rank(each)), reverse=True)
+        parts = [(self._terms[each] < 0, _spell(each, abs(self._terms[each]))) for each in ordered]
+        # A leading minus would otherwise bind to a quotient's numerator.
+        first = (
+            f"-({parts[0][1]})" if parts[0][0] and "//" in parts[0][1] else "-" * parts[0][0] + parts[0][1]
+        )
+        return first + "".join(f" {'-' if is_negative else '+'} {text}" for is_negative, text in parts[1:])
+
+    @cached_property
+    def _dims(self) -> tuple[Dim, ...]:
+        found = (x for a in self._atoms() for x in ([a.dim] if a.kind == "dim" else dims_of(a.operands)))
+        return tuple(sorted(set(found), key=repr))
+
+    @cached_property
+    def _usual(self) -> int:
+        return Point({dim.name: dim.usual for dim in self._dims})(self)
+
+    def _atoms(self) -> set[_Atom]:
+        return {atom for monomial in self._terms for atom in monomial}
+
+
+class Dim(Size):
+    """A size from `least` to `greatest`, in steps of `multiple_of`. `usual` only guides speed."""
+
+    def __init__(
+        self, name: str, least: int, greatest: int, *, usual: int | None = None, multiple_of: int = 1
+    ) -> None:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise Error(f"a dimension's name must be printable text, not {name!r:.80}")
+        given = (least, greatest, multiple_of, least if usual is None else usual)
+        if not all(isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in given):
+            raise Error(f'dimension "{name}": its bounds, `usual` and `multiple_of` must be integers')
+        step = self.multiple_of = int(multiple_of)
+        if not (0 <= least <= greatest < 1 << 48 and step > 0):
+            raise Error(
+                f'dimension "{name}" cannot go from {least} to {greatest} in steps of {step}; '
+                "it needs 0 <= least <= greatest < 2**48, and a positive `multiple_of`"
+            )
+        low, high = -(-int(least) // step), int(greatest) // step
+        if low > high:
+            raise Error(f'dimension "{name}": no multiple of {step} lies between {least} and {greatest}')
+        if usual is not None and not least <= usual <= greatest:
+            raise Error(f'dimension "{name}": the usual size, {usual}, is not from {least} to {greatest}')
+        # By default, the power of two that is midway on a logarithmic scale.
+        middle = 1 << (math.isqrt(max(low, 1) * high) - 1).bit_length()
+        self.name, self.least, self.greatest = name, low * step, high * step
+        self.usual = min(max(middle if usual is None else int(usual) // step, low, 1), high) * step
+        super().__init__({(_Atom("dim", (), low, high, self).interned(),): step})
+
+    @property
+    def _declaration(self) -> str:
+        options = f"usual={self.usual}" + f", multiple_of={self.multiple_of}" * (self.multiple_of > 1)
+        return f"Dim({self.name!r}, {self.least}, {self.greatest}, {options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make = functools.partial(Dim, usual=self.usual, multiple_of=self.multiple_of)
+        return make, (self.name, self.least, self.greatest)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """That `slack` is not negative or, for an equality, that it is zero."""
+
+    slack: Size
+    is_equality: bool = False
+
+    def __bool__(self) -> bool:
+        if known(self) or not possible(self):
+            return known(self)
+        raise Undecided(f"whether {self}", dims_of(self))
+
+    def __str__(self) -> str:
+        left, right = self.sides
+        if isinstance(right, Size) and not isinstance(left, Size):
+            return f"{right} {'==' if self.is_equality else '<='} {left}"
+        return f"{left} {'==' if self.is_equality else '>='} {right}"
+
+    @property
+    def sides(self) -> tuple[Int, Int]:
+        left = _made({monomial: max(factor, 0) for monomial, factor in self.slack._terms.items()})
+        return left, left - self.slack
+
+
+Int = int | Size
+Truth = bool | Condition
+
+
+class Requirement(NamedTuple):
+    condition: Truth
+    # What is wrong where it fails.
+    reason: str
+
+
+class Refused(Error):
+    """A program or a graph does not take these sizes."""
+
+
+class Point:
+    """A value for each dimension, by name. Calling it evaluates a size, a condition, or a tuple of them.
+
+    A value may itself be a size, and a dimension that has none stays as it is.
+    """
+
+    def __init__(self, values: Mapping[str, Int]) -> None:
+        self.values = values
+        self._known: dict[Size | _Atom, Int] = {}
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, Size):
+            if (value := self._known.get(x)) is None:
+                value = 0
+                for monomial, product in x._terms.items():
+                    for atom in monomial:
+                        product *= self._known[atom] if atom in self._known else self._of_atom(atom)
+                    value += product
+                self._known[x] = value
+            return value
+        if isinstance(x, Condition):
+            return equal(self(x.slack), 0) if x.is_equality else self(x.slack) >= 0
+        return tuple(map(self, x)) if isinstance(x, tuple | list) else x
+
+    def _of_atom(self, atom: _Atom) -> Int:
+        dim = self.values.get(atom.dim.name, atom.dim) if atom.kind == "dim" else None
+        value = _applied(atom.kind, self(atom.operands), atom.dim, dim)
+        self._known[atom] = value
+        return value
+
+
+def check(requirements: Iterable[Requirement], point: Point) -> None:
+    for condition, reason in requirements:
+        if not possible(point(condition)):
+            given = " and ".join(f"{dim} is {point(dim)}" for dim in dims_of(condition))
+            raise Refused(f"{reason}; the model needs {condition}, but {given}")
+
+
+def _applied(kind: str, operands: tuple[Int, ...], dim: Dim, value: Any) -> Int:
+    if kind == "dim":
+        return value // dim.multiple_of
+    a, b = operands
+    return a // b if kind == "//" else minimum(a, b) if kind == "min" else maximum(a, b)
+
+
+def _rebuilt(terms: list[tuple[list[Any], int]]) -> Int:
+    products = ([factor, *(_applied(k, x, dim, dim) for k, x, dim in atoms)] for atoms, factor in terms)
+    return sum(math.prod(each) for each in products)
+
+
+def is_fixed(x: Any) -> bool:
+    """Of a size, or of tuples of them."""
+    return all(map(is_fixed, x)) if isinstance(x, tuple | list) else not isinstance(x, Size)
+
+
+def dims_of(x: Any) -> tuple[Dim, ...]:
+    """Those in a size, a condition, or tuples of them."""
+    if isinstance(x, tuple | list):
+        return tuple(dict.fromkeys(dim for each in x for dim in dims_of(each)))
+    return x._dims if isinstance(x, Size) else x.slack._dims if isinstance(x, Condition) else ()
+
+
+def usual(x: Any) -> Any:
+    """A size, a condition, or a tuple of them, at the usual sizes. It may decide only what is faster."""
+    if isinstance(x, Condition):
+        return x.slack._usual == 0 if x.is_equality else x.slack._usual >= 0
+    return x._usual if isinstance(x, Size) else tuple(map(usual, x)) if isinstance(x, tuple | list) else x
+
+
+def equal(a: Int, b: Int) -> Truth:
+    difference = a - b
+    if not isinstance(difference, Size):
+        return difference == 0
+    sign = 1 if difference._terms[_leading(difference)] > 0 else -1
+    return Condition(Size(_terms(difference * sign)), is_equality=True)
+
+
+def known(condition: Truth) -> bool:
+    """Whether it can be proved for all sizes."""
+    if not isinstance(condition, Condition):
+        return bool(condition)
+    return _least(condition.slack) >= 0 and (not condition.is_equality or _least(-condition.slack) >= 0)
+
+
+def possible(condition: Truth) -> bool:
+    """False only if it can be proved to fail for all sizes."""
+    if not isinstance(condition, Condition):
+        return bool(condition)
+    slack, constant = condition.slack, constant_of(condition.slack)
+    if condition.is_equality and (_least(slack) > 0 or constant % divisor(slack - constant)):
+        return False
+    return _least(-slack) <= 0
+
+
+def bounds(x: Int) -> tuple[int, int]:
+    """No size lies outside them, though they need not be reached."""
+    return (_least(x), -_least(-x)) if isinstance(x, Size) else (x, x)
+
+
+def minimum(a: Int, b: Int) -> Int:
+    return a if known(a <= b) else b if known(b <= a) else _extreme(min, a, b)
+
+
+def maximum(a: Int, b: Int) -> Int:
+    return a if known(a >= b) else b if known(b >= a) else _extreme(max, a, b)
+
+
+def _extreme(function: Any, a: Int, b: Int) -> Int:
+    low, high = map(function, bounds(a), bounds(b))
+    # A common factor stays outside, where it shows alignment.
+    common = math.gcd(divisor(a), divisor(b))
+    operands = sorted((a // common, b // common), key=lambda x: (not isinstance(x, Size), str(x)))
+    return common * _of_atom(function.__name__, tuple(operands), -(-low // common), high // common)
+
+
+def divisor(x: Int) -> int:
+    """The greatest number that is known to divide it. For 0, that is 0."""
+    return math.gcd(*x._terms.values()) if isinstance(x, Size) else abs(x)
+
+
+def gcd(*values: Int) -> int:
+    return math.gcd(*map(divisor, values))
+
+
+def constant_of(x: Int) -> int:
+    """The term that does not change."""
+    return x._terms.get((), 0) if isinstance(x, Size) else x
+
+
+def quotient(a: Int, b: Int) -> Int | None:
+    """The q for which a == q * b, if there is one."""
+    if not isinstance(b, Size):
+        return a // b if b and divisor(a) % b == 0 else None
+    whole, rest = _long_division(a, b)
+    return whole if rest == 0 else None
+
+
+def require_one_range_each(dims: Iterable[Dim]) -> None:
+    by_name: dict[str, Dim] = {}
+    for dim in dims:
+        if (first := by_name.setdefault(dim.name, dim)) != dim:
+            raise Error(
+                f'dimension "{dim.name}" is both {first._declaration} and {dim._declaration}; give it one range'
+            )
+
+
+def _rank(monomial: _Monomial) -> tuple[Any, ...]:
+    return len(monomial), [atom.key for atom in reversed(monomial)]
+
+
+def _leading(x: Size) -> _Monomial:
+    return max(x._terms, key=_rank)
+
+
+@functools.lru_cache(1 << 14)
+def _long_division(a: Int, b: Size) -> tuple[Int, Int]:
+    """(q, r) with a == q * b + r, where b's leading term divides none of r's."""
+    lead = _leading(b)
+    whole: Int = 0
+    rest: Int = 0
+    while isinstance(a, Size):
+        first = _leading(a)
+        left, factor = _without(first, lead), a._terms[first]
+        if left is None or factor % b._terms[lead]:
+            rest, a = rest + Size({first: factor}), a - Size({first: factor})
+        else:
+            step = _made({left: factor // b._terms[lead]})
+            whole, a = whole + step, a - step * b
+    return whole, rest + a
+
+
+def _without(monomial: _Monomial, factors: _Monomial) -> _Monomial | None:
+    left = list(monomial)
+    for atom in factors:
+        if atom not in left:
+            return None
+        left.remove(atom)
+    return tuple(left)
+
+
+@functools.lru_cache(1 << 16)
+def _least(x: Int) -> int:
+    """A lower bound. Where terms may cancel, the outermost atom gives way to its own bounds."""
+    if not isinstance(x, Size):
+        return x
+    plain, signs = 0, set()
+    for monomial, factor in x._terms.items():
+        low = high = factor
+        for atom in monomial:
+            corners = low * atom.low, low * atom.high, high * atom.low, high * atom.high
+            low, high = min(corners), max(corners)
+            signs.add(factor > 0)
+        plain += low
+    atoms = x._atoms()
+    if len(signs) == 1 or len(atoms) > _MOST_ATOMS_RELATED:
+        return plain
+    atom = max(atoms, key=_KEY)
+    scale = _made({rest: f for m, f in x._terms.items() if (rest := _without(m, (atom,))) is not None})
+    return max([plain, *_least_without(atom, scale, x - scale * Size({(atom,): 1}))])
+
+
+# The search takes exponential time.
+_MOST_ATOMS_RELATED = 8
+
+
+def _least_without(atom: _Atom, scale: Int, rest: Int) -> Iterator[int]:
+    """Lower bounds of scale * atom + rest."""
+    sign = 1 if _least(scale) >= 0 else -1 if _least(-scale) >= 0 else 0
+    ends = {1: [atom.low], -1: [atom.high], 0: [atom.low, atom.high]}[sign]
+    yield min(_least(scale * end + rest) for end in ends)
+    if atom.kind in ("min", "max"):
+        cases = [_least(scale * operand + rest) for operand in atom.operands]
+        yield max(cases) if sign == (1 if atom.kind == "max" else -1) else min(cases)
+    elif atom.kind == "//" and sign:
+        a, b = atom.operands
+        # b * atom is from a - b + 1 to a.
+        end = a if sign < 0 else a - b + 1
+        if isinstance(b, int):
+            yield -(-_least(scale * end + rest * b) // b)
+        elif (times := quotient(scale, b)) is not None:
+            yield _least(times * end + rest)
+
+
+def _spell(monomial: _Monomial, factor: int) -> str:
+    words = []
+    for atom in monomial:
+        if atom.kind == "dim":
+            name, step = atom.dim.name, atom.dim.multiple_of
+            is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+            common = math.gcd(factor, step)
+            factor //= common
+            words.append(
+                ((name if is_plain else repr(name)) + f"//{step // common}" * (step > common), step > common)
+            )
+        elif atom.kind == "//":
+            a, b = (
+                text if text.isalnum() or text.isidentifier() else f"({text})"
+                for text in map(str, atom.operands)
+            )
+            words.append((f"{a}//{b}", True))
+        else:
+            words.append((f"{atom.kind}({atom.operands[0]}, {atom.operands[1]})", False))
+    words = [(str(factor), False)] * (factor != 1 or not words) + words
+    return "*".join(f"({word})" if is_quotient and len(words) > 1 else word for word, is_quotient in words)
