@@ -18,6 +18,8 @@ from cases import CASES, ModelCase
 
 import stridewise as sw
 from stridewise.runtime import file_format
+from stridewise.runtime.bundle import Bundle
+from stridewise.runtime.program import plan_of
 
 _PROBE = Path(__file__).with_name("load_probe.py")
 _LOADS = ("first", "second", "third")
@@ -35,14 +37,14 @@ def saved_forms(program: sw.Program, scratch: Path) -> dict[str, Path]:
     saved, bare = scratch / "saved.swx", scratch / "bare.swx"
     started = time.perf_counter()
     program.save(saved)
-    plan = file_format.read(saved)
+    plan = plan_of(sw.load(saved))
     print(
         f"{plan.target}: {saved.stat().st_size / 1e6:.0f} MB, with {len(plan.cubin):,} bytes of cubin, "
         f"saved in {time.perf_counter() - started:.1f} s"
     )
     if not plan.cubin:
         return {"saved": saved}
-    file_format.write(dataclasses.replace(plan, cubin=b""), bare)
+    file_format.write(Bundle.of(dataclasses.replace(plan, cubin=b"")), bare)
     return {"saved": saved, "PTX only": bare}
 
 

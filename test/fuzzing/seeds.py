@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 import stridewise as sw
 from stridewise.cli.stages import IMPORTED, text_at
 from stridewise.runtime import file_format
+from stridewise.runtime.bundle import Bundle
 
 TESTS = Path(__file__).parent.parent
 DOMAINS = {"ms": "com.microsoft", "ml": "ai.onnx.ml"}
@@ -66,5 +67,5 @@ def saved_programs() -> list[bytes]:
     x = g.input("x", (4, 8))
     g.output("y", g.softmax(x @ np.ones((8, 8), np.float32)))
     g.output("view", x[::2, None])
-    plans = (sw.compile(g, target=target)._plan for target in ("gfx942", "sm_90"))
-    return [(TESTS / "runtime" / "version-1.swx").read_bytes(), *map(file_format.to_bytes, plans)]
+    bundles = (Bundle.of(sw.compile(g, target=target)._plan) for target in ("gfx942", "sm_90"))
+    return [(TESTS / "runtime" / "version-1.swx").read_bytes(), *map(file_format.to_bytes, bundles)]

@@ -1,5 +1,6 @@
 """Small plans built by hand, so that the runtime is tested apart from the compiler."""
 
+import dataclasses
 import functools
 
 import llvmlite.binding as llvm
@@ -7,6 +8,7 @@ import numpy as np
 
 from helpers import llvm_kernels
 from stridewise.runtime.plan import (
+    ArenaBuffer,
     Argument,
     Buffer,
     Launch,
@@ -14,10 +16,11 @@ from stridewise.runtime.plan import (
     Plan,
     Space,
     TensorSpec,
+    Variant,
     origin_bytes,
     span_bytes,
 )
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
 from stridewise.support.strided import dense_strides
 
 LANES = 64
@@ -116,6 +119,29 @@ def expected_views(x):
         "y": y,
         "x_t": x.T.copy(),
     }
+
+
+ROWS = sizes.Dim("the rows", 0, 64, usual=16, multiple_of=2)
+
+
+def ranged(target="gfx942"):
+    """`affine` of the last 8 of an input's rows. It also returns the rows before them."""
+    whole = spec((ROWS, 8))
+    x, scratch = Buffer(Space.INPUT, 0, span_bytes(whole)), Buffer(Space.ARENA, 1, 4 * LANES)
+    last = Argument(x, SQUARE, False, 32 * (ROWS - 8))
+    variants = tuple(Variant("add", (1, 1, 1), (LANES, 1, 1), conditions=(c,)) for c in (ROWS < 9, ROWS < 33))
+    first, second = add(x, CONSTANT, scratch), add(x, scratch, RESULT)
+    return dataclasses.replace(
+        affine({"y": Output(SQUARE, RESULT, 0), "before": Output(spec((ROWS - 8, 8)), x, 0)}, target),
+        inputs={"x": whole},
+        launches=tuple(
+            dataclasses.replace(each, arguments=(last, *each.arguments[1:]), variants=variants)
+            for each in (first, second)
+        ),
+        dims=(ROWS,),
+        requirements=(sizes.Requirement(ROWS >= 8, "there are too few rows"),),
+        arena=(ArenaBuffer(32 * ROWS, ()), ArenaBuffer(4 * LANES, (0,))),
+    )
 
 
 def identity(layout, target="gfx942"):

@@ -23,9 +23,9 @@ def check(program):
     np.testing.assert_equal(program.run({"x": x}, device="sim"), plans.expected_views(x))
 
 
-def with_header(edit):
-    """The fixture with its header edited, built from docs/file-format.md alone."""
-    content = VERSION_1.read_bytes()
+def with_header(edit, content=None):
+    """A file, by default the fixture, with its header edited. It is built from docs/file-format.md alone."""
+    content = content or VERSION_1.read_bytes()
     (header_bytes,) = struct.unpack_from("<Q", content, 24)
     header, body = json.loads(content[32 : 32 + header_bytes]), content[(32 + header_bytes + 255) & ~255 :]
     edit(header)

@@ -11,7 +11,7 @@ import pytest
 
 import stridewise as sw
 from runtime.cuda_gpu import needs_cuda
-from stridewise.runtime import devices, file_header
+from stridewise.runtime import bundle, devices
 
 FOLDER = Path(__file__).parent
 
@@ -52,7 +52,7 @@ def test_loading_and_saving_loses_nothing(path, tmp_path):
 
 def test_every_feature_has_a_file():
     required = {feature for path in FOLDER.glob("*.swx") for feature in parts(path)[0]["requires"]}
-    assert required == file_header.KNOWN_FEATURES
+    assert required == bundle.KNOWN_FEATURES
 
 
 def test_narrow_types_run():

@@ -25,8 +25,7 @@ from stridewise.cli import (
 )
 from stridewise.errors import Error, needs_session
 from stridewise.runtime import file_format
-from stridewise.runtime.cubin import with_cubin
-from stridewise.runtime.program import Program, plan_of
+from stridewise.runtime.program import Program, saved_form
 
 _STAGES = ("graph", "fused", "gpu", "rocdl", "llvm", "asm", "hsaco")
 
@@ -75,8 +74,8 @@ def _compile(arguments: argparse.Namespace) -> None:
         console.show(str(running.compile_model(arguments.model, keywords)))
     else:
         _refuse_binary_to_terminal(arguments.output)
-        plan = plan_of(running.compile_model(arguments.model, keywords))
-        pieces = [plan.code_object] if arguments.emit else file_format.to_pieces(with_cubin(plan))
+        program = running.compile_model(arguments.model, keywords)
+        pieces = [program.code_object] if arguments.emit else file_format.to_pieces(saved_form(program))
         with console.output(arguments.output) as file:
             file.writelines(pieces)
 

@@ -6,8 +6,7 @@ import stridewise as sw
 from stridewise.migraphx._programs import program
 from stridewise.migraphx._refusals import Refusal, refusing
 from stridewise.runtime import file_format
-from stridewise.runtime.cubin import with_cubin
-from stridewise.runtime.program import plan_of
+from stridewise.runtime.program import from_bytes, saved_form
 from stridewise.support import files
 
 
@@ -21,7 +20,7 @@ def save(p: program, filename: str | os.PathLike[str], format: str = "msgpack") 
 
 @refusing()
 def save_buffer(p: program) -> bytes:
-    return file_format.to_bytes(with_cubin(plan_of(p._compiled or p._compile())))
+    return file_format.to_bytes(saved_form(p._compiled or p._compile()))
 
 
 @refusing()
@@ -38,7 +37,7 @@ def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
 
 @refusing()
 def load_buffer(b: bytes) -> program:
-    return _wrapped(sw.Program(file_format.from_bytes(bytes(b), "the buffer")))
+    return _wrapped(from_bytes(bytes(b), "the buffer"))
 
 
 def _wrapped(compiled: sw.Program) -> program:

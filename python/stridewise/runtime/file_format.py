@@ -1,7 +1,6 @@
 """The .swx container: a preamble, a JSON header and sections of bytes. See docs/file-format.md."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import struct
@@ -9,12 +8,11 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from stridewise.errors import Error
+from stridewise.runtime import bundle as bundles
 from stridewise.runtime import file_header
+from stridewise.runtime.bundle import Bundle
 from stridewise.runtime.host_arrays import aligned_bytes
-from stridewise.runtime.plan import Plan
 from stridewise.support import files, lookalikes
 
 # As in PNG, the odd bytes catch a transfer in text mode.
@@ -32,19 +30,19 @@ class ForeignFile(Error):
     """It is not a .swx file at all."""
 
 
-def write(plan: Plan, path: str | os.PathLike[str]) -> None:
+def write(bundle: Bundle, path: str | os.PathLike[str]) -> None:
     """Replaces the file whole or not at all."""
     destination = _as_path(path)
     try:
         if destination.exists() and not destination.is_file():
             raise Error(f'cannot write "{path}": it is not a regular file')
         with files.replacing(destination, durable=True) as file:
-            file.writelines(to_pieces(plan))
+            file.writelines(to_pieces(bundle))
     except OSError as error:
         raise Error(f'cannot write "{path}": {error.strerror}') from error
 
 
-def read(path: str | os.PathLike[str]) -> Plan:
+def read(path: str | os.PathLike[str]) -> Bundle:
     """Into memory of its own, where the checksum is taken: what then becomes of the file changes nothing."""
     try:
         with _as_path(path).open("rb") as file:
@@ -59,12 +57,12 @@ def read(path: str | os.PathLike[str]) -> Plan:
     return from_bytes(content.data[:nbytes].toreadonly(), f'"{path}"')
 
 
-def to_bytes(plan: Plan) -> bytes:
-    return b"".join(to_pieces(plan))
+def to_bytes(bundle: Bundle) -> bytes:
+    return b"".join(to_pieces(bundle))
 
 
-def from_bytes(content: bytes | memoryview, label: str) -> Plan:
-    """The plan's constants are a view of `content`."""
+def from_bytes(content: bytes | memoryview, label: str) -> Bundle:
+    """The constants are views of `content`."""
     data = memoryview(content)
     if data[: len(MAGIC)] != MAGIC:
         if data[: len(MAGIC) // 2] == MAGIC[: len(MAGIC) // 2]:
@@ -85,21 +83,16 @@ def from_bytes(content: bytes | memoryview, label: str) -> Plan:
     header_end = _HEADER_START + header_bytes
     try:
         header = json.loads(bytes(data[_HEADER_START:header_end]))
-        if unknown := set(header["requires"]) - file_header.KNOWN_FEATURES:
+        if unknown := set(header["requires"]) - bundles.KNOWN_FEATURES:
             raise _too_new(label, f"features that this release lacks ({', '.join(sorted(unknown))})")
         body = data[header_end + _padding(header_end) :]
-        code_object = bytes(_section(body, header["sections"]["code_object"]))
-        constants = np.frombuffer(_section(body, header["sections"]["constants"]), np.uint8)
-        cubin = bytes(_section(body, header["sections"]["cubin"])) if "cubin" in header["sections"] else b""
-        return dataclasses.replace(file_header.decode(header, code_object, constants), cubin=cubin)
+        return bundles.decode(header, lambda name: _section(body, header["sections"][name]))
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise _damaged(label, f"its header is invalid ({type(error).__name__}: {error})") from error
 
 
-def to_pieces(plan: Plan) -> list[bytes | memoryview]:
-    sections = {"code_object": memoryview(plan.code_object), "constants": plan.constants.data}
-    if plan.cubin:
-        sections["cubin"] = memoryview(plan.cubin)
+def to_pieces(bundle: Bundle) -> list[bytes | memoryview]:
+    fields, sections = bundles.encode(bundle)
     table, body_bytes = {}, 0
     body: list[bytes | memoryview] = []
     for name, content in sections.items():
@@ -107,8 +100,7 @@ def to_pieces(plan: Plan) -> list[bytes | memoryview]:
         table[name] = {"offset": body_bytes + padding, "nbytes": content.nbytes}
         body += [bytes(padding), content]
         body_bytes += padding + content.nbytes
-    fields = {"sections": table, **file_header.encode(plan)}
-    header = json.dumps(fields, separators=(",", ":")).encode()
+    header = json.dumps({"sections": table, **fields}, separators=(",", ":")).encode()
     padding = _padding(_HEADER_START + len(header))
     lengths = _LENGTHS.pack(_HEADER_START + len(header) + padding + body_bytes, len(header))
     pieces = [lengths, header, bytes(padding), *body]

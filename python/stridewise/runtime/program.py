@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stridewise.errors import Error
 from stridewise.runtime import arguments, devices, file_format
 from stridewise.runtime.bound import BoundProgram
+from stridewise.runtime.bundle import Bundle
 from stridewise.runtime.cubin import with_cubin
 from stridewise.runtime.device import DEFAULT_STREAM, Device, Stream
 from stridewise.runtime.executable import Executable
@@ -85,7 +87,7 @@ class Program:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained file, which `load` reads. It never replaces a file of the model's."""
         files.require_apart(path, self._model_files)
-        file_format.write(with_cubin(self._plan), path)
+        file_format.write(saved_form(self), path)
 
     def __str__(self) -> str:
         return listing(self._plan)
@@ -94,7 +96,7 @@ class Program:
         return f"<Program for {self.target}: {list(self._plan.inputs)} -> {list(self._plan.outputs)}>"
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Program"], tuple[bytes]]:
-        return _unpickle, (file_format.to_bytes(self._plan),)
+        return _unpickle, (file_format.to_bytes(Bundle.of(self._plan)),)
 
     def _resolve(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any], device: str | None, stream: Any
@@ -117,10 +119,24 @@ def plan_of(program: Program) -> Plan:
     return program._plan
 
 
+def saved_form(program: Program) -> Bundle:
+    return Bundle.of(with_cubin(program._plan))
+
+
+def from_bundle(bundle: Bundle, label: str) -> Program:
+    if bundle.session is not None:
+        raise Error(f"{label} holds a session, not one program; open it with InferenceSession")
+    return Program(bundle.members[0].plan)
+
+
+def from_bytes(content: bytes, label: str) -> Program:
+    return from_bundle(file_format.from_bytes(content, label), label)
+
+
 def load(path: str | os.PathLike[str]) -> Program:
     """Reads a file that `Program.save` wrote. The program does not depend on the file afterwards."""
-    return Program(file_format.read(path))
+    return from_bundle(file_format.read(path), f'"{path}"')
 
 
 def _unpickle(content: bytes) -> Program:
-    return Program(file_format.from_bytes(content, "the pickled program"))
+    return from_bytes(content, "the pickled program")

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from stridewise.runtime import bounds
 from stridewise.runtime.plan import (
     BUFFER_ALIGNMENT,
     Argument,
@@ -45,7 +46,7 @@ def at(plan: Plan, point: Point) -> Plan:
     sizes.check(plan.requirements, point)
     sizer = _Sizer(plan, point)
     launches = [sized for launch in plan.launches if (sized := sizer.launch(launch)).grid[0] > 0]
-    return dataclasses.replace(
+    fixed = dataclasses.replace(
         plan,
         inputs={name: sizer.spec(spec) for name, spec in plan.inputs.items()},
         outputs={name: sizer.output(output) for name, output in plan.outputs.items()},
@@ -56,10 +57,19 @@ def at(plan: Plan, point: Point) -> Plan:
         requirements=(),
         arena=(),
     )
+    try:
+        bounds.check_sized(fixed)
+    except ValueError as error:
+        raise sizes.Refused(f"the program cannot run where {_spell(point)}: {error}") from None
+    return fixed
 
 
 def at_usual_sizes(plan: Plan) -> Plan:
     return at(plan, Point({dim.name: dim.usual for dim in plan.dims})) if plan.dims else plan
+
+
+def _spell(point: Point) -> str:
+    return " and ".join(f"{name} is {size}" for name, size in point.values.items())
 
 
 class _Sizer:
@@ -110,9 +120,8 @@ class _Sizer:
                 maps = tuple(TileMap(*point(each)) for each in variant.tile_maps)
                 scalars = tuple(each.value(point(each.size)) for each in variant.parameters)
                 return variant._replace(grid=point(variant.grid), tile_maps=maps), scalars
-        given = " and ".join(f"{name} is {size}" for name, size in point.values.items())
         raise sizes.Refused(
-            f'the tensors of kernel "{launch.kernel}" are too large where {given}; use smaller shapes'
+            f'the tensors of kernel "{launch.kernel}" are too large where {_spell(point)}; use smaller shapes'
         )
 
     def _argument(self, argument: Argument) -> Argument:

@@ -7,8 +7,9 @@ from typing import Any
 from stridewise.codegen.compilation.fingerprint import compiler_fingerprint
 from stridewise.errors import Error
 from stridewise.runtime import file_format
+from stridewise.runtime.bundle import Bundle
 from stridewise.runtime.plan import Plan
-from stridewise.support import cache
+from stridewise.support import cache, size_text, sizes
 
 _KIND = "programs"
 
@@ -23,19 +24,26 @@ class CachedProgram:
     def of(model: bytes, options: dict[str, Any]) -> "CachedProgram | None":
         """`model` holds each weight or its digest. None unless the options can be compared as text."""
         try:
-            return CachedProgram(model, json.dumps(options))
+            return CachedProgram(model, json.dumps(options, default=_spell_size))
         except (TypeError, ValueError):
             return None
 
     def read(self) -> Plan | None:
         path = cache.entry(_KIND, self._name)
         with contextlib.suppress(Error):
-            plan = file_format.read(path)
+            plan = file_format.read(path).members[0].plan
             cache.mark_used(path)
             return plan
         return None
 
     def write(self, plan: Plan) -> None:
         if plan.constants.nbytes <= cache.most_bytes(_KIND) // 2:
-            cache.store(_KIND, self._name, file_format.to_pieces(plan))
+            cache.store(_KIND, self._name, file_format.to_pieces(Bundle.of(plan)))
             cache.trim(_KIND)
+
+
+def _spell_size(size: Any) -> dict[str, Any]:
+    """Its text alone has only the names of its dimensions."""
+    if not isinstance(size, sizes.Size):
+        raise TypeError
+    return {"size": str(size), "dims": {dim.name: size_text.spell_range(dim) for dim in sizes.dims_of(size)}}
