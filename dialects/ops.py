@@ -560,18 +560,19 @@ class Sort(Anchor, name="sort"):
 
     @staticmethod
     def infer(
-        keys: TensorType, order: TensorType, *, count: int, descending: bool, merge: bool
+        keys: TensorType, order: TensorType, *, count: Int, descending: bool, merge: bool
     ) -> TensorType:
         fits = (len(keys.shape), len(order.shape)) == (2, 3) and keys.shape[0] == order.shape[0]
         require(
-            fits and keys.shape[1],
+            fits and (keys.shape[1] != 0 or order.layout.size == 0),
             f"positions of shape {order.shape} are not rows for keys of shape {keys.shape}",
         )
         length = order.shape[2]
         _require_positions(order, keys.shape[1], length // 2)
-        require(0 <= count <= length, f"cannot keep {count} positions of {length}")
+        for condition in (count >= 0, count <= length):
+            require_at_each_size(condition, f"cannot keep {count} positions of {length}")
         require(not merge or length % 2 == 0, f"a row of {length} has no two halves to merge")
-        require(
+        require_at_each_size(
             merge or length <= LONGEST_SORTED_ROW,
             f"a row of {length} is longer than {LONGEST_SORTED_ROW}; sort its parts and merge them",
         )
@@ -584,7 +585,7 @@ class Search(Anchor, name="search"):
     count = op.size()
 
     @staticmethod
-    def infer(x: TensorType, *, count: int) -> TensorType:
+    def infer(x: TensorType, *, count: Int) -> TensorType:
         require(len(x.shape) == 2, f"search takes a matrix, not shape {x.shape}")
         _require_positions(x, x.shape[1], count)
         return TensorType.dense(x.dtype, (x.shape[0], count))
@@ -663,11 +664,12 @@ def _require_axes(axes: Axes, rank: int) -> None:
     require(ascending, f"{list(axes)} are not ascending axes of a tensor of rank {rank}")
 
 
-def _require_positions(positions: TensorType, *counts: int) -> None:
+def _require_positions(positions: TensorType, *counts: Int) -> None:
     require(positions.dtype == dtypes.I32, f"positions must be i32, not {dtypes.NAMES[positions.dtype]}")
     for count in counts:
         # A search also counts the position after the last.
-        require(0 <= count <= limits.POSITIONS.most + 1, f"i32 positions cannot number {count} elements")
+        for condition in (count >= 0, count <= limits.POSITIONS.most + 1):
+            require_at_each_size(condition, f"i32 positions cannot number {count} elements")
 
 
 def _require_same_shape(*operands: TensorType) -> None:

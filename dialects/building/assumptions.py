@@ -9,6 +9,7 @@ from stridewise.dialects import locations, ops, ranges
 from stridewise.dialects.building.tensor import Tensor, build, building
 from stridewise.dialects.op import require
 from stridewise.support import sizes
+from stridewise.support.limits import Limit
 from stridewise.support.sizes import Int, Requirement, Truth
 
 if TYPE_CHECKING:
@@ -22,6 +23,12 @@ def assume(g: "Builder", condition: Truth, reason: str) -> None:
         with building(g):
             required = Requirement(condition, locations.describe(ir.Location.current) + reason)
             ranges.add_requirements(ir.InsertionPoint.current.block.owner, [required])
+
+
+def keep_within(g: "Builder", limit: Limit, amount: Int, what: str) -> None:
+    """`Limit.check`, for an amount that may change."""
+    limit.check(sizes.bounds(amount)[0], what)
+    assume(g, amount <= limit.most, str(limit.refusal(what.replace("{}", str(amount)))))
 
 
 def fitted(g: "Builder", x: Tensor, shape: Sequence[Int | None]) -> Tensor:

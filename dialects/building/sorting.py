@@ -5,14 +5,16 @@ name it. So it needs no atomics, writes only its own element, and combines dupli
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from stridewise.dialects import elementwise, ops
+from stridewise.dialects.building.assumptions import assume, fitted, keep_within
 from stridewise.dialects.building.tensor import Tensor, build
 from stridewise.dialects.layout import Layout, inverse
 from stridewise.dialects.op import require
-from stridewise.support import dtypes, limits
+from stridewise.support import dtypes, limits, sizes
+from stridewise.support.sizes import Int, minimum
 
 if TYPE_CHECKING:
     from stridewise.dialects.building.builder import Builder
@@ -21,16 +23,21 @@ if TYPE_CHECKING:
 _MOST_COMPARED_UPDATES = 4
 # A thread combines a segment by itself, so from this average length on, they are combined in two rounds.
 _LONG_SEGMENT = 256
+# Each round of merging is a kernel to compile. An axis that nobody has bounded gets rounds for this many
+# times its usual size, and for this size at least.
+_GROWTH, _LEAST_BOUND = 64, 1 << 16
 
 
-def first_in_order(g: "Builder", x: Tensor, axis: int, count: int, *, descending: bool) -> Tensor:
+def first_in_order(g: "Builder", x: Tensor, axis: int, count: Int, *, descending: bool) -> Tensor:
     """The first `count` indices of a stable argsort. The fewer are wanted, the less is sorted."""
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    if x.shape[axis] == 1 or not math.prod(shape):
+    assume(g, count <= x.shape[axis], f"cannot take {count} elements from an axis of size {x.shape[axis]}")
+    if x.shape[axis] == 1 or 0 in (*shape, x.shape[axis]):
         return g.iota(shape, axis)
     axes = (*(a for a in range(x.ndim) if a != axis), axis)
-    order = _sorted_positions(g, _grouped(g, x, axes, (-1, x.shape[axis])), count, descending)
-    if x.shape[axis] > ops.LONGEST_SORTED_ROW:
+    rows = math.prod(x.shape[a] for a in axes[:-1])
+    order = _sorted_positions(g, _grouped(g, x, axes, (rows, x.shape[axis])), count, descending)
+    if sizes.known(x.shape[axis] > ops.LONGEST_SORTED_ROW):
         # The runs' padding never comes first, but only this tells a later check of these indices so.
         order = g.minimum(order, x.shape[axis] - 1)
     return g.cast(_ungrouped(g, order, axes, shape), dtypes.I64)
@@ -41,7 +48,7 @@ def take_along_axis(g: "Builder", x: Tensor, indices: Tensor, axis: int) -> Tens
     # The last axes that the indices do not vary on are taken as whole rows.
     end = 1 + max(a for a, size in enumerate(indices.shape) if a == axis or size != 1)
     indexed = x.shape[:end]
-    dtype = dtypes.I64 if math.prod(indexed) >> 31 else dtypes.I32
+    dtype = dtypes.I32 if sizes.known(math.prod(indexed) < 1 << 31) else dtypes.I64
     strides = Layout.dense(indexed).strides
     flat = g.cast(g.reshape(indices, indices.shape[:end]), dtype)
     flat = flat if strides[axis] == 1 else flat * strides[axis]
@@ -58,56 +65,101 @@ def put_along_axis(
     require(known, f"reduce must be None or one of {', '.join(elementwise.COMBINERS)}, not {reduce!r}")
     require(dtypes.is_integer(indices.dtype), f"indices must be integers, not {dtypes.NAMES[indices.dtype]}")
     others = [a for a in range(x.ndim) if a != axis]
+    lengths = enumerate(zip(indices.shape, x.shape))
+    indices = fitted(g, indices, [None if a == axis or have == 1 else want for a, (have, want) in lengths])
     fits = indices.ndim == x.ndim and all(indices.shape[a] in (1, x.shape[a]) for a in others)
     require(fits, f"indices of shape {indices.shape} do not fit shape {x.shape} outside axis {axis}")
     size, count = x.shape[axis], indices.shape[axis]
     values = g.broadcast(values, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
-    if not count or not math.prod(x.shape):
+    if 0 in (count, *x.shape):
         return g.contiguous(x)
-    limits.POSITIONS.check(size, "the axis to scatter into has {} elements")
+    keep_within(g, limits.POSITIONS, size, "the axis to scatter into has {} elements")
     if x.dtype == dtypes.BOOL and reduce in ("sum", "prod"):
         reduce = "max" if reduce == "sum" else "min"
     # Exporters broadcast the indices of whole rows, which need sorting only once.
-    indices = indices[
-        tuple(slice(1 if a != axis and not step else None) for a, step in enumerate(indices.strides))
-    ]
+    repeated = [a for a in others if indices.strides[a] == 0 and sizes.known(indices.shape[a] > 0)]
+    indices = indices[tuple(slice(1 if a in repeated else None) for a in range(x.ndim))]
     targets = _targets(g, indices, size)
-    if count <= _MOST_COMPARED_UPDATES:
+    if sizes.is_fixed(count) and count <= _MOST_COMPARED_UPDATES:
         places = g.iota([size if a == axis else 1 for a in range(x.ndim)], axis, dtypes.I32)
         for n in range(count):
             one = (*[slice(None)] * axis, slice(n, n + 1))
             x = g.where(g.equal(places, targets[one]), _combined(g, reduce, x, values[one]), x)
         return x
     # Along the axes that the indices do not vary on, whole rows move together.
-    varying, inner = ([a for a in others if (indices.shape[a] > 1) == varies] for varies in (True, False))
+    varying, inner = ([a for a in others if (indices.shape[a] != 1) == varies] for varies in (True, False))
     axes, batch = (*varying, axis, *inner), math.prod(x.shape[a] for a in varying)
-    updates = _grouped(g, values, axes, (batch, count, -1))
+    updates = _grouped(g, values, axes, (batch, count, math.prod(x.shape[a] for a in inner)))
     written, new = _scattered(g, _grouped(g, targets, axes, (batch, count)), updates, size, reduce)
     written = _ungrouped(g, written, axes, [1 if a in inner else n for a, n in enumerate(x.shape)])
     return g.where(written, _combined(g, reduce, x, _ungrouped(g, new, axes, x.shape)), x)
 
 
-def _sorted_positions(g: "Builder", keys: Tensor, count: int, descending: bool = False) -> Tensor:
-    """Sorts short runs, then joins them until one is left. Each keeps only its first `count` positions."""
+def _sorted_positions(g: "Builder", keys: Tensor, count: Int, descending: bool = False) -> Tensor:
+    """Sorts short runs, then joins them until one is left. Each keeps only its first `count` positions.
+
+    There are rounds for the greatest size. Those that a smaller one does not need have no runs, and so are
+    never launched.
+    """
     batch, size = keys.shape
-    limits.POSITIONS.check(size, "the axis to sort has {} elements")
-    length = min(size, ops.LONGEST_SORTED_ROW)
-    runs = -(-size // length)
+    keep_within(g, limits.POSITIONS, size, "the axis to sort has {} elements")
+    # How many keys each run stands for.
+    span, greatest = ops.LONGEST_SORTED_ROW, _greatest(size)
+    # Merging is faster for a multiple of four. Positions past the end come last.
+    step = 4 if greatest > span and not sizes.is_fixed(count) else 1
+    kept, length = -(-count // step) * step, minimum(-(-size // step) * step, span)
+    runs = -(-size // span)
     order = g.broadcast(g.iota((runs * length,), 0, dtypes.I32), (batch, runs * length))
-    order, merge = g.reshape(order, (batch, runs, length)), False
-    while True:
-        length = min(count, order.shape[2])
+    order = g.reshape(order, (batch, runs, length))
+    order = build(g, ops.Sort, keys, order, count=minimum(kept, span), descending=descending, merge=False)
+    results = {span: order}
+    while span < greatest:
+        runs, length = -(-size // span), order.shape[2]
+        ways = max(ops.LONGEST_SORTED_ROW // max(sizes.bounds(length)[1], 1), 2)
+        joined = 2 if ways == 2 else minimum(runs, ways)
+        groups = minimum(-(-runs // ways), sizes.maximum(runs - 1, 0))
+        order = g.reshape(_with_runs(g, order, groups * joined, size), (batch, groups, joined * length))
+        span *= ways
+        length, merge = minimum(kept, span), joined == 2
         order = build(g, ops.Sort, keys, order, count=length, descending=descending, merge=merge)
-        if runs == 1:
-            return order[:, 0]
-        joined = min(runs, max(ops.LONGEST_SORTED_ROW // length, 2))
-        if missing := -runs % joined:
-            order = g.pad(order, ((0, 0), (0, missing), (0, 0)), size)
-        runs, merge = (runs + missing) // joined, joined == 2
-        order = g.reshape(order, (batch, runs, joined * length))
+        results[span] = order
+    assume(g, size <= span, "the axis to sort has grown too long; give its dimensions a range")
+    return _of_last_round(g, results, size, count)
 
 
-def _targets(g: "Builder", indices: Tensor, size: int) -> Tensor:
+def _of_last_round(g: "Builder", results: Mapping[int, Tensor], size: Int, count: Int) -> Tensor:
+    """`results` has each round's, by the greatest size for which it is the last."""
+    *earlier, (_, last) = (each for each in results.items() if sizes.possible(size <= each[0]))
+    if not earlier and last.shape[1] == 1:
+        return fitted(g, last[:, 0, :count], (None, count))
+
+    def first_run(order: Tensor) -> Tensor:
+        """Zeros, if there is none."""
+        flat = g.reshape(order, (order.shape[0], math.prod(order.shape[1:])))
+        return g.gather(flat, g.iota((count,), 0, dtypes.I32), 1, checked=False)
+
+    chosen = first_run(last)
+    for most, order in reversed(earlier):
+        chosen = g.where(g.constant(size) <= most, first_run(order), chosen)
+    return chosen
+
+
+def _greatest(size: Int) -> int:
+    greatest = min(sizes.bounds(size)[1], limits.POSITIONS.most)
+    if any(dim.greatest + dim.multiple_of > sizes.UNBOUNDED for dim in sizes.dims_of(size)):
+        return min(greatest, max(_GROWTH * sizes.usual(size), _LEAST_BOUND))
+    return greatest
+
+
+def _with_runs(g: "Builder", order: Tensor, runs: Int, stray: Int) -> Tensor:
+    """Drops runs, or adds some whose positions are out of range."""
+    order = order[:, :runs]
+    return (
+        order if order.shape[1] == runs else g.pad(order, ((0, 0), (0, runs - order.shape[1]), (0, 0)), stray)
+    )
+
+
+def _targets(g: "Builder", indices: Tensor, size: Int) -> Tensor:
     """As i32 and counted from the start. One that is out of range becomes `size`, which no element has."""
     wide = g.cast(indices, dtypes.I64)
     if indices.dtype.kind == "i":
@@ -116,7 +168,7 @@ def _targets(g: "Builder", indices: Tensor, size: int) -> Tensor:
 
 
 def _scattered(
-    g: "Builder", targets: Tensor, updates: Tensor, size: int, reduce: str | None
+    g: "Builder", targets: Tensor, updates: Tensor, size: Int, reduce: str | None
 ) -> tuple[Tensor, Tensor]:
     """For each of `size` rows, whether any update names it, and the last or the combination of those."""
     order = _sorted_positions(g, targets, targets.shape[1])
@@ -131,12 +183,13 @@ def _scattered(
 
 def _reduced_segments(g: "Builder", kind: str, x: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
     batch, count, inner = x.shape
-    if count < _LONG_SEGMENT * starts.shape[1]:
+    if sizes.usual(count < _LONG_SEGMENT * starts.shape[1]):
         return build(g, ops.SegmentReduce, x, starts, ends, kind=kind)
     # A segment is a head, whole chunks and a tail. Partial sums would overflow and round in 16 bits.
     wide = g.cast(x, dtypes.computed_in(x.dtype))
-    chunk = math.isqrt(count)
-    totals = g.reduce(kind, g.reshape(wide[:, : count // chunk * chunk], (batch, -1, chunk, inner)), 2)
+    chunk = max(math.isqrt(sizes.usual(count)), 1)
+    chunks = g.reshape(wide[:, : count // chunk * chunk], (batch, count // chunk, chunk, inner))
+    totals = g.reduce(kind, chunks, 2)
     first, last = g.truncate_divide(starts + (chunk - 1), chunk), g.truncate_divide(ends, chunk)
     head_end = g.minimum(first * chunk, ends)
     parts = (wide, starts, head_end), (totals, first, last), (wide, g.maximum(last * chunk, head_end), ends)
@@ -148,9 +201,9 @@ def _combined(g: "Builder", reduce: str | None, old: Tensor, new: Tensor) -> Ten
     return new if reduce is None else g.elementwise(elementwise.COMBINERS[reduce], old, new)
 
 
-def _grouped(g: "Builder", x: Tensor, axes: Sequence[int], shape: Sequence[int]) -> Tensor:
+def _grouped(g: "Builder", x: Tensor, axes: Sequence[int], shape: Sequence[Int]) -> Tensor:
     return g.reshape(g.transpose(x, axes), shape)
 
 
-def _ungrouped(g: "Builder", x: Tensor, axes: Sequence[int], shape: Sequence[int]) -> Tensor:
+def _ungrouped(g: "Builder", x: Tensor, axes: Sequence[int], shape: Sequence[Int]) -> Tensor:
     return g.transpose(g.reshape(x, [shape[a] for a in axes]), inverse(axes))

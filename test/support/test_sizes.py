@@ -58,7 +58,7 @@ def test_what_layouts_and_tiles_rely_on_is_proved():
     n, h = Dim("n", 1, 64), Dim("h", 1, 4096)
     tiles = -(-n * h // 128)
     assert ((h + 1) // 2 + 1) // 2 == (h + 3) // 4
-    assert (n * h - 1) // h == n - 1
+    assert (n * h - 1) // h == n - 1 and -(-h // 128) == (h + 127) // 128
     assert sizes.known(tiles * 128 >= n * h) and sizes.known((tiles - 1) * 128 < n * h)
     assert sizes.known((n - 1) * h + h - 1 < n * h) and sizes.known(h // 2 * 2 <= h)
     assert sizes.bounds(h % 8) == (0, 7) and sizes.bounds(h % n) == (0, 63)

@@ -132,6 +132,9 @@ def _floor_divide(a: Int, b: Int) -> Int:
         a, b = (a // common, maximum(b // common, 1))
         corners = [x // y for x in bounds(a) for y in bounds(b)]
         return _of_atom("//", (a, b), min(corners), max(corners)) if isinstance(b, Size) else a // b
+    if isinstance(a, Size) and a._terms[_leading(a)] < 0:
+        # So -(-a // b) is one quotient, with tight bounds.
+        return -((b - 1 - a) // b)
     whole = _made({monomial: factor // b for monomial, factor in _terms(a).items()})
     rest = a - whole * b
     low, high = (bound // b for bound in bounds(rest))
@@ -418,9 +421,10 @@ def maximum(a: Int, b: Int) -> Int:
 def _extreme(function: Any, a: Int, b: Int) -> Int:
     low, high = map(function, bounds(a), bounds(b))
     # A common factor stays outside, where it shows alignment.
-    common = math.gcd(divisor(a), divisor(b))
-    operands = sorted((a // common, b // common), key=lambda x: (not isinstance(x, Size), str(x)))
-    return common * _of_atom(function.__name__, tuple(operands), -(-low // common), high // common)
+    if (common := math.gcd(divisor(a), divisor(b))) > 1:
+        return common * (minimum if function is min else maximum)(a // common, b // common)
+    operands = sorted((a, b), key=lambda x: (not isinstance(x, Size), str(x)))
+    return _of_atom(function.__name__, tuple(operands), low, high)
 
 
 def divisor(x: Int) -> int:
@@ -450,7 +454,8 @@ def require_one_range_each(dims: Iterable[Dim]) -> None:
     for dim in dims:
         if (first := by_name.setdefault(dim.name, dim)) != dim:
             raise Error(
-                f'dimension "{dim.name}" is both {first._declaration} and {dim._declaration}; give it one range'
+                f'dimension "{dim.name}" is both {first._declaration} and {dim._declaration}; '
+                "give it one range"
             )
 
 

@@ -5,9 +5,8 @@ import pytest
 
 import stridewise as sw
 from helpers.checks import build, compile_and_run, interpret, normal, small_integers
+from helpers.sorting import put_one_by_one, stable_argsort
 from stridewise.dialects.building.sorting import first_in_order
-
-COMBINERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def check_exactly(function, arrays, wanted):
@@ -17,22 +16,6 @@ def check_exactly(function, arrays, wanted):
         np.testing.assert_array_equal(got, want, strict=True)
         np.testing.assert_array_equal(interpreted, want, strict=True)
     return program
-
-
-def stable_argsort(x, axis, descending):
-    if not descending:
-        return np.argsort(x, axis, kind="stable")
-    return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
-
-
-def put_one_by_one(x, indices, values, axis, reduce):
-    result, size = x.copy(), x.shape[axis]
-    indices = np.broadcast_to(indices, values.shape)
-    for at in np.ndindex(values.shape):
-        if -size <= (index := int(indices[at])) < size:
-            to = (*at[:axis], index, *at[axis + 1 :])
-            result[to] = COMBINERS[reduce](result[to], values[at]) if reduce else values[at]
-    return result
 
 
 @pytest.mark.parametrize(

@@ -9,24 +9,27 @@ from mlir.dialects import scf
 
 from stridewise.codegen.emit.builder import KernelBuilder, element_number
 from stridewise.codegen.emit.fused import FusedFunction, combiner, identity
-from stridewise.codegen.emit.index import Index, Indices, unflatten, within
+from stridewise.codegen.emit.index import Index, Indices, as_index, unflatten, within
 from stridewise.codegen.emit.registers import Vec, where
 from stridewise.codegen.templates.pointwise import THREADS
 from stridewise.dialects.tensor_type import shape_of
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
+from stridewise.support.sizes import Int
+
+_POSITION_BITS = 31
 
 
 def emit_search(fused: FusedFunction) -> None:
     (search,), builder = fused.anchors, fused.builder
     length = shape_of(search.input)[1]
     with one_vector_of_a_row(fused, 1) as (row, at):
-        wanted = builder.emit(at).to(dtypes.I32)
+        wanted, end = (in_register(builder, each) for each in (at, length))
 
         def is_past(middle: Vec) -> Vec:
-            place = builder.variable(where(middle < length, middle, 0), length)
+            place = builder.variable(where(middle < end, middle, 0), length)
             return fused.value_at(search.input, (row, place)) < wanted
 
-        found = binary_search(builder, [Vec.constant(n, dtypes.I32) for n in (0, length)], length, is_past)
+        found = binary_search(builder, [Vec.constant(0, dtypes.I32), end], length, is_past)
         with fused.at_point(search.result, found):
             fused.store((row, at))
 
@@ -37,7 +40,8 @@ def emit_segment_reduce(fused: FusedFunction) -> None:
     width, combine = fused.vector_width(inner), combiner(op.kind)
     with one_vector_of_a_row(fused, width) as (row, segment, across):
         start, end = (fused.value_at(bound, (row, segment)) for bound in op.operands[1:])
-        start, end = where(start < 0, 0, start), where(end > length, length, end)
+        last = in_register(builder, length)
+        start, end = where(start < 0, 0, start), where(end > last, last, end)
         initial = identity(op.kind, op.input).spread(width)
         loop = scf.ForOp(start.value, end.value, Vec.constant(1, dtypes.I32).value, [initial.value])
         with builder.forgetting(), ir.InsertionPoint(loop.body):
@@ -48,7 +52,7 @@ def emit_segment_reduce(fused: FusedFunction) -> None:
             fused.store((row, segment, across), width)
 
 
-def binary_search(builder: KernelBuilder, bounds: list[Vec], most: int, is_past: Callable[[Vec], Vec]) -> Vec:
+def binary_search(builder: KernelBuilder, bounds: list[Vec], most: Int, is_past: Callable[[Vec], Vec]) -> Vec:
     """The first place between two bounds, at most `most` apart, that the wanted one is not past."""
 
     def halve(_: Index, carried: list[Vec]) -> list[Vec]:
@@ -57,7 +61,20 @@ def binary_search(builder: KernelBuilder, bounds: list[Vec], most: int, is_past:
         further = (low < high) & is_past(middle)
         return [where(further, middle + 1, low), where(further, high, middle)]
 
-    return builder.loop(most.bit_length(), bounds, halve)[0]
+    return builder.loop(of_bit_length(most, lambda bits: bits), bounds, halve)[0]
+
+
+def of_bit_length(size: Int, function: Callable[[int], int]) -> Int:
+    """`function(size.bit_length())`. For a size that changes, that is a sum of steps."""
+    least, greatest = (min(max(bound, 0).bit_length(), _POSITION_BITS) for bound in sizes.bounds(size))
+    return function(least) + sum(
+        (function(bits + 1) - function(bits)) * sizes.minimum(size // (1 << bits), 1)
+        for bits in range(least, greatest)
+    )
+
+
+def in_register(builder: KernelBuilder, position: Index | Int) -> Vec:
+    return builder.emit(as_index(position)).to(dtypes.I32)
 
 
 @contextlib.contextmanager

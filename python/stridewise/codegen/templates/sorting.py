@@ -15,9 +15,16 @@ from stridewise.codegen.emit.index import Index, unflatten, within
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import U32, Vec, where
 from stridewise.codegen.templates.pointwise import THREADS
-from stridewise.codegen.templates.segments import binary_search, one_vector_of_a_row
+from stridewise.codegen.templates.segments import (
+    binary_search,
+    in_register,
+    of_bit_length,
+    one_vector_of_a_row,
+)
+from stridewise.dialects.ops import LONGEST_SORTED_ROW
 from stridewise.dialects.tensor_type import dtype_of, shape_of
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
+from stridewise.support.sizes import Int
 
 # One search along the merge path serves this many results.
 _MERGED_BY_A_THREAD = 4
@@ -41,10 +48,14 @@ def emit_sort(fused: FusedFunction) -> None:
 def _sort_in_shared_memory(fused: FusedFunction) -> None:
     (sort,), builder = fused.anchors, fused.builder
     batch, runs, length = shape_of(sort.operands[1])
-    levels = max(length - 1, 1).bit_length()
-    padded = 1 << levels
-    tile = max(padded, 2 * THREADS)
-    block, thread = builder.launch(-(-batch * runs * padded // tile), THREADS)
+    last = sizes.maximum(sizes.minimum(length, LONGEST_SORTED_ROW) - 1, 1)
+    # A row is padded to a power of two, and a workgroup takes enough rows to give each thread a pair.
+    padded = of_bit_length(last, lambda levels: 1 << levels)
+    rows = of_bit_length(last, lambda levels: max(2 * THREADS >> levels, 1))
+    pairs = of_bit_length(last, lambda levels: max((1 << levels) // (2 * THREADS), 1))
+    steps = of_bit_length(last, lambda levels: levels * (levels + 1) // 2)
+    tile = 2 * THREADS * sizes.bounds(pairs)[1]
+    block, thread = builder.launch(-(-batch * runs // rows), THREADS)
     keys, positions = (Memory.shared(builder, dtype, tile) for dtype in (_key_dtype(fused), U32))
 
     def read(slot: Index) -> _Entry:
@@ -56,21 +67,28 @@ def _sort_in_shared_memory(fused: FusedFunction) -> None:
 
     def fill(number: Index) -> None:
         slot = number * THREADS + thread
-        problem, run = unflatten((block * tile + slot) // padded, (batch, runs))
+        problem, run = unflatten(block * rows + slot // padded, (batch, runs))
         write(slot, _entry(fused, problem, run, builder.emit(slot % padded), length))
 
     def exchange(_: Index, carried: list[Vec]) -> list[Vec]:
         """Sorted runs of `half` are merged in pairs: first mirrored, then at ever shorter distances."""
         half, distance = carried
         flipped = where(distance.equals(half), distance * 2 - 1, distance)
-        for first in range(0, tile // 2, THREADS):
-            pair = builder.emit(thread + first)
+
+        def order_pair(number: Index | int) -> None:
+            pair = builder.emit(thread + number * THREADS).to(dtypes.I32)
             lower = pair * 2 - (pair & (distance - 1))
             low, high = builder.variable(lower, tile), builder.variable(lower ^ flipped, tile)
             a, b = read(low), read(high)
             swapped = b.precedes(a)
             write(low, a.unless(swapped, b))
             write(high, b.unless(swapped, a))
+
+        if sizes.is_fixed(pairs):
+            for number in range(pairs):
+                order_pair(number)
+        else:
+            builder.repeat(pairs, order_pair)
         builder.barrier()
         merged = distance.equals(1)
         return [where(merged, half * 2, half), where(merged, half * 2, distance >> 1)]
@@ -83,10 +101,9 @@ def _sort_in_shared_memory(fused: FusedFunction) -> None:
             with fused.at_point(sort.result, position):
                 fused.store((*unflatten(row, (batch, runs)), at))
 
-    rows = tile // padded
-    builder.repeat(tile // THREADS, fill)
+    builder.repeat(2 * pairs, fill)
     builder.barrier()
-    builder.loop(levels * (levels + 1) // 2, [Vec.constant(1, dtypes.I32)] * 2, exchange)
+    builder.loop(steps, [Vec.constant(1, dtypes.I32)] * 2, exchange)
     builder.repeat(-(-rows * sort.count // THREADS), drain)
 
 
@@ -94,21 +111,20 @@ def _merge(fused: FusedFunction) -> None:
     """A thread bisects for how many of the results before its own come from the first half."""
     (sort,), builder = fused.anchors, fused.builder
     length = shape_of(sort.operands[1])[2]
-    half, width = length // 2, math.gcd(sort.count, _MERGED_BY_A_THREAD)
+    width = sizes.gcd(sort.count, _MERGED_BY_A_THREAD)
     with one_vector_of_a_row(fused, width) as (problem, run, at):
-        before = builder.emit(at.element(0)).to(dtypes.I32)
+        before, half = (in_register(builder, each) for each in (at.element(0), length // 2))
 
         def heads(first: Vec, second: Vec) -> tuple[_Entry, _Entry]:
-            return _entry(fused, problem, run, first, half), _entry(
-                fused, problem, run, second + half, length
-            )
+            a = _entry(fused, problem, run, first, length // 2)
+            return a, _entry(fused, problem, run, second + half, length)
 
         def is_past(middle: Vec) -> Vec:
             a, b = heads(middle, before - 1 - middle)
             return ~b.precedes(a)
 
         bounds = [where(before > half, before - half, 0), where(before < half, before, half)]
-        taken = binary_search(builder, bounds, half, is_past)
+        taken = binary_search(builder, bounds, length // 2, is_past)
         results = []
         for number in range(width):
             a, b = heads(taken, before + number - taken)
@@ -119,14 +135,14 @@ def _merge(fused: FusedFunction) -> None:
             fused.store((problem, run, at), width)
 
 
-def _entry(fused: FusedFunction, problem: Index, run: Index, at: Vec, end: int) -> _Entry:
+def _entry(fused: FusedFunction, problem: Index, run: Index, at: Vec, end: Int) -> _Entry:
     """The entry at a place in a row. A place from `end` on holds one that precedes no other."""
     (sort,), variable = fused.anchors, fused.builder.variable
     keys, order = sort.operands
-    size, exists = shape_of(keys)[1], at.to(U32) < end
+    size, exists = shape_of(keys)[1], at.to(U32) < in_register(fused.builder, end).to(U32)
     given = fused.value_at(order, (problem, run, variable(where(exists, at, 0), end)))
     position = where(exists, given, -1).to(U32)
-    has_key = position < size
+    has_key = position < in_register(fused.builder, size).to(U32)
     value = fused.value_at(keys, (problem, variable(where(has_key, position, 0).to(dtypes.I32), size)))
     key = _ordered_bits(value.to(dtype_of(keys)).widened(), _key_dtype(fused))
     return _Entry(where(has_key, ~key if sort.descending else key, np.iinfo(key.dtype).max), position)
