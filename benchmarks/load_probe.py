@@ -43,7 +43,7 @@ def main(program_path: str, inputs_path: str, results_path: str, spawned: str) -
         from hip import hip  # noqa: F401
     seconds["imports"] += lap()
 
-    device = devices.choose(program._plan, devices.requested_name(None), None)
+    device = devices.choose([program._plan], devices.requested_name(None), None)
     with device.current():
         device.create_stream()
     driver = lap()

@@ -21,6 +21,7 @@ import sys
 from unittest import mock
 import numpy as np
 from hip_double.control import Double
+from stridewise.simulator import build
 
 class Apart(Double):
     def _simulate(self, *arguments):
@@ -73,6 +74,20 @@ assert "ml_dtypes" not in sys.modules, "it is slow to import, and this program h
 """)
     for way in ("run", "bind", "migraphx", "command"):
         np.testing.assert_array_equal(np.load(tmp_path / f"{way}.npz")["y"], plans.expected(plans.sample()))
+
+
+def test_a_ranged_program_for_several_chips_runs_on_each(slim, tmp_path):
+    Program([plans.ranged(chip) for chip in ("sm_90", "gfx942", "gfx1100")]).save(tmp_path / "m.swx")
+    slim("""
+from stridewise.runtime import devices
+for chip, rows in ("gfx942", 8), ("gfx1100", 10):
+    devices._gpus.clear()
+    double.pretend(chip=chip)
+    np.save("rows.npy", np.concatenate([x, x])[-rows:])
+    assert main(["run", "m.swx", "--input", "x=rows.npy", "-o", f"{chip}.npz"]) == 0
+""")
+    for chip in ("gfx942", "gfx1100"):
+        np.testing.assert_array_equal(np.load(tmp_path / f"{chip}.npz")["y"], plans.expected(plans.sample()))
 
 
 def test_compiling_and_simulating_say_what_to_install(slim):

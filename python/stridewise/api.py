@@ -1,13 +1,15 @@
 """`compile`, and the stages that it goes through."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mlir import ir
 
-from stridewise.codegen.compilation.assemble import assemble
+from stridewise.codegen.compilation.assemble import assemble, assemble_without_constants
 from stridewise.codegen.compilation.program_cache import CachedProgram
 from stridewise.codegen.compilation.tuning import tune_kernels
 from stridewise.dialects import module as modules
@@ -20,13 +22,17 @@ from stridewise.patterns.definition import Pattern, as_patterns
 from stridewise.patterns.driver import as_pass
 from stridewise.runtime.plan import Plan, TensorSpec
 from stridewise.runtime.program import Program, plan_of
+from stridewise.support.binding import shown_by
 from stridewise.targets import chips
 from stridewise.targets.target import Target
 
+# A size, a `Dim`, or the least and greatest of a range.
+Extent = int | tuple[int, int]
+
 _KEYWORD_TYPES: dict[str, tuple[Any, str]] = {
-    "target": (str, 'the name of a chip, such as "gfx942"'),
+    "target": (str | list | tuple, 'the name of a chip, such as "gfx942", or a list of them'),
     "shapes": (Mapping, "a dict from input name to shape"),
-    "dims": (Mapping, "a dict from symbolic dimension to size"),
+    "dims": (Mapping, "a dict from symbolic dimension to size or range"),
     "input_strides": (Mapping, "a dict from input name to strides"),
     "output_layout": (Iterable, "a word, or a dict from output name to a word or strides"),
     "precision": (str, 'a word, such as "f16"'),
@@ -39,9 +45,9 @@ _KEYWORD_TYPES: dict[str, tuple[Any, str]] = {
 def compile(
     model: Any,
     *,
-    target: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    dims: Mapping[str, int] | None = None,
+    target: str | Sequence[str] | None = None,
+    shapes: Mapping[str, Sequence[Extent]] | None = None,
+    dims: Mapping[str, Extent] | None = None,
     input_strides: Mapping[str, Sequence[int]] | None = None,
     output_layout: str | Mapping[str, str | Sequence[int]] = "preserve",
     precision: str | None = None,
@@ -54,7 +60,7 @@ def compile(
     binding: dict[str, Any] = {"shapes": shapes, "dims": dims, "input_strides": input_strides}
     options: dict[str, Any] = {"output_layout": output_layout, "precision": precision, "keep_f32": keep_f32}
     require_types(target=target, tune=tune, **binding, **options)
-    chip = choose_target(target)
+    targets = choose_targets(target)
     cached = None
     model_files = sources.model_files(Path(model).absolute()) if is_mlir_file(model) else []
     if is_onnx_file(model):
@@ -65,19 +71,45 @@ def compile(
         model_files = model_file.files_of(*model)
         # Patterns and tuning depend on more than their arguments, and `keep_f32` has a warning to give.
         if not (patterns or tune or keep_f32):
-            settings = {"chip": (chip.name, chip.compute_units, chip.chiplets), **binding, **options}
+            machines = [(chip.name, chip.compute_units, chip.chiplets) for chip in targets]
+            settings = {"chips": machines, **binding, **options}
             cached = CachedProgram.of(model.proto.SerializeToString(), settings)
-    plan = cached.read() if cached else None
-    if plan is None:
+    plans = cached.read() if cached else None
+    if plans is None:
         module = read_model(model, **binding)
         run_passes(module, pipeline(patterns, input_strides=input_strides, **options))
+        plans = assemble_for_each(module, targets, tune=tune)
+        _require_shown_dims(plans[0])
+        if cached:
+            cached.write(plans)
+    return Program(plans, model_files)
+
+
+def assemble_for_each(fused: ir.Module, targets: Sequence[Target], *, tune: bool = False) -> list[Plan]:
+    """No pass knows the chip, so the plans differ only in their kernels, and share their constants."""
+    plans: list[Plan] = []
+    for chip in targets:
+        # Tuning marks the graph with one chip's schedules.
+        module = modules.clone(fused) if tune and targets[1:] else fused
         graph = modules.main_graph(module)
         if tune:
             tune_kernels(graph, chip)
-        plan = assemble(graph, chip)
-        if cached:
-            cached.write(plan)
-    return Program(plan, model_files)
+        if plans:
+            bare, _ = assemble_without_constants(graph, chip)
+            plans.append(dataclasses.replace(bare, constants=plans[0].constants))
+        else:
+            plans.append(assemble(graph, chip))
+    return plans
+
+
+def _require_shown_dims(plan: Plan) -> None:
+    shown = shown_by(spec.shape for spec in plan.inputs.values())
+    for dim in plan.dims:
+        if dim not in shown:
+            raise Error(
+                f'no input has an axis that gives the size of dimension "{dim.name}", so a run cannot tell '
+                "it; make it the size of an input's axis, or give it a fixed size"
+            )
 
 
 @functools.lru_cache(maxsize=256)
@@ -102,5 +134,17 @@ def pipeline(patterns: Iterable[Pattern] = (), **options: Any) -> list[Pass]:
     return default_pipeline(user_passes=[as_pass(checked)] if checked else [], **options)
 
 
-def choose_target(name: str | None, device: str | None = None) -> Target:
-    return chips.installed_target(name or chips.default_name(device))
+def choose_targets(names: str | Sequence[str] | None, device: str | None = None) -> list[Target]:
+    """Each once, in order. A string may have several names, with commas between."""
+    if isinstance(names, str):
+        names = [name.strip() for name in names.split(",")] if names else None
+    found = map(chips.installed_target, names or [chips.default_name(device)])
+    return list({chip.name: chip for chip in found}.values())
+
+
+def choose_target(name: str | Sequence[str] | None, device: str | None = None) -> Target:
+    """For work that is about one chip's kernels."""
+    first, *others = choose_targets(name, device)
+    if others:
+        raise Error(f'this takes one target at a time; name only one, such as "{first.name}"')
+    return first

@@ -37,7 +37,8 @@ def through(layout, value):
 
 def test_public_members_are_only_the_promised_ones(affine):
     public = {name for name in dir(affine) if not name.startswith("_")}
-    assert public == {"target", "inputs", "outputs", "launches", "code_object", "run", "bind", "save"}
+    facts = {"target", "targets", "dims", "inputs", "outputs", "launches", "code_object"}
+    assert public == facts | {"for_target", "run", "bind", "save"}
 
 
 def test_describes_itself(affine):

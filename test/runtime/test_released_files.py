@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from hip_double.harness import under_double
 from runtime.cuda_gpu import needs_cuda
 from stridewise.runtime import bundle, devices
 
@@ -73,6 +74,15 @@ def test_checks_run():
     with pytest.raises(sw.Error, match=r'^node "divide" \(Div\): an integer is divided by zero$'):
         program.run({"i": [0, 1], "n": [0, 1]}, device="sim:check")
     np.testing.assert_array_equal(program.run({"i": [0, -1], "n": [2, 3]}, device="sim:check")["y"], [5, 10])
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx1100"])
+@under_double
+def test_several_chips_run(double, chip):
+    """y = x * [0, 1, ..., 15], for gfx942, gfx1100 and sm_90."""
+    double.pretend(chip=chip)
+    y = sw.load(FOLDER / "several-chips.swx").run({"x": np.full(16, 3, np.float32)}, device="hip")["y"]
+    np.testing.assert_array_equal(y, 3 * np.arange(16))
 
 
 def test_tile_maps_reach_the_launch():

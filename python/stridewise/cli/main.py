@@ -61,6 +61,7 @@ def _read(arguments: argparse.Namespace) -> None:
 
 def _compile(arguments: argparse.Namespace) -> None:
     """Compile a model, and save or list the program."""
+    from stridewise.api import choose_target
     from stridewise.cli import stages
 
     keywords = running.compile_keywords(arguments, {})
@@ -74,6 +75,8 @@ def _compile(arguments: argparse.Namespace) -> None:
         console.show(str(running.compile_model(arguments.model, keywords)))
     else:
         _refuse_binary_to_terminal(arguments.output)
+        if arguments.emit:
+            keywords["target"] = choose_target(keywords.get("target")).name
         program = running.compile_model(arguments.model, keywords)
         pieces = [program.code_object] if arguments.emit else file_format.to_pieces(saved_form(program))
         with console.output(arguments.output) as file:

@@ -9,9 +9,8 @@ import numpy as np
 
 import stridewise as sw
 from stridewise.cli import arrays, console, input_files, running
-from stridewise.runtime import devices
 from stridewise.runtime.gpu import GpuDevice
-from stridewise.runtime.program import plan_of
+from stridewise.runtime.program import device_for
 from stridewise.tools import performance
 from stridewise.tools.performance import KernelFigures, Performance, Products
 
@@ -21,7 +20,8 @@ def perf(arguments: argparse.Namespace) -> None:
     given = input_files.read(arguments)
     program, products = _program(arguments, given)
     arrays.check_inputs(program.inputs, given)
-    device = devices.choose(plan_of(program), devices.requested_name(arguments.device), None)
+    device, plan = device_for(program, arguments.device)
+    program = program.for_target(plan.target)
     if isinstance(device, GpuDevice):
         console.report(f"timing on {device.name} ({device.chip})")
         _, found = arrays.run_on_inputs(

@@ -12,7 +12,7 @@ from stridewise.cli import arrays, console, flags
 from stridewise.runtime import devices
 from stridewise.runtime.device import Device
 from stridewise.runtime.gpu import GpuDevice
-from stridewise.runtime.program import plan_of
+from stridewise.runtime.program import device_for
 
 
 class Run(NamedTuple):
@@ -61,7 +61,8 @@ def load_or_compile(arguments: argparse.Namespace, given: Mapping[str, np.ndarra
 
 
 def execute(program: sw.Program, given: Mapping[str, np.ndarray], device: str | None) -> Run:
-    place = announce(devices.choose(plan_of(program), devices.requested_name(device), None), program.target)
+    chosen, plan = device_for(program, device)
+    place = announce(chosen, plan.target)
     results = arrays.run_on_inputs(lambda feeds: program.run(feeds, device=device), program.inputs, given)
     return Run(*results, place, program)
 

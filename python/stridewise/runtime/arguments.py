@@ -15,6 +15,7 @@ from stridewise.runtime.plan import Plan, TensorSpec, origin_bytes, span_bytes
 from stridewise.support import dtypes, sizes
 
 Array = np.ndarray | DeviceTensor
+_GPU_KINDS = {dlpack.CUDA: "cuda", dlpack.ROCM: "hip"}
 
 
 def shape_of(array: Array) -> tuple[int, ...]:
@@ -46,6 +47,12 @@ def gpu_index(values: Iterable[Any]) -> int | None:
     """The index of the GPU that holds the first GPU array among the values, if there is one."""
     places = filter(None, map(dlpack.device_of, values))
     return next((index for kind, index in places if kind not in dlpack.HOST_DEVICE_TYPES), None)
+
+
+def gpu_kind(values: Iterable[Any]) -> str | None:
+    """The vendor's name, as `device=` spells it, for the first GPU array among the values."""
+    places = filter(None, map(dlpack.device_of, values))
+    return next((_GPU_KINDS[kind] for kind, _ in places if kind in _GPU_KINDS), None)
 
 
 def as_stream(stream: Any) -> Stream:
@@ -122,7 +129,7 @@ def shared(value: Any, device: Device, stream: Stream, label: str) -> Array | No
     if place[0] in dlpack.HOST_DEVICE_TYPES:
         return _borrowed_on_host(value, label)
     if not isinstance(device, GpuDevice) or place != (device.driver.dlpack_device_type, device.index):
-        kind = {dlpack.CUDA: "cuda", dlpack.ROCM: "hip"}.get(place[0], f"DLPack device type {place[0]}")
+        kind = _GPU_KINDS.get(place[0], f"DLPack device type {place[0]}")
         raise Error(
             f"{label} is on {kind}:{place[1]}, but the program runs on {device.name}; "
             "move it there or to the host"

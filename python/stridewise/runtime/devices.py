@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -81,41 +81,57 @@ def requested_name(device: object) -> str | None:
     return (os.environ.get("STRIDEWISE_DEVICE") or None) if device is None else str(device)
 
 
-def choose(plan: Plan, name: str | None, array_index: int | None) -> Device:
-    """The named device, or else the best GPU that can run the plan.
+def choose(plans: Sequence[Plan], name: str | None, array_index: int | None) -> Device:
+    """The named device, or else the best GPU that can run one of a program's plans.
 
     `array_index` says which GPU holds the caller's arrays, if any. With no name, no GPU array and no AMD GPU
     or no HIP library, the answer for an AMD program is the simulator.
     """
-    kind = kind_of(plan.target)
+    kinds = list(dict.fromkeys(kind_of(plan.target) for plan in plans))
+    targets = " and ".join(plan.target for plan in plans)
     if name in _SIMULATORS:
-        if kind != "hip":
-            raise Error(f"the simulator runs only AMD programs, and this one is for {plan.target}")
+        if "hip" not in kinds:
+            raise Error(f"the simulator runs only AMD programs, and this one is for {targets}")
         return _SIMULATORS[name]
-    named_kind, index = (kind, None) if name is None else _parse_gpu_name(name)
-    if named_kind != kind:
-        raise Error(f'a program for {plan.target} cannot run on device "{name}"; use device="{kind}"')
-    try:
-        gpus = _candidates(kind, array_index if index is None else index)
-    except Error as error:
-        if isinstance(error, DriverAbsent) and kind == "hip" and name is None and array_index is None:
+    named_kind, index = (None, None) if name is None else _parse_gpu_name(name)
+    if named_kind not in (None, *kinds):
+        raise Error(f'a program for {targets} cannot run on device "{name}"; use device="{kinds[0]}"')
+    gpus: list[GpuDevice] = []
+    faults: dict[str, Error] = {}
+    for kind in [named_kind] if named_kind else kinds:
+        try:
+            gpus += _candidates(kind, array_index if index is None else index)
+        except Error as error:
+            faults[kind] = error
+        if able := next((gpu for gpu in gpus if plan_for(plans, gpu)), None):
+            return able
+    if not gpus:
+        kind, fault = max(faults.items(), key=lambda pair: pair[0] == "hip")
+        if isinstance(fault, DriverAbsent) and kind == "hip" and name is None and array_index is None:
             return _SIMULATORS["sim"]
         hint = '; device="sim" simulates the program on the CPU' if kind == "hip" else ""
-        raise Error(f'device "{name or kind}" is not available: {error}{hint}') from error
-    for gpu in gpus:
-        if gpu.driver.can_run(plan, gpu.chip):
-            return gpu
+        raise Error(f'device "{name or kind}" is not available: {fault}{hint}') from fault
     found = " and ".join(f"{gpu.name} is a {gpu.chip}" for gpu in gpus)
-    if kind == "hip" and (override := os.environ.get("HSA_OVERRIDE_GFX_VERSION")):
+    if gpus[0].driver.kind == "hip" and (override := os.environ.get("HSA_OVERRIDE_GFX_VERSION")):
         found += f' under HSA_OVERRIDE_GFX_VERSION="{override}"'
-    raise Error(
-        f'the program was compiled for {plan.target}, but {found}; compile it with target="{gpus[0].chip}"'
+    advice = (
+        f'add "{gpus[0].chip}" to its targets' if plans[1:] else f'compile it with target="{gpus[0].chip}"'
     )
+    raise Error(f"the program was compiled for {targets}, but {found}; {advice}")
+
+
+def plan_for(plans: Sequence[Plan], device: Device) -> Plan | None:
+    """The simulator takes the first AMD plan. An NVIDIA GPU takes the newest that it can run."""
+    if not isinstance(device, GpuDevice):
+        return next((plan for plan in plans if kind_of(plan.target) == "hip"), None)
+    own = (plan for plan in plans if kind_of(plan.target) == device.driver.kind)
+    able = (plan for plan in own if device.driver.can_run(plan, device.chip))
+    return max(able, key=lambda plan: (len(plan.target), plan.target), default=None)
 
 
 def choose_for_chip(chip: str, name: str | None) -> Device:
     """Where a program for this chip would run."""
-    return choose(Plan(chip, b"", {}, {}, (), np.zeros(0, np.uint8), 0, ()), name, None)
+    return choose([Plan(chip, b"", {}, {}, (), np.zeros(0, np.uint8), 0, ())], name, None)
 
 
 def why_simulated() -> str:

@@ -1,7 +1,7 @@
-"""A plan, and what it has loaded on each device. `Program` is its public face."""
+"""A program's plans, and what they have loaded on each device. `Program` is its public face."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,15 @@ from stridewise.support import forking
 
 
 class Executable:
-    def __init__(self, plan: Plan, shared: Mapping[int, SharedConstant] | None = None) -> None:
-        """`shared` has, by position, the constants that a session holds in place of the plan's own."""
-        self.plan, self.shared = plan, shared or {}
+    def __init__(
+        self, plans: Plan | Sequence[Plan], shared: Mapping[int, SharedConstant] | None = None
+    ) -> None:
+        """Several plans are of one graph, for a chip each, so they differ only in their kernels.
+
+        `shared` has, by position, the constants that a session holds in place of the plans' own.
+        """
+        self.plans = (plans,) if isinstance(plans, Plan) else tuple(plans)
+        self.plan, self.shared = self.plans[0], shared or {}
         self._lock = forking.reentrant_lock()
         # By the name asked for and the GPU that holds the arrays.
         self._devices: dict[tuple[str | None, int | None], Device] = {}
@@ -54,7 +60,7 @@ class Executable:
     def device(self, name: str | None, array_index: int | None) -> Device:
         with self._lock:
             if (name, array_index) not in self._devices:
-                chosen = devices.choose(self.plan, name, array_index)
+                chosen = devices.choose(self.plans, name, array_index)
                 if name is None and not isinstance(chosen, GpuDevice):
                     warnings.warn(
                         f"{devices.why_simulated()}. The program is simulated on the CPU, which is slow; "
@@ -65,10 +71,15 @@ class Executable:
                 self._devices[name, array_index] = chosen
             return self._devices[name, array_index]
 
+    def plan_for(self, device: Device) -> Plan:
+        plan = devices.plan_for(self.plans, device)
+        assert plan is not None
+        return plan
+
     def load(self, device: Device) -> LoadedPlan:
         with self._lock:
             if device not in self._loaded:
-                self._loaded[device] = LoadedPlan(self.plan, device, self.shared)
+                self._loaded[device] = LoadedPlan(self.plan_for(device), device, self.shared)
             return self._loaded[device]
 
     def _shared_workspace(self, device: Device) -> Workspace:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stridewise.errors import Error
+from stridewise.errors import Error, quoted
 from stridewise.runtime import arguments, devices, file_format
 from stridewise.runtime.bound import BoundProgram
 from stridewise.runtime.bundle import Bundle
@@ -16,19 +16,32 @@ from stridewise.runtime.listing import listing
 from stridewise.runtime.plan import Launch, Plan, TensorSpec
 from stridewise.runtime.workspace import Workspace
 from stridewise.support import files
+from stridewise.support.sizes import Dim
 
 
 class Program:
     """Made by `compile` or `load`. One program may be run from several threads and on several streams."""
 
-    def __init__(self, plan: Plan, model_files: Sequence[Path] = ()) -> None:
-        """`model_files` are those that the model was read from."""
-        self._plan, self._executable, self._model_files = plan, Executable(plan), model_files
+    def __init__(self, plans: Plan | Sequence[Plan], model_files: Sequence[Path] = ()) -> None:
+        """There is a plan for each chip. `model_files` are those that the model was read from."""
+        self._executable, self._model_files = Executable(plans), model_files
+        self._plan, self._plans = self._executable.plan, self._executable.plans
+        self._is_for_both_vendors = len(set(map(devices.kind_of, self.targets))) > 1
 
     @property
     def target(self) -> str:
-        """The chip that the program was compiled for."""
+        """The chip that the program was compiled for; of several, the first."""
         return self._plan.target
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """Every chip that the program has kernels for."""
+        return tuple(plan.target for plan in self._plans)
+
+    @property
+    def dims(self) -> dict[str, Dim]:
+        """The sizes that may change from run to run, by name."""
+        return {dim.name: dim for dim in self._plan.dims}
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
@@ -42,13 +55,21 @@ class Program:
 
     @property
     def launches(self) -> list[Launch]:
-        """Everything that one run enqueues. Each has a `kernel`, a `grid` and a `block`."""
+        """Everything that one run enqueues on `target`. Each has a `kernel`, a `grid` and a `block`."""
         return list(self._plan.launches)
 
     @property
     def code_object(self) -> bytes:
-        """The HSACO, or for NVIDIA the PTX, that holds all the kernels."""
+        """The HSACO, or for NVIDIA the PTX, that holds all the kernels for `target`."""
         return self._plan.code_object
+
+    def for_target(self, target: str) -> "Program":
+        """A program for only one of `targets`."""
+        if target not in self.targets:
+            raise Error(
+                f"the program has no kernels for {target!r:.80}; its targets are {quoted(self.targets)}"
+            )
+        return Program(self._plans[self.targets.index(target)], self._model_files)
 
     def run(
         self,
@@ -90,21 +111,25 @@ class Program:
         file_format.write(saved_form(self), path)
 
     def __str__(self) -> str:
-        return listing(self._plan)
+        return "\n\n".join(map(listing, self._plans))
 
     def __repr__(self) -> str:
-        return f"<Program for {self.target}: {list(self._plan.inputs)} -> {list(self._plan.outputs)}>"
+        targets = ", ".join(self.targets)
+        return f"<Program for {targets}: {list(self._plan.inputs)} -> {list(self._plan.outputs)}>"
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Program"], tuple[bytes]]:
-        return _unpickle, (file_format.to_bytes(Bundle.of(self._plan)),)
+        return _unpickle, (file_format.to_bytes(Bundle.of(*self._plans)),)
 
     def _resolve(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any], device: str | None, stream: Any
     ) -> tuple[Device, Stream | None]:
         """The device, and the stream unless we are free to pick one."""
         arguments.check_names(self._plan, inputs, out)
-        array_index = arguments.gpu_index([*inputs.values(), *out.values()])
-        chosen = self._executable.device(devices.requested_name(device), array_index)
+        arrays, name = [*inputs.values(), *out.values()], devices.requested_name(device)
+        array_index = arguments.gpu_index(arrays)
+        if name is None and self._is_for_both_vendors:
+            name = arguments.gpu_kind(arrays)
+        chosen = self._executable.device(name, array_index)
         if stream is not None:
             return chosen, arguments.as_stream(stream)
         return chosen, None if array_index is None else Stream(DEFAULT_STREAM)
@@ -116,17 +141,24 @@ def executable_of(program: Program) -> Executable:
 
 
 def plan_of(program: Program) -> Plan:
+    """That of its first target."""
     return program._plan
 
 
+def device_for(program: Program, name: str | None) -> tuple[Device, Plan]:
+    """Where it would run on host arrays, and with which plan."""
+    device = devices.choose(program._plans, devices.requested_name(name), None)
+    return device, program._executable.plan_for(device)
+
+
 def saved_form(program: Program) -> Bundle:
-    return Bundle.of(with_cubin(program._plan))
+    return Bundle.of(*map(with_cubin, program._plans))
 
 
 def from_bundle(bundle: Bundle, label: str) -> Program:
     if bundle.session is not None:
         raise Error(f"{label} holds a session, not one program; open it with InferenceSession")
-    return Program(bundle.members[0].plan)
+    return Program([member.plan for member in bundle.members])
 
 
 def from_bytes(content: bytes, label: str) -> Program:

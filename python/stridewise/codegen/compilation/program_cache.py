@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from stridewise.codegen.compilation.fingerprint import compiler_fingerprint
@@ -28,17 +29,17 @@ class CachedProgram:
         except (TypeError, ValueError):
             return None
 
-    def read(self) -> Plan | None:
+    def read(self) -> list[Plan] | None:
         path = cache.entry(_KIND, self._name)
         with contextlib.suppress(Error):
-            plan = file_format.read(path).members[0].plan
+            bundle = file_format.read(path)
             cache.mark_used(path)
-            return plan
+            return [member.plan for member in bundle.members]
         return None
 
-    def write(self, plan: Plan) -> None:
-        if plan.constants.nbytes <= cache.most_bytes(_KIND) // 2:
-            cache.store(_KIND, self._name, file_format.to_pieces(Bundle.of(plan)))
+    def write(self, plans: Sequence[Plan]) -> None:
+        if plans[0].constants.nbytes <= cache.most_bytes(_KIND) // 2:
+            cache.store(_KIND, self._name, file_format.to_pieces(Bundle.of(*plans)))
             cache.trim(_KIND)
 
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from stridewise import api
 from stridewise.frontends.graph import Graph
-from stridewise.runtime import devices, stopwatch
+from stridewise.runtime import stopwatch
 from stridewise.runtime.gpu import GpuDevice
 from stridewise.runtime.gpu_array import residence_of
 from stridewise.runtime.host_arrays import address_of
-from stridewise.runtime.program import Program, plan_of
+from stridewise.runtime.program import Program, device_for
 from stridewise.tools import verification
 
 Feeds = dict[str, np.ndarray]
@@ -55,7 +55,7 @@ def of_host_arrays(target: str, device: str) -> float:
 def of_bound_arrays(target: str, device: str) -> float:
     """The caller overwrites the inputs. On a GPU it does so on the bound stream, and does not wait."""
     program = _chain(target)
-    gpu = devices.choose(plan_of(program), device, None)
+    gpu, _ = device_for(program, device)
     with gpu.current():
         inputs = stopwatch.upload(gpu, _feeds(0), program.inputs) if isinstance(gpu, GpuDevice) else _feeds(0)
 
