@@ -1,16 +1,18 @@
 """What a model takes for granted of changing sizes. Each run tests it on the host, before any launch."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from mlir import ir
 
 from stridewise.dialects import locations, ops, ranges
 from stridewise.dialects.building.tensor import Tensor, build, building
-from stridewise.dialects.op import require
+from stridewise.dialects.op import require, undecided_rules
+from stridewise.errors import Error
 from stridewise.support import sizes
 from stridewise.support.limits import Limit
-from stridewise.support.sizes import Int, Requirement, Truth
+from stridewise.support.sizes import Int, Requirement, Truth, Undecided
 
 if TYPE_CHECKING:
     from stridewise.dialects.building.builder import Builder
@@ -29,6 +31,31 @@ def keep_within(g: "Builder", limit: Limit, amount: Int, what: str) -> None:
     """`Limit.check`, for an amount that may change."""
     limit.check(sizes.bounds(amount)[0], what)
     assume(g, amount <= limit.most, str(limit.refusal(what.replace("{}", str(amount)))))
+
+
+def assume_equal(g: "Builder", a: Sequence[Int], b: Sequence[Int], reason: str) -> None:
+    require(len(a) == len(b), reason)
+    for x, y in zip(a, b):
+        assume(g, sizes.equal(x, y), reason)
+
+
+@contextlib.contextmanager
+def on_trial(g: "Builder", *, may_assume: bool) -> Iterator[None]:
+    """For ops that some runs do not need. If building them fails, what they assumed is forgotten."""
+    with building(g):
+        graph = ir.InsertionPoint.current.block.owner
+    before = ranges.requirements(graph)
+    try:
+        with undecided_rules() as rules:
+            yield
+        added = [*ranges.requirements(graph)[len(before) :], *rules]
+        if added and not may_assume:
+            raise Undecided(f"whether {added[0].condition}", sizes.dims_of(added[0].condition))
+    except Error:
+        if ranges.REQUIRES in graph.attributes:
+            del graph.attributes[ranges.REQUIRES]
+        ranges.add_requirements(graph, before)
+        raise
 
 
 def fitted(g: "Builder", x: Tensor, shape: Sequence[Int | None]) -> Tensor:

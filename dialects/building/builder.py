@@ -20,7 +20,7 @@ from stridewise.dialects.op import Op
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.errors import Error
 from stridewise.support import dtypes
-from stridewise.support.sizes import Int, Size, equal
+from stridewise.support.sizes import Int, Size, equal, possible
 
 # A tensor of this graph, a NumPy array or a Python number.
 Operand = Any
@@ -123,7 +123,7 @@ class Builder(abc.ABC):
         tensors = self._promoted(operands, to_float=row.accepts == elementwise.FLOATS)
         tensors = self._aligned(tensors)
         divides = kind in _DIVISIONS and dtypes.is_integer(tensors[1].dtype)
-        if divides and not views.uniform_constant(value_of(tensors[1])):
+        if divides and not _is_nonzero(value_of(tensors[1])):
             checks.ensure(self, self.not_equal(tensors[1], 0), "an integer is divided by zero")
         return self._build(ops.Unary if row.arity == 1 else ops.Binary, *tensors, kind=kind)
 
@@ -447,6 +447,11 @@ _NUMPY_SYNONYMS = {
     "logical_not": "invert",
     **{f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")},
 }
+
+
+def _is_nonzero(value: ir.Value) -> bool:
+    size = views.uniform_size(value)
+    return bool(views.uniform_constant(value)) if size is None else not possible(equal(size, 0))
 
 
 def _is_python_number(operand: Operand) -> bool:

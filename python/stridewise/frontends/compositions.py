@@ -6,13 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from stridewise.dialects.building import checks
+from stridewise.dialects.building.assumptions import assume, assume_equal, fitted
 from stridewise.dialects.building.tensor import Tensor, widened
-from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.support import dtypes
+from stridewise.support.sizes import Int, maximum, possible
 
 
-def positions(g: Graph, shape: Sequence[int], axis: int) -> Tensor:
+def assume_shape(g: Graph, shape: Sequence[Int]) -> None:
+    """For sizes that a model has computed."""
+    for size in shape:
+        assume(g, size >= 0, f"shape {tuple(shape)} has a negative size")
+
+
+def positions(g: Graph, shape: Sequence[Int], axis: int) -> Tensor:
     """The indices along one axis, in a shape that broadcasts against `shape`."""
     axis %= len(shape)
     return g.iota([size if a == axis else 1 for a, size in enumerate(shape)], axis)
@@ -49,18 +56,20 @@ def gelu(g: Graph, x: Tensor, *, with_tanh: bool) -> Tensor:
     return x * 0.5 * (g.erf(x * math.sqrt(0.5)) + 1)
 
 
-def pad_or_crop(g: Graph, x: Tensor, widths: Sequence[tuple[int, int]], fill: Operand = 0) -> Tensor:
+def pad_or_crop(g: Graph, x: Tensor, widths: Sequence[tuple[Int, Int]], fill: Operand = 0) -> Tensor:
     """Along the last axes. A negative width takes elements away."""
     widths = [(0, 0)] * (x.ndim - len(widths)) + list(widths)
     sizes = [low + size + high for size, (low, high) in zip(x.shape, widths)]
-    require(min(sizes, default=0) >= 0, f"padding {widths} takes more than shape {x.shape} has")
-    if any(low > 0 or high > 0 for low, high in widths):
-        x = g.pad(x, [(max(low, 0), max(high, 0)) for low, high in widths], fill)
-    starts = [max(-low, 0) for low, _ in widths]
-    return x[tuple(slice(start, start + size) for start, size in zip(starts, sizes))]
+    for size in sizes:
+        assume(g, size >= 0, f"padding {widths} takes more than shape {x.shape} has")
+    if any(possible(amount > 0) for pair in widths for amount in pair):
+        x = g.pad(x, [(maximum(low, 0), maximum(high, 0)) for low, high in widths], fill)
+    starts = [maximum(-low, 0) for low, _ in widths]
+    return fitted(g, x[tuple(slice(start, start + size) for start, size in zip(starts, sizes))], sizes)
 
 
-def tiled(g: Graph, x: Tensor, counts: Sequence[int]) -> Tensor:
+def tiled(g: Graph, x: Tensor, counts: Sequence[Int]) -> Tensor:
+    assume_shape(g, counts)
     sizes = (1,) * (len(counts) - x.ndim) + x.shape
     spaced = g.reshape(x, [n for size in sizes for n in (1, size)])
     repeated = g.broadcast(spaced, [n for pair in zip(counts, sizes) for n in pair])
@@ -70,10 +79,9 @@ def tiled(g: Graph, x: Tensor, counts: Sequence[int]) -> Tensor:
 def per_channel(g: Graph, values: Tensor, x: Tensor) -> Tensor:
     """One value for each channel of `x`, in a shape that broadcasts against it."""
     channels = x.shape[1] if x.ndim > 1 else 1
-    require(
-        values.shape == (channels,), f"shape {values.shape} is not one value for each of {channels} channels"
-    )
-    return g.reshape(values, (channels, *[1] * (x.ndim - 2)))
+    misfit = f"shape {values.shape} is not one value for each of {channels} channels"
+    assume_equal(g, values.shape, (channels,), misfit)
+    return g.reshape(values, (*values.shape, *[1] * (x.ndim - 2)))
 
 
 def with_gaps(g: Graph, x: Tensor, strides: Sequence[int]) -> Tensor:

@@ -11,18 +11,19 @@ from stridewise.dialects import elementwise
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
+from stridewise.support.sizes import Int, bounds, known, maximum
 
 
 @dataclass(frozen=True)
 class WindowAxis:
     """How a window slides along one spatial axis."""
 
-    size: int
+    size: Int
     taps: int
     stride: int
     dilation: int
-    low: int
-    high: int
+    low: Int
+    high: Int
 
     @property
     def extent(self) -> int:
@@ -33,10 +34,17 @@ class WindowAxis:
 class PoolAxis(WindowAxis):
     """The last of its windows may overhang the padding."""
 
-    windows: int
+    windows: Int
 
     @property
-    def reach(self) -> int:
+    def overhang(self) -> Int:
+        """The padding after the input that makes room for just these windows: a fixed amount, if one does."""
+        needed = self.reach - self.size
+        most = max(bounds(needed)[1], 0)
+        return most if known(most - needed < self.stride) else maximum(needed, 0)
+
+    @property
+    def reach(self) -> Int:
         """Where the last window ends, from the start of the input."""
         return (self.windows - 1) * self.stride + self.extent - self.low
 
@@ -45,7 +53,7 @@ def pool(g: Graph, kind: str, x: Tensor, axes: Sequence[PoolAxis]) -> Tensor:
     _, window, strides, dilations, _, _, counts = zip(*map(astuple, axes))
     if 0 in counts:
         return g.broadcast(g.constant(0, x.dtype), (*x.shape[: -len(axes)], *counts))
-    padding = [(axis.low, max(axis.reach - axis.size, 0)) for axis in axes]
+    padding = [(axis.low, axis.overhang) for axis in axes]
     return g.pool(kind, x, window, strides, padding, dilations)
 
 
@@ -54,7 +62,7 @@ def taps_counted(g: Graph, axes: Sequence[PoolAxis], include_padding: bool, dtyp
     counts = []
     for n, axis in enumerate(axes):
         first, end = (-axis.low, axis.size + axis.high) if include_padding else (0, axis.size)
-        if axis.taps == 1 or (first <= -axis.low and axis.reach <= end):
+        if axis.taps == 1 or (known(first <= -axis.low) and known(axis.reach <= end)):
             counts.append(g.constant(axis.taps, dtype))
             continue
         starts = _starts(g, axes, n)
@@ -69,7 +77,7 @@ def position_of_maximum(g: Graph, x: Tensor, axes: Sequence[PoolAxis], *, last_n
     outer, space = x.shape[:-rank], x.shape[-rank:]
     size = math.prod(space)
     # No more taps than these can fall inside the input, however large the window is.
-    taps = [min(axis.taps, -(-axis.size // axis.dilation)) for axis in axes]
+    taps = [min(axis.taps, -(-bounds(axis.size)[1] // axis.dilation)) for axis in axes]
     place, is_inside = g.constant(0, "i64"), g.constant(True)
     for n, axis in enumerate(axes):
         starts = _starts(g, axes, n)
@@ -77,7 +85,7 @@ def position_of_maximum(g: Graph, x: Tensor, axes: Sequence[PoolAxis], *, last_n
         seen = starts + tap * axis.dilation
         is_inside &= (tap < axis.taps) & (seen < axis.size)
         place = place * axis.size + seen
-    place = g.cast(g.where(is_inside, place, 0), "i64" if size >> 31 else "i32")
+    place = g.cast(g.where(is_inside, place, 0), "i32" if known(size < 1 << 31) else "i64")
 
     tap_axes = range(len(outer), len(outer) + rank)
     taken = g.gather(g.reshape(x, (*outer, size)), place, -1, checked=False)

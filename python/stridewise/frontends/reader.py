@@ -8,15 +8,16 @@ from typing import Any
 from mlir import ir
 
 from stridewise.dialects import module as modules
-from stridewise.dialects import verifier
-from stridewise.dialects.building import arguments
+from stridewise.dialects import ranges, verifier
 from stridewise.dialects.screening import screen
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.dialects.upgrade import upgrade
-from stridewise.errors import Error
+from stridewise.errors import Error, quoted
 from stridewise.frontends import text_weights
+from stridewise.frontends.dimensions import GivenDims, GivenShapes, normalized
 from stridewise.frontends.graph import Graph, module_of
-from stridewise.support import file_versions, lookalikes
+from stridewise.support import file_versions, lookalikes, size_text, sizes
+from stridewise.support.sizes import Dim, Int
 
 ByInput = Mapping[str, Sequence[int]] | None
 
@@ -24,8 +25,8 @@ ByInput = Mapping[str, Sequence[int]] | None
 def read_model(
     model: Any,
     *,
-    shapes: ByInput = None,
-    dims: Mapping[str, int] | None = None,
+    shapes: GivenShapes | None = None,
+    dims: GivenDims | None = None,
     input_strides: ByInput = None,
 ) -> ir.Module:
     if isinstance(model, Graph):
@@ -37,14 +38,44 @@ def read_model(
         from stridewise.frontends.onnx import import_model
 
         return module_of(import_model(model, shapes=shapes, dims=dims, input_strides=input_strides))
-    if dims:
-        raise Error(f'there is no dimension "{next(iter(dims))}": only ONNX models have symbolic dimensions')
-    graph = modules.main_graph(module)
-    fixed = dict(zip(modules.input_names(graph), map(shape_of, graph.arguments)))
-    for name, sizes in (shapes or {}).items():
-        if fixed.get(name) != (shape := arguments.integers(sizes, f'the sizes of input "{name}"')):
-            raise Error(f'shape {shape} was given for "{name}", but the inputs are fixed at {fixed}')
+    if shapes or dims:
+        _narrow(module, shapes or {}, dims or {})
     return module
+
+
+def _narrow(module: ir.Module, shapes: GivenShapes, dims: GivenDims) -> None:
+    """The graph was built for its own ranges, so it cannot take wider ones."""
+    graph = modules.main_graph(module)
+    own = {dim.name: dim for dim in ranges.dims_in(graph)}
+    inputs = dict(zip(modules.input_names(graph), map(shape_of, graph.arguments)))
+    declared = {
+        name: [str(x) if x not in own.values() else sizes.dims_of(x)[0].name for x in shape]
+        for name, shape in inputs.items()
+    }
+    given, values = normalized(shapes, dims, declared)
+    if unknown := [name for name in values if name not in own]:
+        raise Error(f'there is no dimension "{unknown[0]}"; the graph has {quoted(own)}')
+    for name, shape in given.items():
+        values = {x: size for x, size in zip(declared.get(name, ()), shape) if x in own} | values
+    for name, size in values.items():
+        _require_within(own[name], size)
+    point = sizes.Point(values)
+    for name, shape in given.items():
+        if point(inputs.get(name)) != shape:
+            state = "have the shapes" if own else "are fixed at"
+            raise Error(f'shape {shape} was given for "{name}", but the inputs {state} {inputs}')
+    if values:
+        ranges.substitute(module, point)
+        verifier.verify(module)
+
+
+def _require_within(dim: Dim, size: Int) -> None:
+    is_within = sizes.known(size >= dim.least) and sizes.known(size <= dim.greatest)
+    if not is_within or sizes.divisor(size) % dim.multiple_of:
+        given = size_text.spell_range(size) if isinstance(size, Dim) else size
+        raise Error(
+            f'dimension "{dim.name}" has the range {size_text.spell_range(dim)}, so it cannot be {given}'
+        )
 
 
 def is_mlir_file(model: Any) -> bool:

@@ -160,9 +160,7 @@ class _Specialising(Constants):
         self._draws[node] += 1
         return noise.later_key(self._key_of[node], self._draws[node] - 1)
 
-    def required_value(self, tensor: Tensor, name: str) -> np.ndarray:
-        if self.is_constant(tensor):
-            return super().required_value(tensor, name)
+    def read_inputs(self, tensor: Tensor, name: str) -> Mapping[ir.Value, np.ndarray]:
         if not self._unrolls and _can_step_into(self.node):
             raise Blocked(self.node, within=True)
         sources = self._sources(value_of(tensor))
@@ -179,8 +177,7 @@ class _Specialising(Constants):
                 f'"{name}" is computed from data inside {self.node.op_type}, where it cannot be read back; '
                 "compute it in nodes of their own, or use a Loop"
             )
-        known = {source: self._read(self._inputs[source][0]) for source in sources}
-        return self._computed(tensor, name, known)
+        return {source: self._read(self._inputs[source][0]) for source in sources}
 
     def _sources(self, value: ir.Value) -> set[ir.Value]:
         """The run-time values from outside the node that a value is computed from."""

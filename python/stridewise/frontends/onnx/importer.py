@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -16,6 +16,7 @@ from stridewise.dialects.building.tensor import Tensor, value_of
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import View
 from stridewise.errors import Error
+from stridewise.frontends.dimensions import GivenDims, GivenShapes
 from stridewise.frontends.graph import Graph, at_node, budgets_of, module_of
 from stridewise.frontends.onnx import model_file, schemas, scopes, snapshot, strings, support, tensors
 from stridewise.frontends.onnx.constants import Constants
@@ -24,16 +25,17 @@ from stridewise.frontends.onnx.registry import OPERATORS, Node
 from stridewise.frontends.onnx.scopes import Initializers, ResolvedGraph, ResolvedNode
 from stridewise.frontends.onnx.values import Value, if_tensor, kind_of, tensors_in
 from stridewise.passes import cleanup
+from stridewise.support.sizes import Undecided, dims_of
 
 
 def import_model(
     model: model_file.ModelSource | snapshot.Model,
     *,
-    shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
+    shapes: GivenShapes | None = None,
+    dims: GivenDims | None = None,
     input_strides: Shapes | None = None,
 ) -> Graph:
-    """Builds the graph of an ONNX model, with `shapes` and `dims` fixing its symbolic dimensions."""
+    """Builds the graph of an ONNX model, with sizes or ranges for its symbolic dimensions."""
     proto, path = snapshot.load(model)
     graph = Graph()
     with _refusing_malformed("the model"):
@@ -128,6 +130,9 @@ class Importer:
             inner = Frame(in_definition=True)
             results = _Subgraph(self, body, inner)(*(x for x in inputs if x is not None))
         else:
+            shapes = [tensor.shape for name in node.reads for tensor in tensors_in(frame[name])]
+            if not operator.ranged and (changing := dims_of(shapes)):
+                raise Undecided("the shapes of this operator's inputs", changing)
             decoded = {name: self._decoded(attribute) for name, attribute in node.attributes.items()}
             decoded |= {name: _Subgraph(self, graph, frame) for name, graph in node.graphs.items()}
             random_key = functools.partial(self._constants.random_key, node)

@@ -1,19 +1,20 @@
-"""Gives each of a model's inputs a fixed shape."""
+"""Gives each of a model's inputs a shape, whose sizes are fixed or have ranges."""
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 
-from stridewise.dialects.building import arguments
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.layout import Shape
 from stridewise.errors import Error, quoted
+from stridewise.frontends.dimensions import Dimension, GivenDims, GivenShapes, normalized
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.tensors import dtype_for
+from stridewise.support import size_text
+from stridewise.support.sizes import UNBOUNDED, Dim, Int, Point
 
 Shapes = Mapping[str, Sequence[int]]
-# A size, the name of a symbolic dimension, or None for an unnamed one.
-Dimension = int | str | None
 
 
 def run_time_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -23,17 +24,18 @@ def run_time_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def declare_inputs(
-    graph: Graph, model: onnx.GraphProto, shapes: Shapes, dims: Mapping[str, int], strides: Shapes
+    graph: Graph, model: onnx.GraphProto, shapes: GivenShapes, dims: GivenDims, strides: Shapes
 ) -> dict[str, Tensor]:
     values = run_time_inputs(model)
-    declared = {value.name: _dimensions(value) for value in values}
+    declared = {value.name: dimensions(value) for value in values}
     symbols = {size: None for sizes in declared.values() for size in sizes or () if isinstance(size, str)}
     require_known("shapes", shapes, "input", declared)
     require_known("input_strides", strides, "input", declared)
     require_known("dims", dims, "symbolic dimension", symbols)
 
-    given = {name: _sizes(shape, f'the shape of input "{name}"') for name, shape in shapes.items()}
-    bound = _bind_symbols(declared, given, dims)
+    given, named = normalized(shapes, dims, declared)
+    bound = _bind_symbols(declared, given, named)
+    bound |= _derived([symbol for symbol in symbols if symbol not in bound], bound)
     _require_bound({name: sizes for name, sizes in declared.items() if name not in given}, bound)
     tensors = {}
     for value in values:
@@ -48,7 +50,7 @@ def declare_inputs(
     return tensors
 
 
-def _dimensions(value: onnx.ValueInfoProto) -> list[Dimension] | None:
+def dimensions(value: onnx.ValueInfoProto) -> list[Dimension] | None:
     """None if even the rank is unknown."""
     if not value.type.HasField("tensor_type"):
         raise Error(
@@ -63,9 +65,9 @@ def _dimensions(value: onnx.ValueInfoProto) -> list[Dimension] | None:
 
 
 def _bind_symbols(
-    declared: Mapping[str, list[Dimension] | None], given: Mapping[str, Shape], dims: Mapping[str, int]
-) -> dict[str, int]:
-    bound = {symbol: _sizes([size], f'dimension "{symbol}"')[0] for symbol, size in dims.items()}
+    declared: Mapping[str, list[Dimension] | None], given: Mapping[str, Shape], dims: Mapping[str, Int]
+) -> dict[str, Int]:
+    bound = dict(dims)
     bound_by = dict.fromkeys(bound, "`dims`")
     for name, shape in given.items():
         expected = declared[name]
@@ -84,7 +86,18 @@ def _bind_symbols(
     return bound
 
 
-def _require_bound(declared: Mapping[str, list[Dimension] | None], bound: Mapping[str, int]) -> None:
+def _derived(symbols: Sequence[str], bound: Mapping[str, Int]) -> dict[str, Int]:
+    """Exporters name a dimension by its expression, such as "past_length + length"."""
+    others = {name: Dim(name, 0, UNBOUNDED) for name in bound if name.isidentifier()}
+    derived = {}
+    for symbol in symbols:
+        with contextlib.suppress(Error, ZeroDivisionError):
+            if not isinstance(size := size_text.parse_size(symbol, others), int):
+                derived[symbol] = Point(bound)(size)
+    return derived
+
+
+def _require_bound(declared: Mapping[str, list[Dimension] | None], bound: Mapping[str, Int]) -> None:
     for name, sizes in declared.items():
         if sizes is None or None in sizes:
             what = "no shape" if sizes is None else f"shape {_text(sizes)}, with an unnamed dimension,"
@@ -99,7 +112,10 @@ def _require_bound(declared: Mapping[str, list[Dimension] | None], bound: Mappin
         listed = ", ".join(f'dimension "{symbol}" of input "{name}"' for symbol, name in unbound.items())
         keywords = ", ".join(f'"{symbol}": N' for symbol in unbound)
         flags = " ".join(f"--dim {symbol}=N" for symbol in unbound)
-        raise Error(f"no size is given for {listed}; pass dims={{{keywords}}} or {flags}, or whole shapes")
+        raise Error(
+            f"no size is given for {listed}; pass dims={{{keywords}}} or {flags}, or whole shapes. "
+            "N may be a range: (1, 512) in Python, and 1..512 in a command"
+        )
 
 
 def require_known(keyword: str, given: Mapping[str, object], what: str, known: Collection[str]) -> None:
@@ -112,12 +128,5 @@ def require_known(keyword: str, given: Mapping[str, object], what: str, known: C
             )
 
 
-def _sizes(sizes: object, what: str) -> Shape:
-    try:
-        return arguments.shape(sizes)
-    except Error as error:
-        raise Error(f"{what}: {error}") from None
-
-
-def _text(sizes: Sequence[Dimension]) -> str:
+def _text(sizes: Sequence[Dimension | Int]) -> str:
     return f"({', '.join('?' if size is None else str(size) for size in sizes)})"

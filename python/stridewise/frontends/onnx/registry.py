@@ -5,7 +5,8 @@ outside a `Literal` and an input annotated as `None`. An input annotated as `Int
 `np.ndarray` must be constant and arrives as its value, so that one parameter serves both the opsets where it
 is an attribute and those where it is an input. A function with several results may yield them: it is only
 run as far as the model uses them. A keyword annotated as a dataclass stands for that class's fields, so that
-operators can share a group of attributes.
+operators can share a group of attributes. `Sizes` and `Int` are as `Ints` and `int`, but may also follow from
+changing sizes, and then arrive as expressions.
 """
 
 import collections
@@ -24,12 +25,15 @@ from stridewise.dialects.building import arguments
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx import float_sizes
 from stridewise.frontends.onnx.constants import Constants
 from stridewise.frontends.onnx.scopes import ResolvedGraph
 from stridewise.frontends.onnx.values import TensorSequence, Value, kind_of
 from stridewise.support import limits
+from stridewise.support.sizes import Int, Size, Undecided, dims_of
 
 Ints = tuple[int, ...]
+Sizes = tuple[Int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -65,7 +69,21 @@ def _single(value: np.ndarray, name: str) -> Any:
     return value.item()
 
 
+def _size(value: np.ndarray, name: str) -> Int:
+    x = _single(value, name)
+    if isinstance(x, float_sizes.Ratio):
+        if not x.is_whole:
+            raise Undecided(f'"{name}"', dims_of((x.top, x.bottom)))
+        return x.top
+    return x if isinstance(x, Size) else int(x)
+
+
+_FROM_SIZES: dict[Any, Callable[[np.ndarray, str], Any]] = {
+    Sizes: lambda value, name: arguments.sizes(value.ravel().tolist(), f'"{name}"'),
+    Size: _size,
+}
 _FROM_CONSTANT: dict[Any, Callable[[np.ndarray, str], Any]] = {
+    **_FROM_SIZES,
     Ints: lambda value, name: arguments.integers(value.ravel().tolist(), f'"{name}"'),
     int: lambda value, name: int(_single(value, name)),
     bool: lambda value, name: bool(_single(value, name)),
@@ -75,8 +93,14 @@ _FROM_CONSTANT: dict[Any, Callable[[np.ndarray, str], Any]] = {
 
 class Operator:
     def __init__(
-        self, function: Callable[..., Any], gives_views: bool, in_any_opset: bool, is_random: bool
+        self,
+        function: Callable[..., Any],
+        gives_views: bool,
+        in_any_opset: bool,
+        is_random: bool,
+        ranged: bool,
     ) -> None:
+        self.ranged = ranged
         self.gives_views, self.in_any_opset, self.is_random = gives_views, in_any_opset, is_random
         # A row of a table may wrap its function in `functools.partial`.
         module = getattr(function, "func", function).__module__
@@ -149,7 +173,8 @@ def _fields(parameter: inspect.Parameter) -> dict[str, inspect.Parameter]:
 
 def _wanted(parameter: inspect.Parameter) -> Any:
     annotation = parameter.annotation
-    return typing.get_args(annotation)[0] if isinstance(annotation, types.UnionType) else annotation
+    choices = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
+    return Size if Size in choices else choices[0]
 
 
 def _argument(parameter: inspect.Parameter, given: Any, constants: Constants) -> Any:
@@ -166,9 +191,10 @@ def _argument(parameter: inspect.Parameter, given: Any, constants: Constants) ->
     if isinstance(given, Value) and not (takes_any_kind or isinstance(given, kind)):
         raise Error(f'"{parameter.name}" cannot be {kind_of(given)}')
     if isinstance(given, Tensor) and wanted in _FROM_CONSTANT:
-        if wanted is Ints:
+        if wanted in (Ints, Sizes):
             limits.LIST_LENGTH.check(math.prod(given.shape), f'"{parameter.name}" lists {{}} numbers')
-        return _FROM_CONSTANT[wanted](constants.required_value(given, parameter.name), parameter.name)
+        required = constants.required_sizes if wanted in _FROM_SIZES else constants.required_value
+        return _FROM_CONSTANT[wanted](required(given, parameter.name), parameter.name)
     return given
 
 
@@ -177,16 +203,22 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    *names: str, gives_views: bool = False, in_any_opset: bool = False, is_random: bool = False
+    *names: str,
+    gives_views: bool = False,
+    in_any_opset: bool = False,
+    is_random: bool = False,
+    ranged: bool = False,
 ) -> Callable[[Function], Function]:
     """Unless it `gives_views`, the importer makes sure that an operator's results are dense and new.
 
     `in_any_opset` is for those that ONNX Runtime puts in ONNX's domain where ONNX does not define them.
-    One that `is_random` may give other results for the same inputs.
+    One that `is_random` may give other results for the same inputs. Only one that is `ranged` is given
+    tensors of changing shapes. It must be right at every size, though `size == 1` is False for such a one.
     """
 
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, gives_views, in_any_opset, is_random)))
+        made = Operator(function, gives_views, in_any_opset, is_random, ranged)
+        OPERATORS.update(dict.fromkeys(names, made))
         return function
 
     return register

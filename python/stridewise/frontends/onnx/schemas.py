@@ -111,7 +111,8 @@ def has_body(schema: OpSchema) -> bool:
 
 def type_of(value: Value) -> onnx.TypeProto:
     if isinstance(value, Tensor):
-        return onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], value.shape)
+        shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+        return onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], shape)
     return onnx.TypeProto()
 
 

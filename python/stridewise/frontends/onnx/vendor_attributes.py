@@ -9,7 +9,7 @@ from onnx import AttributeProto
 
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.errors import Error
-from stridewise.frontends.onnx.registry import Ints, Operator
+from stridewise.frontends.onnx.registry import Ints, Operator, Sizes
 
 _TYPE_NAMES: dict[Any, Sequence[str]] = {
     bool: ("INT",),
@@ -17,6 +17,7 @@ _TYPE_NAMES: dict[Any, Sequence[str]] = {
     float: ("FLOAT", "INT"),
     str: ("STRING",),
     Ints: ("INTS",),
+    Sizes: ("INTS",),
     Sequence[float]: ("FLOATS",),
     Sequence[str]: ("STRINGS",),
     Tensor: ("TENSOR",),

@@ -25,28 +25,28 @@ _FORMULAS: dict[str, Any] = {
 ACTIVATIONS = {name: rounded_once(formula) for name, formula in _FORMULAS.items()}
 ACTIVATIONS["Relu"] = lambda g, x: g.maximum(x, 0)
 for _name, _function in ACTIVATIONS.items():
-    operator(_name)(_function)
+    operator(_name, ranged=True)(_function)
 
 
-@operator("PRelu")
+@operator("PRelu", ranged=True)
 def parametric_relu(g: Graph, x: Tensor, slope: Tensor, *, node: Node) -> Tensor:
     if node.opset < 7 and slope.ndim == 1 and x.ndim > 2:
         slope = g.reshape(slope, (-1, *[1] * (x.ndim - 2)))
     return g.where(x < 0, x * g.broadcast(slope, x.shape), x)
 
 
-@operator("ThresholdedRelu", in_any_opset=True)
+@operator("ThresholdedRelu", in_any_opset=True, ranged=True)
 def thresholded_relu(g: Graph, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return g.where(widened(x) > alpha, x, 0)
 
 
-@operator("Gelu")
+@operator("Gelu", ranged=True)
 @rounded_once
 def gelu(g: Graph, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return compositions.gelu(g, x, with_tanh=approximate == "tanh")
 
 
-@operator("Shrink")
+@operator("Shrink", ranged=True)
 @rounded_once
 def shrink(g: Graph, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     real = x if dtypes.is_float(x.dtype) else g.cast(x, dtypes.F64)

@@ -8,18 +8,20 @@ from typing import Any, Literal
 import onnx
 
 from stridewise.dialects.building import checks
+from stridewise.dialects.building.assumptions import assume, assume_equal
 from stridewise.dialects.building.attention import Decomposition
 from stridewise.dialects.building.builder import Builder
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.registry import Node, operator
-from stridewise.support import dtypes
+from stridewise.support import dtypes, limits
+from stridewise.support.sizes import bounds, minimum, possible
 
 
 def split_heads(g: Graph, x: Tensor, heads: int) -> Tensor:
     """From (batch, position, feature) to (batch, head, position, feature)."""
-    fits = x.ndim == 3 and heads > 0 and x.shape[2] % heads == 0
+    fits = x.ndim == 3 and heads > 0 and not x.shape[2] % heads
     require(fits, f"shape {x.shape} is not (batch, position, {heads} heads)")
     return g.transpose(g.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
 
@@ -30,7 +32,7 @@ def join_heads(g: Graph, x: Tensor) -> Tensor:
 
 
 def after_past(g: Graph, past: Tensor | None, new: Tensor) -> Tensor:
-    return new if past is None or not past.shape[2] else g.concat([past, new], 2)
+    return new if past is None or past.shape[2] == 0 else g.concat([past, new], 2)
 
 
 def per_batch(g: Graph, values: Tensor) -> Tensor:
@@ -53,8 +55,9 @@ def attend(
     A float mask is added to the scores, and a bool one says which count. With `additive`, a bool one adds
     -inf too, so a NaN that it hides spoils the row, unless the masks hide the whole row.
     """
-    fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
-    require(fits and q.shape[1] % k.shape[1] == 0, f"Q {q.shape}, K {k.shape} and V {v.shape} do not fit")
+    misfit = f"Q {q.shape}, K {k.shape} and V {v.shape} do not fit"
+    require(q.ndim == k.ndim == v.ndim == 4 and not q.shape[1] % k.shape[1], misfit)
+    assume_equal(g, k.shape[:3] + q.shape[::3], v.shape[:3] + k.shape[::3], misfit)
     require(q.dtype == k.dtype, f"Q is {q.dtype}, but K is {k.dtype}")
     additive = options.get("additive")
 
@@ -76,7 +79,7 @@ def _capped(g: Builder, scores: Tensor, softcap: float) -> Tensor:
     return g.tanh(scores / softcap) * softcap if softcap > 0 else scores
 
 
-@operator("Attention")
+@operator("Attention", ranged=True)
 def attention(
     g: Graph,
     q: Tensor,
@@ -113,7 +116,11 @@ def attention(
         is_plain = attn_mask.dtype in (dtypes.BOOL, q.dtype)
         mask = attn_mask if is_plain else g.cast(attn_mask, dtypes.computed_in(q.dtype))
         # From opset 24, even a single column is padded rather than broadcast.
-        if mask.ndim and mask.shape[-1] < keys and (mask.shape[-1] != 1 or node.opset >= 24):
+        if mask.ndim and possible(mask.shape[-1] < keys) and (mask.shape[-1] != 1 or node.opset >= 24):
+            misfit = f"a mask of shape {mask.shape} does not fit {keys} keys"
+            assume(g, mask.shape[-1] <= keys, misfit)
+            if node.opset < 24 and mask.shape[-1] != 0:
+                assume(g, mask.shape[-1] >= minimum(keys, 2), misfit)
             padding = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
             mask = g.pad(mask, padding, False if mask.dtype == bool else -math.inf)
         masks.append(mask)
@@ -121,7 +128,8 @@ def attention(
         checks.in_range(g, nonpad_kv_seqlen, '"nonpad_kv_seqlen"', 0, keys)
         positions = {"key_lengths": g.reshape(nonpad_kv_seqlen, (-1, 1))}
     require(min(left_window_size, right_window_size) >= -1, "a window size cannot be less than -1")
-    window = min(left_window_size, keys + queries), min(right_window_size, keys + queries)
+    farthest = min(bounds(keys + queries)[1], limits.POSITIONS.most)
+    window = min(left_window_size, farthest), min(right_window_size, farthest)
     scale = (q.shape[3] or 1) ** -0.5 if scale is None else scale
     options = {"scale": scale, "causal": bool(is_causal), "window": window, "additive": True} | positions
     in_f64 = softmax_precision == onnx.TensorProto.DOUBLE

@@ -21,21 +21,21 @@ _E8M0_BIAS, _E8M0_NAN = 127, 255
 _INFINITIES_SATURATE = 24
 
 
-@operator("Cast")
+@operator("Cast", ranged=True)
 def cast(
     g: Graph, x: Tensor, *, to: int, saturate: bool = True, round_mode: RoundMode = "up", node: Node
 ) -> Tensor:
     return converted(g, x, dtype_for(to), node, saturate, round_mode)
 
 
-@operator("CastLike")
+@operator("CastLike", ranged=True)
 def cast_like(
     g: Graph, x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: RoundMode = "up", node: Node
 ) -> Tensor:
     return converted(g, x, like.dtype, node, saturate, round_mode)
 
 
-@operator("BitCast")
+@operator("BitCast", ranged=True)
 def bit_cast(g: Graph, x: Tensor, *, to: int) -> Tensor:
     dtype = dtype_for(to)
     fits = dtypes.bit_width(x.dtype) == dtypes.bit_width(dtype)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from stridewise.dialects.building import arguments, checks
+from stridewise.dialects.building.assumptions import on_trial
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
@@ -72,7 +73,7 @@ def _speculating(condition: Tensor, node: Node, *, go_on_if_known: bool = False)
             raise
 
 
-@operator("If")
+@operator("If", ranged=True)
 def if_(
     g: Graph, cond: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, node: Node
 ) -> list[Value | None]:
@@ -80,7 +81,9 @@ def if_(
     results = None
     if not node.constants.is_constant(cond):
         # If the branches do not fit together, a session may still know the condition.
-        with _speculating(cond, node, go_on_if_known=True):
+        # A branch that the sizes choose is valid only at those sizes, so it cannot be computed at all others.
+        trial = on_trial(g, may_assume=node.constants.depends_on_data(cond))
+        with _speculating(cond, node, go_on_if_known=True), trial:
             both = []
             for branch, is_taken in ((then_branch, cond), (else_branch, ~cond)):
                 with checks.only_if(g, is_taken):

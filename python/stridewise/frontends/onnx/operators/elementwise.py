@@ -42,22 +42,22 @@ def _combine(kind: str, g: Graph, *operands: Tensor) -> Tensor:
 
 for _table, _function in ((_KINDS, _apply), (_VARIADIC_KINDS, _combine)):
     for _name, _kind in _table.items():
-        operator(_name)(functools.partial(_function, _kind))
+        operator(_name, ranged=True)(functools.partial(_function, _kind))
 
-operator("Div")(lambda g, a, b: g.truncate_divide(a, b) if dtypes.is_integer(a.dtype) else a / b)
-operator("Mod")(lambda g, a, b, *, fmod=False: g.fmod(a, b) if fmod else a % b)
-operator("Reciprocal")(lambda g, x: 1 / x)
-operator("Erf")(lambda g, x: g.cast(g.erf(x), x.dtype))
-operator("Where")(lambda g, condition, x, y: g.where(condition, x, y))
+operator("Div", ranged=True)(lambda g, a, b: g.truncate_divide(a, b) if dtypes.is_integer(a.dtype) else a / b)
+operator("Mod", ranged=True)(lambda g, a, b, *, fmod=False: g.fmod(a, b) if fmod else a % b)
+operator("Reciprocal", ranged=True)(lambda g, x: 1 / x)
+operator("Erf", ranged=True)(lambda g, x: g.cast(g.erf(x), x.dtype))
+operator("Where", ranged=True)(lambda g, condition, x, y: g.where(condition, x, y))
 
 
-@operator("Mean")
+@operator("Mean", ranged=True)
 @rounded_once
 def mean(g: Graph, *operands: Tensor) -> Tensor:
     return _combine("add", g, *operands) / len(operands)
 
 
-@operator("Pow")
+@operator("Pow", ranged=True)
 def power(g: Graph, base: Tensor, exponent: Tensor, *, node: Node) -> Tensor:
     if dtypes.is_float(base.dtype):
         known = node.constants.cheap_value(exponent)
@@ -88,12 +88,12 @@ def _float_power(g: Graph, base: Tensor, exponent: Tensor, known: np.ndarray | N
     return g.where(g.equal(exponent & 1, 1) & (base < 0), -abs(result), result)
 
 
-@operator("BitShift")
+@operator("BitShift", ranged=True)
 def bit_shift(g: Graph, x: Tensor, amount: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
     return g.elementwise(f"{direction.lower()}_shift", x, amount)
 
 
-@operator("IsInf")
+@operator("IsInf", ranged=True)
 def is_inf(g: Graph, x: Tensor, *, detect_negative: bool = True, detect_positive: bool = True) -> Tensor:
     if detect_negative and detect_positive:
         return g.isinf(x)
@@ -102,7 +102,7 @@ def is_inf(g: Graph, x: Tensor, *, detect_negative: bool = True, detect_positive
     return g.broadcast(False, x.shape)
 
 
-@operator("Clip")
+@operator("Clip", ranged=True)
 def clip(g: Graph, x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     for kind, bound in (("maximum", min), ("minimum", max)):
         if bound is not None:

@@ -7,54 +7,63 @@ from typing import Literal
 
 import numpy as np
 
+from stridewise.dialects import ops
 from stridewise.dialects.building import arguments, checks
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.sorting import first_in_order, take_along_axis
-from stridewise.dialects.building.tensor import Tensor
+from stridewise.dialects.building.tensor import Tensor, value_of
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import require
-from stridewise.frontends.compositions import cast_marking_nan, positions
+from stridewise.frontends.compositions import assume_shape, cast_marking_nan, positions
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.frontends.onnx.operators.views import along
-from stridewise.frontends.onnx.registry import Ints, Node, operator
+from stridewise.frontends.onnx.registry import Node, Sizes, operator
 from stridewise.support import dtypes
+from stridewise.support.sizes import Int
 
 
 def checked_indices(
-    g: Graph, node: Node, indices: Tensor, size: int, *, from_end: bool = True
+    g: Graph, node: Node, indices: Tensor, size: Int, *, from_end: bool = True
 ) -> np.ndarray | None:
     """The indices, if they are known and so could be checked here. Otherwise each run checks them."""
-    known = node.constants.cheap_value(indices)
+    known = node.constants.cheap_sizes(indices)
     if known is None:
         checks.indices(g, indices, size, from_end=from_end)
     elif known.size:
-        for index in (known.min(), known.max()):
-            is_valid = -size * from_end <= index < size
-            require(is_valid, f"index {index} is out of range for an axis of size {size}")
-    return known
+        for index in known.flat if known.dtype == object else (known.min().item(), known.max().item()):
+            _assume_index(g, index, size, from_end)
+    return None if known is None or known.dtype == object else known
 
 
-def flat_indices(g: Graph, node: Node, shape: Ints, coordinates: Sequence[Tensor]) -> Tensor:
+def _assume_index(g: Graph, index: Int, size: Int, from_end: bool) -> None:
+    for condition in (index >= (-size if from_end else 0), index < size):
+        assume(g, condition, f"index {index} is out of range for an axis of size {size}")
+
+
+def flat_indices(g: Graph, node: Node, shape: Sizes, coordinates: Sequence[Tensor]) -> Tensor:
     """Where coordinates lie in a dense tensor. Each is checked against its own axis."""
     terms = []
     for given, size, stride in zip(coordinates, shape, Layout.dense(shape).strides):
-        known = checked_indices(g, node, given, size)
         index = g.cast(given, "i64")
-        if known is None or (known < 0).any():
+        if isinstance(iota := value_of(given).owner, ops.Iota) and given.shape.count(1) >= given.ndim - 1:
+            last = given.shape[iota.axis] - 1
+            assume(g, last < size, f"index {last} is out of range for an axis of size {size}")
+        elif (known := checked_indices(g, node, given, size)) is None or (known < 0).any():
             index = g.where(index < 0, index + size, index)
         terms.append(index if stride == 1 else index * stride)
     return functools.reduce(g.add, terms)
 
 
-@operator("Gather")
+@operator("Gather", ranged=True)
 def gather(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, node: Node) -> Tensor:
     axis = arguments.axis(axis, x.ndim)
-    known = checked_indices(g, node, indices, x.shape[axis])
-    if known is not None and known.size == 1:
+    checked_indices(g, node, indices, x.shape[axis])
+    if math.prod(indices.shape) == 1 and (known := node.constants.cheap_sizes(indices)) is not None:
         return g.reshape(x[along(axis, known.item())], x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     return g.gather(x, indices, axis, checked=False)
 
 
-@operator("GatherElements")
+@operator("GatherElements", ranged=True)
 def gather_elements(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, node: Node) -> Tensor:
     axis = arguments.axis(axis, x.ndim)
     require(indices.ndim == x.ndim, f"indices of shape {indices.shape} need the rank of data {x.shape}")
@@ -62,7 +71,7 @@ def gather_elements(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, node
     return g.gather(x, flat_indices(g, node, x.shape, coordinates), checked=False)
 
 
-@operator("GatherND")
+@operator("GatherND", ranged=True)
 def gather_nd(g: Graph, x: Tensor, indices: Tensor, *, batch_dims: int = 0, node: Node) -> Tensor:
     fits = 0 <= batch_dims < indices.ndim and 0 < indices.shape[-1] <= x.ndim - batch_dims
     require(fits, f"indices of shape {indices.shape} with {batch_dims} batch axes do not fit data {x.shape}")
@@ -84,7 +93,7 @@ def top_k(
     yield indices
 
 
-@operator("ReverseSequence")
+@operator("ReverseSequence", ranged=True)
 def reverse_sequence(
     g: Graph, x: Tensor, sequence_lens: Tensor, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Tensor:
@@ -97,8 +106,9 @@ def reverse_sequence(
     return take_along_axis(g, x, g.where(time < lengths, lengths - 1 - time, time), time_axis)
 
 
-@operator("OneHot")
-def one_hot(g: Graph, indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
+@operator("OneHot", ranged=True)
+def one_hot(g: Graph, indices: Tensor, depth: Int, values: Tensor, *, axis: int = -1) -> Tensor:
+    assume_shape(g, [depth])
     require(values.shape == (2,), f'"values" must have shape (2,), not {values.shape}')
     axis = arguments.axis(axis, indices.ndim + 1)
     before, after = indices.shape[:axis], indices.shape[axis:]
@@ -108,7 +118,7 @@ def one_hot(g: Graph, indices: Tensor, depth: int, values: Tensor, *, axis: int 
     return g.where(hot, values[1], values[0])
 
 
-@operator("Trilu")
+@operator("Trilu", ranged=True)
 def triangle(g: Graph, x: Tensor, k: Operand = 0, *, upper: bool = True) -> Tensor:
     require(x.ndim >= 2, f"the input must have rank 2 or more, not shape {x.shape}")
     diagonal, k = positions(g, x.shape[-2:], 1) - positions(g, x.shape[-2:], 0), g.reshape(k, ())

@@ -2,16 +2,16 @@
 
 from typing import Literal
 
-import numpy as np
-
 from stridewise.dialects.building import arguments
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
-from stridewise.frontends.compositions import pad_or_crop, tiled
+from stridewise.frontends.compositions import clipped, pad_or_crop, tiled
 from stridewise.frontends.graph import Graph, Operand, budgets_of
 from stridewise.frontends.onnx.operators.views import distinct_axes
-from stridewise.frontends.onnx.registry import Ints, operator
+from stridewise.frontends.onnx.registry import Ints, Sizes, operator
 from stridewise.support import limits
+from stridewise.support.sizes import Int, known, maximum, minimum, possible
 
 
 def reserve_table(g: Graph, length: int, entries_each: int = 1) -> None:
@@ -20,23 +20,23 @@ def reserve_table(g: Graph, length: int, entries_each: int = 1) -> None:
     budgets_of(g).tables.spend(length * entries_each)
 
 
-@operator("Concat")
+@operator("Concat", ranged=True)
 def concat(g: Graph, *parts: Tensor, axis: int) -> Tensor:
     axis = arguments.axis(axis, max(part.ndim for part in parts))
     return g.concat([part for part in parts if part.shape[axis : axis + 1] != (0,)] or parts, axis)
 
 
-@operator("Tile")
-def tile(g: Graph, x: Tensor, repeats: Ints) -> Tensor:
+@operator("Tile", ranged=True)
+def tile(g: Graph, x: Tensor, repeats: Sizes) -> Tensor:
     require(len(repeats) == x.ndim, f'"repeats" has {len(repeats)} entries for {x.ndim} axes')
     return tiled(g, x, repeats)
 
 
-@operator("Pad")
+@operator("Pad", ranged=True)
 def pad(
     g: Graph,
     x: Tensor,
-    pads: Ints,
+    pads: Sizes,
     value: Operand = 0,
     axes: Ints | None = None,
     *,
@@ -48,17 +48,28 @@ def pad(
     widths = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
     if mode == "constant":
         return pad_or_crop(g, x, widths, 0 if isinstance(value, Tensor) and 0 in value.shape else value)
-    x = pad_or_crop(g, x, [(min(low, 0), min(high, 0)) for low, high in widths])
+    x = pad_or_crop(g, x, [(minimum(low, 0), minimum(high, 0)) for low, high in widths])
     for axis, (low, high) in enumerate(widths):
-        if low > 0 or high > 0:
-            require(x.shape[axis], f'axis {axis} is empty, so it cannot be padded in mode "{mode}"')
-            reserve_table(g, max(low, 0) + x.shape[axis] + max(high, 0))
-            sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), (max(low, 0), max(high, 0)), mode)
-            x = g.gather(x, sources, axis)
+        if possible(low > 0) or possible(high > 0):
+            assume(g, x.shape[axis] > 0, f'axis {axis} is empty, so it cannot be padded in mode "{mode}"')
+            sources = _padding_sources(g, x.shape[axis], maximum(low, 0), maximum(high, 0), mode)
+            x = g.gather(x, sources, axis, checked=False)
     return x
 
 
-@operator("DepthToSpace")
+def _padding_sources(g: Graph, size: Int, low: Int, high: Int, mode: str) -> Tensor:
+    length, last = low + size + high, size - 1
+    at = g.iota([length], dtype="i32" if known(length < 1 << 30) else "i64") - low
+    if mode == "edge":
+        return clipped(g, at, 0, last)
+    if mode == "wrap":
+        return at % maximum(size, 1)
+    # One reflection needs no division.
+    at = abs(at) if known(maximum(low, high) <= last) else at % maximum(2 * last, 1)
+    return g.minimum(at, 2 * last - at)
+
+
+@operator("DepthToSpace", ranged=True)
 def depth_to_space(g: Graph, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     batch, depth, height, width = x.shape
     channels, block = depth // blocksize**2, (blocksize, blocksize)
@@ -68,7 +79,7 @@ def depth_to_space(g: Graph, x: Tensor, *, blocksize: int, mode: Literal["DCR", 
     return g.reshape(moved, (batch, channels, height * blocksize, width * blocksize))
 
 
-@operator("SpaceToDepth")
+@operator("SpaceToDepth", ranged=True)
 def space_to_depth(g: Graph, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     batch, channels, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from stridewise.dialects.building import arguments
+from stridewise.dialects.building.assumptions import assume_equal
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
 from stridewise.frontends.compositions import inverse_deviation, per_channel, positions
@@ -26,12 +27,12 @@ def _softmax_axes(x: Tensor, axis: int | None, node: Node) -> Ints:
     return arguments.axes(-1 if axis is None else axis, x.ndim)
 
 
-@operator("Softmax")
+@operator("Softmax", ranged=True)
 def softmax(g: Graph, x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
     return g.softmax(x, _softmax_axes(x, axis, node))
 
 
-@operator("LogSoftmax")
+@operator("LogSoftmax", ranged=True)
 @rounded_once
 def log_softmax(g: Graph, x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
     axes = _softmax_axes(x, axis, node)
@@ -39,7 +40,7 @@ def log_softmax(g: Graph, x: Tensor, *, axis: int | None = None, node: Node) -> 
     return shifted - g.log(g.reduce("sum", g.exp(shifted), axes, keepdims=True))
 
 
-@operator("Hardmax")
+@operator("Hardmax", ranged=True)
 def hardmax(g: Graph, x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
     axes = _softmax_axes(x, axis, node)
     if 0 in x.shape:
@@ -51,7 +52,7 @@ def hardmax(g: Graph, x: Tensor, *, axis: int | None = None, node: Node) -> Tens
 
 
 # ONNX Runtime's optimiser writes it into models of opsets that are too old for it.
-@operator("LayerNormalization", in_any_opset=True)
+@operator("LayerNormalization", in_any_opset=True, ranged=True)
 def layer_normalization(
     g: Graph,
     x: Tensor,
@@ -73,7 +74,7 @@ def _stashed(g: Graph, x: Tensor, stash_type: int) -> Tensor:
     return g.cast(x, dtypes.F64) if dtype_for(stash_type) == dtypes.F64 else x
 
 
-@operator("RMSNormalization")
+@operator("RMSNormalization", ranged=True)
 def rms_normalization(
     g: Graph, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
@@ -83,7 +84,7 @@ def rms_normalization(
     return g.cast(normalized, scale.dtype) * g.broadcast(scale, x.shape)
 
 
-@operator("InstanceNormalization")
+@operator("InstanceNormalization", ranged=True)
 @rounded_once
 def instance_normalization(
     g: Graph, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
@@ -91,7 +92,7 @@ def instance_normalization(
     return g.layernorm(x, per_channel(g, scale, x), per_channel(g, bias, x), axes_from(2, x), epsilon)
 
 
-@operator("GroupNormalization")
+@operator("GroupNormalization", ranged=True)
 @rounded_once
 def group_normalization(
     g: Graph,
@@ -105,7 +106,9 @@ def group_normalization(
     node: Node,
 ) -> Tensor:
     batch, channels, *space = x.shape
-    require(num_groups > 0 and channels % num_groups == 0, f"{channels} channels are not {num_groups} groups")
+    misfit = f"{channels} channels are not {num_groups} groups"
+    require(num_groups > 0, misfit)
+    assume_equal(g, [channels % num_groups], [0], misfit)
     groups = g.reshape(_stashed(g, x, stash_type), (batch, num_groups, channels // num_groups, *space))
     if node.opset < 21:
         # Scale and bias are for each group there, and for each channel since.
@@ -114,7 +117,7 @@ def group_normalization(
     return normalized * per_channel(g, scale, x) + per_channel(g, bias, x)
 
 
-@operator("BatchNormalization")
+@operator("BatchNormalization", ranged=True)
 def batch_normalization(
     g: Graph,
     x: Tensor,
@@ -152,7 +155,7 @@ def batch_normalization(
         yield g.cast(updated, running.dtype)
 
 
-@operator("MeanVarianceNormalization", in_any_opset=True)
+@operator("MeanVarianceNormalization", in_any_opset=True, ranged=True)
 @rounded_once
 def mean_variance_normalization(
     g: Graph,
@@ -171,14 +174,14 @@ def mean_variance_normalization(
     return deviation / (g.sqrt(g.mean(deviation * deviation, over, keepdims=True)) + epsilon)
 
 
-@operator("LpNormalization")
+@operator("LpNormalization", ranged=True)
 @rounded_once
 def lp_normalization(g: Graph, x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
     total = g.reduce("sum", abs(x) if p == 1 else x * x, axis, keepdims=True)
     return g.where(g.equal(total, 0), 0, x / (total if p == 1 else g.sqrt(total)))
 
 
-@operator("LRN")
+@operator("LRN", ranged=True)
 @rounded_once
 def local_response_normalization(
     g: Graph, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0

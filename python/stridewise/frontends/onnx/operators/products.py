@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise.dialects.building import arguments
+from stridewise.dialects.building.assumptions import assume_equal
 from stridewise.dialects.building.tensor import Tensor, builder_of, widened
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.registry import operator
 from stridewise.support import dtypes
+from stridewise.support.sizes import Int
 
 
-@operator("MatMul")
+@operator("MatMul", ranged=True)
 def matmul(g: Graph, a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
@@ -29,7 +31,7 @@ class GemmForm:
     transB: bool = False
 
 
-@operator("Gemm")
+@operator("Gemm", ranged=True)
 def gemm(g: Graph, a: Tensor, b: Tensor, c: Tensor | None = None, *, form: GemmForm) -> Tensor:
     require(b.ndim == 2, f"the second factor must be a matrix, not of shape {b.shape}")
     if form.transA and a.ndim > 1:
@@ -55,7 +57,7 @@ class _Term(NamedTuple):
     tensor: Tensor
     labels: list[str]
 
-    def size(self, label: str) -> int:
+    def size(self, label: str) -> Int:
         return self.tensor.shape[self.labels.index(label)]
 
     def grouped(self, *groups: Sequence[str]) -> Tensor:
@@ -65,7 +67,7 @@ class _Term(NamedTuple):
         return g.reshape(moved, [math.prod(map(self.size, group)) for group in groups])
 
 
-@operator("Einsum")
+@operator("Einsum", ranged=True)
 def einsum(g: Graph, *operands: Tensor, equation: str) -> Tensor:
     sources, arrow, target = equation.replace(" ", "").partition("->")
     texts = sources.split(",")
@@ -106,10 +108,12 @@ def _diagonal(g: Graph, term: _Term) -> _Term:
     groups = [[axis for axis, other in enumerate(term.labels) if other == label] for label in labels]
     sizes = [term.size(label) for label in labels]
     moved = g.transpose(term.tensor, [axis for group in groups for axis in group])
-    is_square = list(moved.shape) == [size for size, group in zip(sizes, groups) for _ in group]
-    require(is_square, f"axes with the same label differ in size in shape {term.tensor.shape}")
-    merged = g.reshape(moved, [size ** len(group) for size, group in zip(sizes, groups)])
-    steps = [sum(size**n for n in range(len(group))) for size, group in zip(sizes, groups)]
+    square = [size for size, group in zip(sizes, groups) for _ in group]
+    assume_equal(
+        g, moved.shape, square, f"axes with the same label differ in size in shape {term.tensor.shape}"
+    )
+    merged = g.reshape(moved, [math.prod([size] * len(group)) for size, group in zip(sizes, groups)])
+    steps = [sum(math.prod([size] * n) for n in range(len(group))) for size, group in zip(sizes, groups)]
     return _Term(merged[tuple(slice(None, None, step) for step in steps)], labels)
 
 

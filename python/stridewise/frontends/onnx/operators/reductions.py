@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable
 
 from stridewise.dialects.building import arguments
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor
-from stridewise.dialects.op import require
 from stridewise.frontends.compositions import pad_or_crop, positions
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.views import along
 from stridewise.frontends.onnx.registry import Ints, operator, rounded_once
 from stridewise.support import dtypes
+from stridewise.support.sizes import maximum
 
 # Reduces the given axes to size 1.
 _Reduction = Callable[[Graph, Tensor, Ints], Tensor]
@@ -27,7 +28,7 @@ total = functools.partial(reduced, "sum")
 def _mean(g: Graph, x: Tensor, axes: Ints) -> Tensor:
     if dtypes.is_float(x.dtype):
         return g.mean(x, axes, keepdims=True) if axes else x
-    count = max(math.prod(x.shape[a] for a in axes), 1)
+    count = maximum(math.prod(x.shape[a] for a in axes), 1)
     if x.dtype.itemsize < 8:
         return g.cast(g.truncate_divide(total(g, g.cast(x, "i64"), axes), count), x.dtype)
     # The sum could wrap, so the quotients and the remainders are summed apart.
@@ -98,14 +99,14 @@ _REDUCTIONS: dict[str, _Reduction] = {
     "ReduceSumSquare": _sum_of_squares,
 }
 for _name, _reduction in _REDUCTIONS.items():
-    operator(_name)(functools.partial(_reduce, _reduction))
+    operator(_name, ranged=True)(functools.partial(_reduce, _reduction))
 
 
 def index_of_extreme(
     kind: str, g: Graph, x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
 ) -> Tensor:
     axis = arguments.axis(axis, x.ndim)
-    require(x.shape[axis], f"axis {axis} is empty")
+    assume(g, x.shape[axis] > 0, f"axis {axis} is empty")
     found = g.equal(x, reduced(kind, g, x, (axis,)))
     if dtypes.is_float(x.dtype):
         # A NaN is the extreme of its row, as in NumPy and PyTorch.
@@ -125,7 +126,7 @@ def _accumulate(
     return g.scan(kind, x, axis)[direction]
 
 
-operator("ArgMax")(functools.partial(index_of_extreme, "max"))
-operator("ArgMin")(functools.partial(index_of_extreme, "min"))
-operator("CumSum")(functools.partial(_accumulate, "sum"))
-operator("CumProd")(functools.partial(_accumulate, "prod"))
+operator("ArgMax", ranged=True)(functools.partial(index_of_extreme, "max"))
+operator("ArgMin", ranged=True)(functools.partial(index_of_extreme, "min"))
+operator("CumSum", ranged=True)(functools.partial(_accumulate, "sum"))
+operator("CumProd", ranged=True)(functools.partial(_accumulate, "prod"))

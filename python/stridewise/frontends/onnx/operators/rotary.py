@@ -3,6 +3,7 @@
 from typing import Literal
 
 from stridewise.dialects.building import checks
+from stridewise.dialects.building.assumptions import assume_equal
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
@@ -17,8 +18,9 @@ def rotated(g: Graph, x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> 
     Features beyond the pairs stay as they are.
     """
     batch, _, length, size = x.shape
-    fits = cos.shape == sin.shape and cos.shape[:-1] in ((batch, length), (1, length))
-    require(fits, f"angles of shape {cos.shape} do not fit {batch} sequences of {length}")
+    misfit = f"angles of shape {cos.shape} do not fit {batch} sequences of {length}"
+    assume_equal(g, cos.shape, sin.shape, misfit)
+    assume_equal(g, cos.shape[:-1], (1 if cos.shape[:1] == (1,) else batch, length), misfit)
     pairs = cos.shape[2]
     require(2 * pairs <= size, f"{pairs} pairs do not fit in a head of {size}")
     # With the two members of a pair along an axis, each one's partner is a view, and the rest is elementwise.
@@ -38,13 +40,13 @@ def check_positions(g: Graph, positions: Tensor, table: Tensor) -> None:
 
 
 def at_positions(g: Graph, positions: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    require(
-        cos.ndim == 2 and cos.shape == sin.shape, f"tables of shapes {cos.shape} and {sin.shape} do not fit"
-    )
+    misfit = f"tables of shapes {cos.shape} and {sin.shape} do not fit"
+    require(cos.ndim == 2, misfit)
+    assume_equal(g, cos.shape, sin.shape, misfit)
     return g.gather(cos, positions, 0, checked=False), g.gather(sin, positions, 0, checked=False)
 
 
-@operator("RotaryEmbedding")
+@operator("RotaryEmbedding", ranged=True)
 def rotary_embedding(
     g: Graph,
     x: Tensor,
@@ -58,10 +60,8 @@ def rotary_embedding(
 ) -> Tensor:
     heads = x if x.ndim == 4 else split_heads(g, x, num_heads)
     width = rotary_embedding_dim or heads.shape[3]
-    require(
-        cos_cache.shape[-1:] == (width / 2,),
-        f"tables of shape {cos_cache.shape} are not for {width} features",
-    )
+    doubled = [2 * pairs for pairs in cos_cache.shape[-1:]]
+    assume_equal(g, doubled, [width], f"tables of shape {cos_cache.shape} are not for {width} features")
     if position_ids is not None:
         check_positions(g, position_ids, cos_cache)
         cos_cache, sin_cache = at_positions(g, position_ids, cos_cache, sin_cache)
@@ -69,7 +69,7 @@ def rotary_embedding(
     return result if x.ndim == 4 else join_heads(g, result)
 
 
-@operator("com.microsoft.RotaryEmbedding")
+@operator("com.microsoft.RotaryEmbedding", ranged=True)
 def microsoft_rotary_embedding(
     g: Graph,
     x: Tensor,

@@ -8,19 +8,20 @@ import numpy as np
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.movement import reserve_table
-from stridewise.frontends.onnx.registry import Ints
+from stridewise.frontends.onnx.registry import Ints, Sizes
 from stridewise.frontends.pooling import WindowAxis
+from stridewise.support.sizes import Int, maximum
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
 class Axis(WindowAxis):
     @property
-    def slack(self) -> int:
+    def slack(self) -> Int:
         """How far the window can slide."""
         return self.low + self.size + self.high - self.extent
 
-    def positions(self) -> int:
+    def positions(self) -> Int:
         return self.slack // self.stride + 1
 
     def seen(self, g: Graph) -> np.ndarray:
@@ -30,7 +31,7 @@ class Axis(WindowAxis):
         reserve_table(g, count * self.taps)
         return np.arange(self.taps)[:, None] * self.dilation + np.arange(count) * self.stride - self.low
 
-    def padded_by(self, total: int, auto_pad: AutoPad) -> "Axis":
+    def padded_by(self, total: Int, auto_pad: AutoPad) -> "Axis":
         low = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return replace(self, low=low, high=total - low)
 
@@ -41,7 +42,7 @@ class Sliding:
     pads: Ints = ()
     strides: Ints = ()
 
-    def over(self, shape: Ints, window: Ints) -> list[Axis]:
+    def over(self, shape: Sizes, window: Ints) -> list[Axis]:
         rank = len(shape) - 2
         strides, dilations = self.strides or (1,) * rank, self.dilations or (1,) * rank
         pads = self.pads or (0, 0) * rank
@@ -60,7 +61,7 @@ def auto_padded(axes: list[Axis], auto_pad: AutoPad) -> list[Axis]:
         return [axis.padded_by(0, auto_pad) for axis in axes]
     if auto_pad.startswith("SAME"):
         return [
-            a.padded_by(max((a.size - 1) // a.stride * a.stride + a.extent - a.size, 0), auto_pad)
+            a.padded_by(maximum((a.size - 1) // a.stride * a.stride + a.extent - a.size, 0), auto_pad)
             for a in axes
         ]
     return axes

@@ -10,6 +10,7 @@ from stridewise.frontends.compositions import mirrored, pad_or_crop, per_channel
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.windows.axes import AutoPad, Axis, Sliding, auto_padded
 from stridewise.frontends.onnx.registry import Ints, operator
+from stridewise.support.sizes import Int, known, maximum, minimum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +21,14 @@ class ConvWindow(Sliding):
 
     def axes(self, x: Tensor, weight: Tensor) -> list[Axis]:
         """Before any automatic padding."""
-        taps = weight.shape[2:]
+        taps = tuple(map(int, weight.shape[2:]))
         require(
             self.kernel_shape in ((), taps), f'"kernel_shape" does not fit a weight of shape {weight.shape}'
         )
         return (replace(self, pads=()) if self.auto_pad == "VALID" else self).over(x.shape, taps)
 
 
-@operator("Conv")
+@operator("Conv", ranged=True)
 def conv(g: Graph, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, window: ConvWindow) -> Tensor:
     axes = auto_padded(window.axes(x, weight), window.auto_pad)
     strides, padding, dilations = zip(*((a.stride, (a.low, a.high), a.dilation) for a in axes))
@@ -35,7 +36,7 @@ def conv(g: Graph, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, win
     return y if bias is None else y + per_channel(g, bias, y)
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", ranged=True)
 def conv_transpose(
     g: Graph,
     x: Tensor,
@@ -51,14 +52,14 @@ def conv_transpose(
     for n, (axis, extra) in enumerate(zip(axes, output_padding or [0] * len(axes), strict=True)):
         full = (axis.size - 1) * axis.stride + axis.extent + extra
         if output_shape or auto_pad.startswith("SAME"):
-            wanted = output_shape[n - len(axes)] if output_shape else min(axis.size * axis.stride, full)
-            axis = axis.padded_by(max(full - wanted, 0), auto_pad)
-            extra += max(wanted - full, 0)
+            wanted = output_shape[n - len(axes)] if output_shape else minimum(axis.size * axis.stride, full)
+            axis = axis.padded_by(maximum(full - wanted, 0), auto_pad)
+            extra += maximum(wanted - full, 0)
         axes[n] = replace(axis, high=axis.high - extra)
     channels, per_group, *taps = weight.shape
     require(group > 0 and channels % group == 0, f"{channels} channels are not {group} groups")
     grouped = g.reshape(weight, (group, channels // group, per_group, *taps))
-    has_phases = all(a.dilation == 1 and a.taps % a.stride == 0 and a.low >= 0 for a in axes)
+    has_phases = all(a.dilation == 1 and a.taps % a.stride == 0 and known(a.low >= 0) for a in axes)
     if has_phases and any(axis.stride > 1 for axis in axes):
         return _transposed_by_phases(g, x, grouped, bias, axes)
     y = _transposed_by_spreading(g, x, grouped, axes)
@@ -113,7 +114,9 @@ def _transposed_by_phases(
 
 
 def _conv_with_cropping(
-    g: Graph, x: Tensor, weight: Tensor, widths: list[tuple[int, int]], **options: Any
+    g: Graph, x: Tensor, weight: Tensor, widths: list[tuple[Int, Int]], **options: Any
 ) -> Tensor:
-    cropped = pad_or_crop(g, x, [(min(low, 0), min(high, 0)) for low, high in widths])
-    return g.conv(cropped, weight, padding=[(max(low, 0), max(high, 0)) for low, high in widths], **options)
+    cropped = pad_or_crop(g, x, [(minimum(low, 0), minimum(high, 0)) for low, high in widths])
+    return g.conv(
+        cropped, weight, padding=[(maximum(low, 0), maximum(high, 0)) for low, high in widths], **options
+    )

@@ -1,0 +1,45 @@
+"""The keywords `dims` and `shapes`, in which a size may be a number, a `Dim` or a pair (least, greatest)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stridewise.dialects.building import arguments
+from stridewise.dialects.layout import Shape
+from stridewise.errors import Error
+from stridewise.support import sizes
+from stridewise.support.sizes import Dim, Int
+
+GivenSize = Int | tuple[int, int]
+GivenShapes = Mapping[str, Sequence[GivenSize]]
+GivenDims = Mapping[str, GivenSize]
+# A size, the name of a symbolic dimension, or None for an unnamed one.
+Dimension = int | str | None
+# For each input, or None if even its rank is unknown.
+Declared = Mapping[str, Sequence[Dimension] | None]
+
+
+def normalized(
+    shapes: GivenShapes, dims: GivenDims, declared: Declared
+) -> tuple[dict[str, Shape], dict[str, Int]]:
+    """With a `Dim` for each pair. It is named as the model names that axis, or else after the input."""
+    by_input = {}
+    for name, shape in shapes.items():
+        what, axes = f'the shape of input "{name}"', dict(enumerate(declared.get(name) or ()))
+        listed = shape if isinstance(shape, tuple | list) else _checked(shape, what)
+        names = (axes.get(axis) for axis in range(len(listed)))
+        symbols = [x if isinstance(x, str) else f"{name}_axis{axis}" for axis, x in enumerate(names)]
+        by_input[name] = _checked(list(map(_ranged, listed, symbols)), what)
+    by_symbol = {name: _checked([_ranged(x, name)], f'dimension "{name}"')[0] for name, x in dims.items()}
+    sizes.require_one_range_each(sizes.dims_of([*by_input.values(), *by_symbol.values()]))
+    return by_input, by_symbol
+
+
+def _ranged(given: Any, name: str) -> Any:
+    return Dim(name, *given) if isinstance(given, tuple | list) and len(given) == 2 else given
+
+
+def _checked(shape: object, what: str) -> Shape:
+    try:
+        return arguments.shape(shape)
+    except Error as error:
+        raise Error(f"{what}: {error}") from None
