@@ -79,12 +79,14 @@ class Constants:
         value, origin = value_of(tensor), self._origin(value_of(tensor))
         given = {} if origin.input is None else self.read_inputs(tensor, name)
         symbolic = {source: array for source, array in given.items() if array.dtype == object}
-        known = {source: given[source] for source in given.keys() - symbolic} if given else self._known
-        if (plain := folding.required_value(value, f'"{name}"', self._work, known)) is not None:
+        known = {source: given[source] for source in given.keys() - symbolic}
+        # The interpreter would remember a changing view of a constant as it is at the usual sizes.
+        memory = dict(known) if given or origin.dims else self._known
+        if (plain := folding.required_value(value, f'"{name}"', self._work, memory)) is not None:
             return plain
 
         def table(each: ir.Value) -> np.ndarray | None:
-            return given[each] if each in given else folding.cheap_value(each, known)
+            return given[each] if each in given else folding.cheap_value(each, dict(known))
 
         found = None
         if sizes.is_fixed(tensor.shape) and math.prod(tensor.shape) <= _MOST_EXPRESSIONS:

@@ -89,7 +89,7 @@ def _bind_symbols(
 def _derived(symbols: Sequence[str], bound: Mapping[str, Int]) -> dict[str, Int]:
     """Exporters name a dimension by its expression, such as "past_length + length"."""
     others = {name: Dim(name, 0, UNBOUNDED) for name in bound if name.isidentifier()}
-    derived = {}
+    derived: dict[str, Int] = {}
     for symbol in symbols:
         with contextlib.suppress(Error, ZeroDivisionError):
             if not isinstance(size := size_text.parse_size(symbol, others), int):
