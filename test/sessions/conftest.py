@@ -1,12 +1,12 @@
 import pytest
 
-from stridewise.sessions.engine import Engine
+from stridewise.sessions.compiling.compiler import Compiler
 
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """Every program that sessions compile, less the empty one that checks their options."""
-    programs, compile_ = [], Engine.compile
+    """Every program that sessions compile."""
+    programs, compile_ = [], Compiler.compile
 
     def recording(*arguments, **keywords):
         program = compile_(*arguments, **keywords)
@@ -14,5 +14,5 @@ def compiled(monkeypatch):
             programs.append(program)
         return program
 
-    monkeypatch.setattr(Engine, "compile", recording)
+    monkeypatch.setattr(Compiler, "compile", recording)
     return programs

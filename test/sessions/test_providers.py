@@ -105,10 +105,10 @@ def test_device_id_picks_the_gpu(double):
     on_second = [(MIGRAPHX, {"device_id": 1})]
     session = sw.InferenceSession(MODEL, providers=on_second)
     assert_rounds_to(np.float32, session)
-    assert session._engine._device.name == "hip:1"
+    assert session._running.engine._device.name == "hip:1"
     session.set_providers([(MIGRAPHX, {"device_id": 0})])
     assert_rounds_to(np.float32, session)
-    assert session._engine._device.name == "hip:0"
+    assert session._running.engine._device.name == "hip:0"
     with pytest.raises(sw.Error, match='asks for device "hip:1", but it is "hip:0"'):
         sw.InferenceSession(MODEL, providers=on_second, device="hip:0")
     with pytest.raises(sw.Error, match="there is no GPU 2"):

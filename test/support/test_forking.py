@@ -55,9 +55,9 @@ def fork_during(work, in_child=None):
 
 CASES = {
     "compiling in a session": """
-from stridewise.sessions import engine
+from stridewise.sessions.compiling import compiler
 session = sw.InferenceSession(MODEL, device="sim")
-pause_in(engine, "run_passes")
+pause_in(compiler, "run_passes")
 fork_during(lambda: check(session))
 """,
     "loading and running programs": """

@@ -1,36 +1,26 @@
-"""Compiles and runs a session's programs, and keeps the most recently used."""
+"""Runs a session's programs, all on one device and stream."""
 
 import contextlib
 import contextvars
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from stridewise import api
-from stridewise.codegen.compilation.assemble import assemble_without_constants
-from stridewise.codegen.compilation.tuning import tune_kernels
-from stridewise.dialects import module as modules
-from stridewise.dialects.locations import nodes_of
+import numpy as np
+
 from stridewise.errors import Error
-from stridewise.frontends.graph import Graph, module_of, outputs_of
-from stridewise.passes.pipeline import run_passes
-from stridewise.runtime import devices, status
+from stridewise.runtime import arguments, devices, status
 from stridewise.runtime.device import DEFAULT_STREAM, Device, Stream
 from stridewise.runtime.executable import Executable
 from stridewise.runtime.gpu import GpuDevice
-from stridewise.sessions import values
-from stridewise.sessions.model import HeldModel
+from stridewise.runtime.plan import Plan
 from stridewise.sessions.random_keys import RandomKeys
 from stridewise.sessions.values import Array
-from stridewise.sessions.weights import Weights
 from stridewise.support import forking
-from stridewise.support.lru import LruCache
-from stridewise.targets.target import Target
 
-Build = Callable[..., Mapping[str, Any]]
 # Every step runs on this one, so that the memory of its results can serve the next run.
 STREAM = Stream(DEFAULT_STREAM)
 _run_options: contextvars.ContextVar[Any] = contextvars.ContextVar("run_options", default=None)
+_rehearsing: contextvars.ContextVar[bool] = contextvars.ContextVar("rehearsing", default=False)
 
 
 @contextlib.contextmanager
@@ -49,56 +39,55 @@ def _require_not_terminated() -> None:
         raise Error("the run was stopped, since `run_options.terminate` is set")
 
 
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """In the block, stages are compiled but not run, and give `Blank` results."""
+    token = _rehearsing.set(True)
+    try:
+        yield
+    finally:
+        _rehearsing.reset(token)
+
+
+def is_rehearsing() -> bool:
+    return _rehearsing.get()
+
+
 class Engine:
     def __init__(
-        self,
-        model: HeldModel,
-        target: Target,
-        device: str | None,
-        cache_size: int,
-        tune: bool,
-        options: Mapping[str, Any],
+        self, chips: Sequence[str], device: str | None, cache_size: int, precision: str | None
     ) -> None:
-        self.model, self.cache_size = model, cache_size
-        self._target, self._tune, self._options = target, tune, options
+        self.chips, self.cache_size, self.precision = chips, cache_size, precision
+        # The position of the one whose plans run.
+        self.chip = 0
         # Held while anything is imported or compiled.
         self.compiling = forking.reentrant_lock()
+        self.compilations = 0
         self.keys = RandomKeys()
-        self._weights = Weights()
         self._device_name = device
         self._device: Device | None = None
-        self._empty: Executable | None = None
-        # This finds what is wrong with the options now, and not at the first run.
-        self._empty = self.compile(Graph())
 
-    def compile(self, graph: Graph, *, as_written: bool = False) -> Executable:
-        """Uses the graph up. Precision and patterns are for the model's nodes, not for one `as_written`."""
-        if self._empty and not outputs_of(graph):
-            return self._empty
-        module = module_of(graph)
-        function = modules.main_graph(module)
-        options = {} if as_written else dict(self._options)
-        if kept := options.get("keep_f32"):
-            words = {word for op in modules.body(function) for node in nodes_of(op.location) for word in node}
-            options["keep_f32"] = words.intersection(kept)
-        run_passes(module, api.pipeline(output_layout="dense", **options))
-        if self._tune:
-            tune_kernels(function, self._target)
-        plan, constants = assemble_without_constants(function, self._target)
-        return Executable(plan, self._weights.share(constants))
-
-    def choose_device(self, array_index: int | None) -> None:
+    def choose_device(self, arrays: Sequence[Array]) -> None:
         """The first run decides for good, since results pass from one program to the next."""
-        if self._device is None and self._empty:
+        if self._device is None:
             with self.compiling:
-                self._device = self._device or self._empty.device(
-                    devices.requested_name(self._device_name), array_index
-                )
+                if self._device is None:
+                    self.chip, self._device = self._chosen(arrays)
 
-    def run(self, program: Executable, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def _chosen(self, arrays: Sequence[Array]) -> tuple[int, Device]:
+        empty = Executable([Plan(chip, b"", {}, {}, (), np.zeros(0, np.uint8), 0, ()) for chip in self.chips])
+        name = devices.requested_name(self._device_name)
+        if name is None and len(set(map(devices.kind_of, self.chips))) > 1:
+            name = arguments.gpu_kind(arrays)
+        device = empty.device(name, arguments.gpu_index(arrays))
+        return empty.plans.index(empty.plan_for(device)), device
+
+    def run(
+        self, program: Executable, inputs: Mapping[str, Array], sizes: Mapping[str, int]
+    ) -> dict[str, Array]:
         assert self._device
         _require_not_terminated()
-        return program.run(inputs, {}, self._device, STREAM, resident=True)
+        return program.run(inputs, {}, self._device, STREAM, resident=True, sizes=sizes)
 
     @contextlib.contextmanager
     def reporting_failures(self, *, waits: bool) -> Iterator[None]:
@@ -116,29 +105,3 @@ class Engine:
             with self._device.current():
                 self._device.synchronize(STREAM)
             status.raise_failures([status.log_of(self._device, STREAM.handle)])
-
-
-class Functions:
-    """Runs functions that build a graph. Each is compiled for each set of shapes and options that it gets.
-
-    One takes the graph, a tensor for each array by keyword, and the options; it returns tensors by name.
-    """
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._programs = defaultdict[Build, LruCache[Executable]](lambda: LruCache(engine.cache_size))
-
-    def __call__(self, build: Build, arrays: Mapping[str, Array], **options: Hashable) -> dict[str, Array]:
-        specs = {name: values.spec_of(array) for name, array in arrays.items()}
-        key, programs = (tuple(specs.items()), tuple(options.items())), self._programs[build]
-        if (program := programs.get(key)) is None:
-            with self._engine.compiling:
-                program = programs.get(key) or programs.put(key, self._compile(build, specs, options))
-        return self._engine.run(program, arrays)
-
-    def _compile(self, build: Build, specs: Mapping[str, Any], options: Mapping[str, Any]) -> Executable:
-        graph = Graph()
-        inputs = {name: graph.input(name, s.shape, s.dtype, s.strides) for name, s in specs.items()}
-        for name, tensor in build(graph, **inputs, **options).items():
-            graph.output(name, tensor)
-        return self._engine.compile(graph, as_written=True)

@@ -1,14 +1,22 @@
 """The edges of a run: strings become codes and back, and the rows that a ZipMap is given become dicts."""
 
 import itertools
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.errors import Error
-from stridewise.frontends.onnx.strings import Coding, as_text
 from stridewise.sessions import values
 from stridewise.sessions.values import Value
+
+
+class Coding(NamedTuple):
+    # The model's own strings, numbered in order.
+    codes: Mapping[str, int]
+    # The outputs that hold codes, and those that stand for a list of dicts, with its keys.
+    strings: Collection[str]
+    maps: Mapping[str, list[int | str]]
 
 
 class Packaging:
@@ -23,14 +31,14 @@ class Packaging:
         if not isinstance(array, np.ndarray) or array.dtype.kind not in "OSUT":
             raise Error(f"{label} must be a NumPy array of strings")
         # As in ONNX Runtime, any other object stands for its text, such as "nan" for a missing value.
-        words = (as_text(item) if isinstance(item, bytes) else str(item) for item in array.flat)
+        words = (x.decode(errors="surrogateescape") if isinstance(x, bytes) else str(x) for x in array.flat)
         return np.fromiter(map(self._code, words), np.int64, array.size).reshape(array.shape)
 
     def applies_to(self, name: str) -> bool:
         return name in self._coding.strings or name in self._coding.maps
 
     def packed(self, name: str, value: Value) -> np.ndarray | list[dict[int | str, float]]:
-        array = values.on_host(values.as_tensor(value, f'"{name}"'))
+        array = np.asarray(values.as_tensor(value, f'"{name}"'))
         if name in self._coding.maps:
             return _dicts(self._coding.maps[name], array)
         words = np.array(list(itertools.chain(self._coding.codes, self._unknown)), object)

@@ -1,144 +1,141 @@
-"""Nodes that are compiled together: once for each set of input shapes, and of values that decide shapes."""
+"""Nodes that are compiled together. A run takes whichever of their versions serves its inputs."""
 
-import contextlib
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from stridewise.dialects.building.tensor import Tensor
-from stridewise.dialects.layout import Shape
 from stridewise.errors import Error
-from stridewise.frontends.graph import outputs_of
-from stridewise.frontends.onnx.scopes import ResolvedNode
-from stridewise.runtime.executable import Executable
-from stridewise.runtime.plan import TensorSpec
-from stridewise.sessions import masking, padding, values
-from stridewise.sessions.engine import Engine
-from stridewise.sessions.fragments import Blocked, Fragment, Kind, SequenceType, Subgraph, import_fragment
-from stridewise.sessions.values import Array, Items, Padded, Value
+from stridewise.sessions import values
+from stridewise.sessions.engine import Engine, is_rehearsing
+from stridewise.sessions.values import Value
+from stridewise.sessions.versions import Inputs, Version
+from stridewise.support import sizes
 from stridewise.support.lru import LruCache
+from stridewise.support.sizes import Refused
 
-# A count costs far less to remember than a program does.
-_COUNTS_FOR_EACH_PROGRAM = 32
-
-
-@dataclass(frozen=True)
-class _Choice:
-    """Which program serves some inputs, and what its results mean."""
-
-    program_key: Hashable
-    # Whether the program takes its inputs padded to buckets.
-    is_padded: bool
-    # The inputs that tell it the true sizes.
-    told: dict[str, np.ndarray]
-    outputs: dict[str, Kind]
-    shapes: dict[str, Shape]
-    folded: dict[str, np.ndarray]
-    keys: dict[str, ResolvedNode]
+_REMEMBERED_CHOICES = 1024
+_clock = itertools.count()
 
 
-class _Inputs:
-    """The values that one run gives a stage."""
+class Step(Protocol):
+    @property
+    def inputs(self) -> Sequence[str]: ...
 
-    def __init__(self, given: Mapping[str, Value]) -> None:
-        self.kinds = {name: _kind(value) for name, value in given.items()}
-        self.tensors = dict(pair for name, value in given.items() for pair in values.flattened(name, value))
-        self._read_back: dict[str, np.ndarray] = {}
+    def run(self, known: Mapping[str, Value]) -> Mapping[str, Value] | None:
+        """None from a stage that leaves the work to its `parts`."""
 
-    def arrays(self, is_padded: bool) -> dict[str, Array]:
-        view = values.bucketed if is_padded else values.exact
-        return {name: view(tensor) for name, tensor in self.tensors.items()}
 
-    def specs(self, is_padded: bool) -> dict[str, TensorSpec]:
-        return {name: values.spec_of(array) for name, array in self.arrays(is_padded).items()}
+class Source(Protocol):
+    """What compiles a stage. Its methods are called with the engine's lock held."""
 
-    def read(self, name: str) -> np.ndarray:
-        if name not in self._read_back:
-            self._read_back[name] = values.on_host(self.tensors[name])
-        return self._read_back[name]
+    def restore(self, stage: "Stage") -> None:
+        """Gives the stage what earlier processes have compiled, once."""
 
-    def key(self, deciding: Sequence[str], is_padded: bool) -> tuple[object, ...]:
-        known = tuple((name, self.read(name).tobytes()) for name in deciding if name in self.tensors)
-        return tuple(self.kinds.values()), tuple(self.specs(is_padded).values()), known
+    def compile(self, stage: "Stage", inputs: Inputs) -> Version | None:
+        """Gives the stage a version for the inputs, or else `parts`."""
+
+
+class NeverCompiled(Error):
+    """A saved session lacks the program for some inputs."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"the saved session has no program for this run: {reason}. Before saving it, give it ranges "
+            "that cover these inputs, or run it on some like them"
+        )
+
+
+class _Choice(NamedTuple):
+    version: Version
+    sizes: Mapping[str, int]
+
+
+class _Kept:
+    """It is replaced whole, so a run needs no lock to read it."""
+
+    def __init__(self, versions: Sequence[Version]) -> None:
+        self.versions = versions
+        self.deciding = list(dict.fromkeys(name for version in versions for name in version.deciding))
+        self.choices: LruCache[_Choice] = LruCache(_REMEMBERED_CHOICES)
+        self.last_used: dict[Version, int] = {}
 
 
 class Stage:
-    def __init__(self, engine: Engine, subgraph: Subgraph) -> None:
-        self._engine, self.subgraph, self.inputs = engine, subgraph, subgraph.inputs
-        # The inputs whose values some compilation has needed.
-        self._deciding: tuple[str, ...] = ()
-        self._programs: LruCache[Executable] = LruCache(engine.cache_size)
-        self._choices: LruCache[_Choice] = LruCache(engine.cache_size * _COUNTS_FOR_EACH_PROGRAM)
+    def __init__(self, engine: Engine, inputs: Sequence[str], source: Source | None) -> None:
+        """A saved session's has no source."""
+        self._engine, self.inputs, self._source = engine, inputs, source
+        self._kept = _Kept(())
+        # The steps that take its place, once it has turned out not to be one program.
+        self.parts: Sequence[Step] | None = None
 
-    def run(self, known: Mapping[str, Value]) -> dict[str, Value]:
-        """Raises `Blocked`, before it has run anything, if the nodes cannot be one program."""
-        inputs = _Inputs({name: known[name] for name in self.inputs})
-        found = self._cached(inputs)
-        if found is None:
-            with self._engine.compiling:
-                found = self._cached(inputs) or self._compile(inputs)
-        choice, program = found
-        keys = {name: self._engine.keys.draw(node) for name, node in choice.keys.items()}
-        feeds = inputs.arrays(choice.is_padded) | choice.told | keys
-        arrays = self._engine.run(program, feeds) if choice.shapes else {}
-        results = {name: values.padded(array, choice.shapes[name]) for name, array in arrays.items()}
-        return {
-            **choice.folded,
-            **{name: _value(name, kind, results) for name, kind in choice.outputs.items()},
-        }
+    @property
+    def versions(self) -> Sequence[Version]:
+        """Newest first."""
+        return self._kept.versions
 
-    def _cached(self, inputs: _Inputs) -> tuple[_Choice, Executable] | None:
-        choice = self._choices.get(self._choice_key(inputs))
-        program = choice and self._programs.get(choice.program_key)
-        return (choice, program) if choice and program else None
+    @versions.setter
+    def versions(self, versions: Sequence[Version]) -> None:
+        self._kept = _Kept(versions)
 
-    def _choice_key(self, inputs: _Inputs) -> Hashable:
-        room = tuple(tensor.array.shape for tensor in inputs.tensors.values() if isinstance(tensor, Padded))
-        return inputs.key(self._deciding, False), room
+    def add(self, new: Version) -> None:
+        """The versions that it replaces go, with their arenas, and then the least recently used."""
+        used = self._kept.last_used.copy()
+        others = [version for version in self.versions if not new.replaces(version)]
+        recent = sorted(others, key=lambda each: -used.get(each, 0))[: self._engine.cache_size - 1]
+        self.versions = [new, *(version for version in others if version in recent)]
+        self._kept.last_used.update({version: used[version] for version in recent if version in used})
 
-    def _compile(self, inputs: _Inputs) -> tuple[_Choice, Executable]:
-        fragment = exact = self._import(inputs, is_padded=False)
-        shapes = {name: tensor.shape for name, tensor in outputs_of(exact.graph).items()}
-        masks = {}
-        if inputs.specs(True) != inputs.specs(False):
-            with contextlib.suppress(Error, Blocked):
-                larger = self._import(inputs, is_padded=True)
-                found = padding.masks_to_stand_in(larger.graph, exact.graph)
-                if found is not None and larger.keys == exact.keys:
-                    fragment, masks = larger, found
-        is_padded = fragment is not exact
-        # Whether an output is folded may depend on its size, so the outputs are part of the key.
-        key = inputs.key(self._deciding, is_padded), tuple(shapes), tuple(masks)
-        told = {name: mask.told for name, (_, mask) in masks.items()}
-        program = self._programs.get(key)
-        if program is None:
-            masking.apply(fragment.graph, masks)
-            program = self._programs.put(key, self._engine.compile(fragment.graph))
-        choice = _Choice(key, is_padded, told, exact.outputs, shapes, exact.folded, fragment.keys)
-        return self._choices.put(self._choice_key(inputs), choice), program
+    def run(self, known: Mapping[str, Value]) -> dict[str, Value] | None:
+        if self.parts is not None and not self.versions:
+            return None
+        return self.apply(Inputs({name: known[name] for name in self.inputs}))
 
-    def _import(self, inputs: _Inputs, *, is_padded: bool) -> Fragment:
-        specs, needed = inputs.specs(is_padded), []
+    def apply(self, inputs: Inputs) -> dict[str, Value] | None:
+        choice = self._found(inputs) or self._made(inputs)
+        if choice is None:
+            return None
+        engine, version = self._engine, choice.version
+        self._kept.last_used[version] = next(_clock)
+        program = version.program
+        if is_rehearsing() or not program.plan.outputs:
+            point, outputs = sizes.Point(choice.sizes), program.plan.outputs.items()
+            return version.results({n: values.blank(point(x.spec.shape), x.spec.dtype) for n, x in outputs})
+        keys = {name: engine.keys.draw(draw) for name, draw in version.draws.items()}
+        return version.results(engine.run(program, inputs.tensors | keys, choice.sizes))
 
-        def read(name: str) -> np.ndarray:
-            if specs[name].shape != inputs.tensors[name].shape:
-                raise Error("padding has no value")
-            needed.append(name)
-            return inputs.read(name)
+    def _found(self, inputs: Inputs) -> _Choice | None:
+        kept = self._kept
+        key = self._engine.chip, inputs.key(kept.deciding)
+        if choice := kept.choices.get(key):
+            return choice
+        for version in kept.versions:
+            try:
+                return kept.choices.put(key, _Choice(version, version.sizes_for(inputs, self._engine.chip)))
+            except Refused:
+                continue
+        return None
 
-        fragment = import_fragment(self._engine.model, self.subgraph, inputs.kinds, specs, read)
-        self._deciding = tuple(dict.fromkeys([*self._deciding, *needed]))
-        return fragment
+    def _made(self, inputs: Inputs) -> _Choice | None:
+        if self.parts is not None:
+            return None
+        if self._source is None:
+            return self._converting(inputs)
+        with self._engine.compiling:
+            self._source.restore(self)
+            choice = self._found(inputs)
+            if choice or self.parts is not None or not (version := self._source.compile(self, inputs)):
+                return choice
+        if is_rehearsing():
+            # Each dimension's usual size may be sound while they do not go together.
+            return _Choice(version, {dim.name: dim.usual for dim in version.dims})
+        return _Choice(version, version.sizes_for(inputs, self._engine.chip))
 
-
-def _kind(value: Value) -> Kind:
-    if isinstance(value, Items):
-        return SequenceType(value.dtype, len(value.items))
-    return None if value is None else Tensor
-
-
-def _value(name: str, kind: Kind, results: Mapping[str, Array | Padded]) -> Value:
-    if isinstance(kind, SequenceType):
-        return Items(kind.dtype, tuple(results[values.item_name(name, n)] for n in range(kind.length)))
-    return None if kind is None else results[name]
+    def _converting(self, inputs: Inputs) -> _Choice:
+        """With nothing to compile from, the runtime may still copy the inputs into a version's layout."""
+        reasons = []
+        for version in self.versions:
+            try:
+                return _Choice(version, version.sizes_for(inputs, self._engine.chip, any_strides=True))
+            except Refused as refusal:
+                reasons.append(str(refusal))
+        raise NeverCompiled(reasons[0] if reasons else "no run had come to this part of the model")

@@ -3,34 +3,21 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.dialects.layout import Layout, Shape
 from stridewise.errors import Error
 from stridewise.runtime.gpu_array import GpuArray, residence_of
 from stridewise.runtime.plan import TensorSpec
+from stridewise.support.strided import dense_strides
 
 Array = np.ndarray | GpuArray
-
-_SMALLEST_BUCKET = 64
-
-
-def bucket(count: int) -> int:
-    """The size that is compiled for in place of a count."""
-    return max(_SMALLEST_BUCKET, 1 << (count - 1).bit_length())
+Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Padded:
-    """A tensor in the leading corner of a larger array. The rest of the array means nothing."""
-
-    array: Array
-    shape: Shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.array.dtype
+class Blank(np.ndarray):
+    """Stands for a tensor in a rehearsal, which compiles programs without running them."""
 
 
 @dataclass(frozen=True)
@@ -38,33 +25,48 @@ class Items:
     """A sequence of tensors."""
 
     dtype: np.dtype
-    items: tuple[Array | Padded, ...]
+    items: tuple[Array, ...]
 
 
 # None is an empty optional. One that has an element is simply that element.
-Value = Array | Padded | Items | None
+Value = Array | Items | None
 
 
-def padded(array: Array, shape: Shape) -> Array | Padded:
-    return array if array.shape == shape else Padded(array, shape)
+class SequenceType(NamedTuple):
+    dtype: np.dtype
+    length: int
 
 
-def exact(tensor: Array | Padded) -> Array:
-    return corner(tensor.array, tensor.shape) if isinstance(tensor, Padded) else tensor
+TENSOR = "tensor"
+Kind = str | SequenceType | None
 
 
-def bucketed(tensor: Array | Padded) -> Array:
-    """With as much of its padding as makes its counts into buckets."""
-    if not isinstance(tensor, Padded):
-        return tensor
-    sizes = zip(tensor.shape, tensor.array.shape)
-    return corner(tensor.array, tuple(min(bucket(size), room) if size else 0 for size, room in sizes))
+def kind_of(value: Value) -> Kind:
+    if isinstance(value, Items):
+        return SequenceType(value.dtype, len(value.items))
+    return None if value is None else TENSOR
 
 
-def corner(array: Array, shape: Shape) -> Array:
+def blank(shape: Shape, dtype: np.dtype) -> Blank:
+    """Read as a count it is 1, so that what follows has work to do. As a flag it is false, so loops end."""
+    return np.broadcast_to(np.array(dtype != np.bool_).astype(dtype), shape).view(Blank)
+
+
+def leading(array: Array, count: int) -> Array:
+    """A view of the start of the first axis."""
     if isinstance(array, np.ndarray):
-        return array[tuple(slice(size) for size in shape)] if shape else array
-    at, spec = residence_of(array), TensorSpec(array.dtype, shape, array.strides)
+        return array[:count]
+    return _viewed(array, (count, *array.shape[1:]), array.strides)
+
+
+def reshaped(dense: Array, shape: Shape) -> Array:
+    if isinstance(dense, np.ndarray):
+        return dense.reshape(shape)
+    return _viewed(dense, shape, dense_strides(shape))
+
+
+def _viewed(array: GpuArray, shape: Shape, strides: Shape) -> GpuArray:
+    at, spec = residence_of(array), TensorSpec(array.dtype, shape, strides)
     return GpuArray(at.device, dataclasses.replace(at.tensor, spec=spec), at.stream)
 
 
@@ -72,14 +74,20 @@ def spec_of(array: Array) -> TensorSpec:
     """The layout to compile for: a GPU array's own, so that it need not be copied."""
     if isinstance(array, GpuArray) and not (own := residence_of(array).tensor.spec).is_dense:
         return own
-    return TensorSpec(array.dtype, array.shape, Layout.dense(array.shape).strides)
+    return TensorSpec(array.dtype, array.shape, dense_strides(array.shape))
 
 
-def on_host(tensor: Array | Padded) -> np.ndarray:
-    return np.asarray(exact(tensor))
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise Error(message)
 
 
-def as_tensor(value: Value, what: str) -> Array | Padded:
+def axis(given: int, rank: int) -> int:
+    require(-rank <= given < rank, f"axis {given} is out of range for a tensor of rank {rank}")
+    return given % rank
+
+
+def as_tensor(value: Value, what: str) -> Array:
     if value is None or isinstance(value, Items):
         raise Error(f"{what} must be a tensor")
     return value
@@ -87,7 +95,7 @@ def as_tensor(value: Value, what: str) -> Array | Padded:
 
 def single(value: Value, what: str) -> bool | int | float:
     """Reads back a count or a condition."""
-    array = on_host(as_tensor(value, what))
+    array = np.asarray(as_tensor(value, what))
     if array.size != 1:
         raise Error(f"{what} must have one element, not shape {array.shape}")
     return array.item()
@@ -99,7 +107,7 @@ def condition(value: Value, what: str) -> bool:
     return bool(single(value, what))
 
 
-def flattened(name: str, value: Value) -> Iterator[tuple[str, Array | Padded]]:
+def flattened(name: str, value: Value) -> Iterator[tuple[str, Array]]:
     """Each tensor in a value, with the name that a program knows it by."""
     if isinstance(value, Items):
         yield from ((item_name(name, index), item) for index, item in enumerate(value.items))

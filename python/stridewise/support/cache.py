@@ -14,7 +14,7 @@ from stridewise.support import files
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # For each kind of entry. Programs hold their weights.
-MOST_BYTES = {"programs": 2 << 30, "kernels": 512 << 20, "simulator": 512 << 20}
+MOST_BYTES = {"programs": 2 << 30, "sessions": 2 << 30, "kernels": 512 << 20, "simulator": 512 << 20}
 _MOST_OTHER_BYTES = 64 << 20
 # Every folder that any release has made.
 _KINDS = (*MOST_BYTES, "schedules", "file-digests", "program-sources")

@@ -12,6 +12,14 @@ def label(node: NodeProto) -> str:
     return node.name or next(filter(None, node.output), node.op_type)
 
 
+def weight_names(graph: GraphProto) -> list[str]:
+    """Of the initializers and the Constants, in the graph and in all those inside it."""
+    nodes = list(all_nodes(graph.node))
+    graphs = [graph, *(inner for node in nodes for inner in subgraphs(node))]
+    constants = (name for node in nodes if node.op_type == "Constant" for name in node.output[:1])
+    return list(dict.fromkeys([*(name for each in graphs for name in initializers(each)), *constants]))
+
+
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH)
 

@@ -1,22 +1,22 @@
 """The LoRA adapters in `onnxruntime.RunOptions`."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import ValueInfoProto, helper
+from onnx import helper
 
 from stridewise.errors import Error
+from stridewise.frontends.onnx.tensors import ELEMENT_TYPES
 from stridewise.sessions.ort import ort_values, probes
 
 
 class Adapters:
     """Reads the LoRA adapters that are active in a run. Their parameters are feeds like any other."""
 
-    def __init__(self, inputs: Iterable[ValueInfoProto]) -> None:
-        types = {value.name: value.type.tensor_type.elem_type for value in inputs}
-        types = {name: code for name, code in types.items() if code}
+    def __init__(self, tensors: Mapping[str, np.dtype]) -> None:
+        types = {name: ELEMENT_TYPES[dtype] for name, dtype in tensors.items()}
         open_inputs = [helper.make_tensor_value_info(name, code, None) for name, code in types.items()]
         self._model = probes.model(open_inputs, [probes.placeholder(*each) for each in types.items()])
         self._blank = _open(probes.model([], []))

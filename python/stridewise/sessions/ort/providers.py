@@ -3,14 +3,13 @@
 import dataclasses
 import fnmatch
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stridewise.errors import Error
 from stridewise.runtime import devices
-from stridewise.targets import chips
 
 NAME = "StridewiseExecutionProvider"
 _MIGRAPHX, _CPU = "MIGraphXExecutionProvider", "CPUExecutionProvider"
@@ -51,6 +50,8 @@ _IGNORED = """
     *_calibration_table* trt_dla_core
 """.split()  # noqa: SIM905  (a line for each kind)
 _OFF, _ON = ("", "0", "false"), ("1", "true")
+# Gives the target for a device, where none is named.
+DefaultChip = Callable[[str | None], str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Settings:
     """The keywords of a session that a provider's options can set too."""
 
     device: str | None
+    # Several have commas between them.
     target: str | None
     precision: str | None
     tune: bool
@@ -67,12 +69,24 @@ class Settings:
         return {key: str(value) for key, value in named.items() if value is not None}
 
 
-def settings(keywords: Settings, providers: Any, provider_options: Any) -> Settings:
+def from_keywords(device: Any, target: Any, precision: Any, tune: Any) -> Settings:
+    is_list = isinstance(target, list | tuple) and all(isinstance(name, str) and name for name in target)
+    if not (is_list or isinstance(target, str | None)):
+        raise Error(f'`target` must be the name of a chip, such as "gfx942", or a list, not {target!r:.80}')
+    if not isinstance(precision, str | None):
+        raise Error(f'`precision` must be a word, such as "f16", not {precision!r:.80}')
+    if isinstance(tune, np.ndarray):
+        raise Error(f"`tune` must be True or False, not {tune!r:.80}")
+    names = ",".join(target) if is_list else target
+    return Settings(None if device is None else str(device), names or None, precision, bool(tune))
+
+
+def settings(keywords: Settings, providers: Any, provider_options: Any, default: DefaultChip) -> Settings:
     """The keywords, with what the provider's options add."""
     listed = _listed(providers, provider_options)
     if not listed:
         return keywords
-    kind = _kind(keywords)
+    kind = _kind(keywords, default)
     # Nothing is left for the providers after the CPU's.
     provider = next((name for name in listed if name in (*_FOR_GPUS[kind], _CPU)), _CPU)
     provider = next(iter(listed)) if provider == _CPU else provider
@@ -88,7 +102,7 @@ def settings(keywords: Settings, providers: Any, provider_options: Any) -> Setti
                 raise Error(f'{provider}\'s option "{key}" is not supported: {_REFUSED[key]}')
         elif not any(fnmatch.fnmatchcase(key, pattern) for pattern in _IGNORED):
             raise Error(f'{provider}\'s option "{key}" is not known, and may change results; remove it')
-    return chosen if index is None else _on_gpu(chosen, index)
+    return chosen if index is None else _on_gpu(chosen, index, default)
 
 
 def _listed(providers: Any, provider_options: Any) -> dict[str, dict[str, str]]:
@@ -128,11 +142,11 @@ def _with(chosen: Settings, keyword: str, value: Any, option: str) -> Settings:
     return dataclasses.replace(chosen, **{keyword: value})
 
 
-def _kind(chosen: Settings) -> str:
-    return devices.kind_of(chosen.target or chips.default_name(chosen.device))
+def _kind(chosen: Settings, default: DefaultChip) -> str:
+    return devices.kind_of(chosen.target or default(chosen.device))
 
 
-def _on_gpu(chosen: Settings, index: str) -> Settings:
+def _on_gpu(chosen: Settings, index: str, default: DefaultChip) -> Settings:
     if not (index.isascii() and index.isdecimal()):
         raise Error(f'the provider\'s option "device_id" must be the number of a GPU, not "{index}"')
     requested = devices.requested_name(chosen.device)
@@ -140,7 +154,7 @@ def _on_gpu(chosen: Settings, index: str) -> Settings:
     # The first GPU is every provider's default, so it too allows simulating where there is none.
     if is_simulated or (int(index) == 0 and requested is None and devices.detect_target() is None):
         return chosen
-    kind = requested.partition(":")[0] if requested else _kind(chosen)
+    kind = requested.partition(":")[0] if requested else _kind(chosen, default)
     if chosen.device == kind:
         chosen = dataclasses.replace(chosen, device=None)
     return _with(chosen, "device", f"{kind}:{int(index)}", "device_id")

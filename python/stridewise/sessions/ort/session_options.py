@@ -1,7 +1,7 @@
 """`onnxruntime.SessionOptions`: the weights and sizes that it overrides, and the entries that are refused."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from stridewise.errors import Error
 from stridewise.frontends.onnx import inputs, model_file, ordering
 from stridewise.frontends.onnx.tensors import external_entries
-from stridewise.sessions import signature
 from stridewise.sessions.ort import probes
 from stridewise.support import forking
 
@@ -43,8 +42,13 @@ class Overrides:
         # By input, with a name or None for each dimension that stays free.
         self._shapes: dict[str, list[inputs.Dimension]] = {}
 
-    def replace_weights(self, model: onnx.ModelProto) -> None:
-        """It must come before any data file is opened, since the options may stand in for those."""
+    def require_kept(self, weights: Collection[str]) -> None:
+        """For a saved session, whose weights are already packed."""
+        if replaced := set.union(*_given_by_name(_copy(self._options), weights)):
+            raise Error(f'`sess_options` replaces weight "{min(replaced)}", which a saved session cannot do')
+
+    def replace_weights(self, model: onnx.ModelProto) -> bool:
+        """Whether it has replaced any. It may stand in for data files, so it comes before any is opened."""
         shared, by_name, by_file = _overridden(self._options, model)
         renamed = [_external(f"stridewise:{n}", t, external_entries(t)) for n, t in enumerate(by_file)]
         # Only an external tensor takes its data from `add_external_initializers`.
@@ -59,13 +63,15 @@ class Overrides:
             _overwrite(tensor, found[tensor.name])
         for graph in _graphs(model.graph):
             _replace_in(graph, {name: found[name] for name in shared})
+        return bool(shared or by_name or by_file)
 
     def fix_dimensions(self, graph: GraphProto) -> None:
         """Those that are still free."""
         named = {}
         for value in graph.input:
             for dimension, size in zip(value.type.tensor_type.shape.dim, self._shapes.get(value.name, ())):
-                if isinstance(size, int) and size >= 0 and not signature.is_fixed(dimension):
+                is_free = not dimension.HasField("dim_value") or dimension.dim_value < 0
+                if isinstance(size, int) and size >= 0 and is_free:
                     named[dimension.dim_param] = dimension.dim_value = size
         for value in graph.output:
             for dimension in value.type.tensor_type.shape.dim:
@@ -131,10 +137,8 @@ def _overridden(
     options: Any, model: onnx.ModelProto
 ) -> tuple[set[str], list[TensorProto], list[TensorProto]]:
     """The names given to `add_initializer`, and the tensors whose data is given by name and by file."""
-    scratch, value = _copy(options), _value([1])
-    names = {name for graph in _graphs(model.graph) for name in _weight_names(graph)}
-    shared = _taken(names, lambda name: scratch.add_initializer(name, value))
-    external = _taken(names, lambda name: scratch.add_external_initializers([name], [value]))
+    scratch = _copy(options)
+    shared, external = _given_by_name(scratch, ordering.weight_names(model.graph))
     by_name = [tensor for tensor in model.graph.initializer if tensor.name in external]
 
     in_files = [t for t in model_file.stored_tensors(model) if _location(t) and t.name not in external]
@@ -144,6 +148,13 @@ def _overridden(
         add = getattr(scratch, "add_external_initializers_from_files_in_memory", None)
         files = _taken(files, lambda file: add([file], [b"\0"], [1])) if add else set()
     return shared, by_name, [tensor for tensor in in_files if _location(tensor) in files]
+
+
+def _given_by_name(scratch: Any, names: Collection[str]) -> tuple[set[str], set[str]]:
+    """To `add_initializer`, and to `add_external_initializers`."""
+    value = _value([1])
+    shared = _taken(names, lambda name: scratch.add_initializer(name, value))
+    return shared, _taken(names, lambda name: scratch.add_external_initializers([name], [value]))
 
 
 def _taken(names: Iterable[str], add: Callable[[str], None]) -> set[str]:
@@ -167,10 +178,6 @@ def _constants(graph: GraphProto) -> list[onnx.NodeProto]:
     """ONNX Runtime makes initializers of them."""
     nodes = (node for node in graph.node if node.domain in ("", "ai.onnx"))
     return [node for node in nodes if node.op_type == "Constant" and node.output]
-
-
-def _weight_names(graph: GraphProto) -> list[str]:
-    return [*ordering.initializers(graph), *(node.output[0] for node in _constants(graph))]
 
 
 def _replace_in(graph: GraphProto, given: Mapping[str, TensorProto]) -> None:

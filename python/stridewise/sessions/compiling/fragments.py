@@ -18,22 +18,14 @@ from stridewise.frontends.onnx.constants import Constants
 from stridewise.frontends.onnx.operators import noise
 from stridewise.frontends.onnx.scopes import Initializers, ResolvedNode
 from stridewise.runtime.plan import TensorSpec
-from stridewise.sessions.model import HeldModel
-from stridewise.sessions.values import item_name
+from stridewise.sessions.compiling.model import HeldModel
+from stridewise.sessions.random_keys import Draw
+from stridewise.sessions.values import TENSOR, Kind, SequenceType, item_name
+from stridewise.support import dtypes, sizes
 from stridewise.support.graphs import reachable
 
 # An input that is larger is data, whatever an operator's definition computes from it.
 _LARGEST_ATTRIBUTE = 1024
-
-
-@dataclass(frozen=True)
-class SequenceType:
-    dtype: np.dtype
-    length: int
-
-
-# None stands for an empty optional.
-Kind = type[Tensor] | SequenceType | None
 
 
 class Blocked(Exception):
@@ -60,8 +52,10 @@ class Fragment:
     outputs: dict[str, Kind]
     # The outputs that are small and follow from shapes alone, if they were asked for. The graph lacks them.
     folded: dict[str, np.ndarray]
-    # The inputs that take a random key, and the node that each is for.
-    keys: dict[str, ResolvedNode]
+    # The inputs that take a random key.
+    draws: dict[str, Draw]
+    # Those whose elements were needed, and by which node.
+    deciding: Mapping[str, ResolvedNode | None]
 
 
 def import_fragment(
@@ -94,7 +88,7 @@ def import_fragment(
             value_of(tensor) for value in results for tensor in imported.tensors_in(value)
         )
 
-    fragment = Fragment(graph, {}, {}, constants.keys)
+    fragment = Fragment(graph, {}, {}, constants.draws, constants.deciding)
     for name in outputs:
         value = frame[name]
         known = constants.cheap_value(value) if name in foldable and isinstance(value, Tensor) else None
@@ -112,6 +106,13 @@ def _can_step_into(node: ResolvedNode) -> bool:
     return node.operator in ("If", "Loop", "Scan", "SequenceMap") and not is_batched
 
 
+def _draw(node: ResolvedNode) -> Draw:
+    given, seed = node.attributes.get("seed"), None
+    if given is not None:
+        seed = given.i % (1 << 64) if given.type == given.INT else int(np.float32(given.f).view(np.uint32))
+    return Draw(next(filter(None, node.output)), seed)
+
+
 def _assembled(name: str, kind: Kind, flat: Mapping[str, Tensor]) -> imported.Value:
     if isinstance(kind, SequenceType):
         items = tuple(flat[item_name(name, index)] for index in range(kind.length))
@@ -126,7 +127,7 @@ def _returned(graph: Graph, name: str, value: imported.Value) -> Kind:
         return SequenceType(value.dtype, len(value.items))
     if isinstance(value, Tensor):
         graph.output(name, value)
-        return Tensor
+        return TENSOR
     return None
 
 
@@ -146,22 +147,25 @@ class _Specialising(Constants):
         self.node: ResolvedNode
         self.earlier: set[ir.Value] = set()
         self._graph = graph
-        self.keys: dict[str, ResolvedNode] = {}
+        self.draws: dict[str, Draw] = {}
+        self.deciding: dict[str, ResolvedNode] = {}
         self._key_of: dict[ResolvedNode, Tensor] = {}
-        self._draws: collections.Counter[ResolvedNode] = collections.Counter()
+        self._uses: collections.Counter[ResolvedNode] = collections.Counter()
 
     def random_key(self, node: ResolvedNode) -> Tensor:
         """One more input of the graph. The steps of an unrolled loop share it, but not their numbers."""
         if node not in self._key_of:
-            name = f"(key {len(self.keys)})"
+            name = f"(key {len(self.draws)})"
             key = self._key_of[node] = self._graph.input(name, (), "u64")
-            self.keys[name] = node
+            self.draws[name] = _draw(node)
             self.add_input(name, key)
-        self._draws[node] += 1
-        return noise.later_key(self._key_of[node], self._draws[node] - 1)
+        self._uses[node] += 1
+        return noise.later_key(self._key_of[node], self._uses[node] - 1)
 
     def read_inputs(self, tensor: Tensor, name: str) -> Mapping[ir.Value, np.ndarray]:
-        if not self._unrolls and _can_step_into(self.node):
+        # Floats cannot be sizes, but the length of their range is a count like any other.
+        gives_count = self.node.operator == "Range" and dtypes.is_float(tensor.dtype)
+        if not self._unrolls and (gives_count or _can_step_into(self.node)):
             raise Blocked(self.node, within=True)
         sources = self._sources(value_of(tensor))
         if not sources.isdisjoint(value_of(key) for key in self._key_of.values()):
@@ -170,6 +174,8 @@ class _Specialising(Constants):
             )
         if any(source not in self._inputs for source in sources):
             raise Blocked(self.node, within=False)
+        if changing := sizes.dims_of([self._inputs[source][1] for source in sources]):
+            raise sizes.Undecided(f'the length of "{name}"', changing)
         # ONNX's definition of an operator may do arithmetic on its shape inputs. A model's subgraph has data.
         is_large = any(math.prod(self._inputs[source][1]) > _LARGEST_ATTRIBUTE for source in sources)
         if sources != {value_of(tensor)} and (is_large or self.node.graphs):
@@ -177,7 +183,9 @@ class _Specialising(Constants):
                 f'"{name}" is computed from data inside {self.node.op_type}, where it cannot be read back; '
                 "compute it in nodes of their own, or use a Loop"
             )
-        return {source: self._read(self._inputs[source][0]) for source in sources}
+        needed = {source: each for source, (each, _) in self._inputs.items() if source in sources}
+        self.deciding.update(dict.fromkeys(needed.values(), self.node))
+        return {source: self._read(each) for source, each in needed.items()}
 
     def _sources(self, value: ir.Value) -> set[ir.Value]:
         """The run-time values from outside the node that a value is computed from."""

@@ -22,9 +22,9 @@ class HeldModel:
     """Programs are compiled long after the model was given, and from the same weights every time."""
 
     def __init__(
-        self, source: model_file.ModelSource, amend: Callable[[onnx.ModelProto], None] | None
+        self, source: model_file.ModelSource, amend: Callable[[onnx.ModelProto], bool] | None
     ) -> None:
-        """`amend` may replace weights, whose files then need not exist."""
+        """`amend` may replace weights, whose files then need not exist, and says whether it has."""
         self.proto, self._path = snapshot.load(source)
         # By the location that a tensor gives, a path that opens the file even once it is deleted.
         self.files: dict[str, Path] = {}
@@ -32,8 +32,10 @@ class HeldModel:
         weakref.finalize(self, self._held.close)
         if self.proto is source:
             self.proto = copy.deepcopy(self.proto)
-        if amend:
-            amend(self.proto)
+        self.sources = model_file.files_of(self.proto, self._path)
+        is_amended = amend is not None and amend(self.proto)
+        # Weights that were given in memory may be meant to stay there.
+        self.is_on_disk = self._path is not None and not is_amended
         embedded = []
         for tensor in model_file.stored_tensors(self.proto):
             if tensor.data_location == TensorProto.EXTERNAL:

@@ -4,15 +4,20 @@ A value is static if it follows from constants and shapes. Static nodes belong t
 needs one imports it again, so that it is still a constant there.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Protocol
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable, Sequence
 
 from stridewise.frontends.onnx import support
 from stridewise.frontends.onnx.scopes import Initializers, ResolvedGraph, ResolvedNode
-from stridewise.sessions.engine import Engine
-from stridewise.sessions.fragments import Blocked, Subgraph
-from stridewise.sessions.stage import Stage
-from stridewise.sessions.values import Value
+from stridewise.sessions.compiling import directed_nodes
+from stridewise.sessions.compiling.compiler import Compiler
+from stridewise.sessions.compiling.fragments import Subgraph
+from stridewise.sessions.compiling.sources import NodesSource
+from stridewise.sessions.directed import COUNTING, DirectedStep
+from stridewise.sessions.functions import Functions
+from stridewise.sessions.stage import Stage, Step
+from stridewise.sessions.steps import NO_STEPS, Body, Node, Steps
 from stridewise.support.graphs import reachable
 
 _READS_ONLY_SHAPES = ("Shape", "Size")
@@ -26,24 +31,18 @@ _DECIDING = {
 }
 
 
-class Step(Protocol):
-    @property
-    def inputs(self) -> Sequence[str]: ...
-
-    def run(self, known: Mapping[str, Value]) -> Mapping[str, Value]: ...
-
-
 class StagePlan:
     def __init__(
         self,
-        engine: Engine,
-        directed_step: Callable[[ResolvedNode, "StagePlan"], Step],
+        compiler: Compiler,
+        functions: Functions,
         graph: ResolvedGraph,
+        path: str,
         overridden: Collection[str] = (),
         outer: "StagePlan | None" = None,
     ) -> None:
-        """`overridden` names the initializers that a run gives, as it does the inputs."""
-        self.engine, self._directed_step, self._outputs = engine, directed_step, graph.outputs
+        """`path` tells the graph from the model's others. `overridden` has initializers that a run gives."""
+        self._compiler, self._functions, self._path = compiler, functions, path
         self._initializers: Initializers = {
             **(outer._initializers if outer else {}),
             **{name: tensor for name, tensor in graph.initializers.items() if name not in overridden},
@@ -55,43 +54,49 @@ class StagePlan:
             node: position
             for position, node in enumerate([*(outer._position if outer else ()), *graph.nodes])
         }
-        computed = [node for node in graph.nodes if not self._note_if_static(node)]
-        self._steps = self._cut(computed, self._outputs)
-        # The steps that took the place of a stage that turned out not to be one program.
-        self._parts: dict[Stage, list[Step]] = {}
-        self._nested: dict[ResolvedGraph, StagePlan] = {}
+        self._computed = [node for node in graph.nodes if not self._note_if_static(node)]
+        self._outputs = graph.outputs
+        self._nested: dict[ResolvedGraph, Steps] = {}
 
-    def run(self, given: Mapping[str, Value]) -> list[Value]:
-        known = dict(given)
-        pending = self._steps[::-1]
-        while pending:
-            step = pending.pop()
-            if step in self._parts:
-                pending += reversed(self._parts[step])
-                continue
-            try:
-                known.update(step.run(known))
-            except Blocked as blocked:
-                assert isinstance(step, Stage)
-                with self.engine.compiling:
-                    if step not in self._parts:
-                        self._parts[step] = self._split(step, blocked)
-                pending.append(step)
-        return [known[name] for name in self._outputs]
+    def steps(self) -> Steps:
+        """They refer to the plan. If it kept them too, a session's memory would outlast the session."""
+        return Steps(self._cut(self._computed, self._outputs), self._outputs)
 
-    def nested(self, graph: ResolvedGraph) -> "StagePlan":
-        """For a branch or a body, which may read this graph's values. It is made when it is first entered."""
-        if graph not in self._nested:
-            with self.engine.compiling:
-                if graph not in self._nested:
-                    self._nested[graph] = StagePlan(self.engine, self._directed_step, graph, outer=self)
-        return self._nested[graph]
+    def _directed_step(self, node: ResolvedNode) -> Step:
+        check = directed_nodes.type_check(node, self._compiler.engine)
+        if node.op_type in COUNTING:
+            directed_nodes.note_counts(node, self._compiler.origins)
+        bodies = {
+            name: Body(
+                graph.proto.name,
+                list(graph.inputs),
+                [bool(value.type.tensor_type.shape.dim) for value in graph.inputs.values()],
+                plan=functools.partial(self._enter, node, name),
+            )
+            for name, graph in node.graphs.items()
+        }
+        idle = None
+        if "body" in bodies:
+            stepless = dataclasses.replace(node, input=[NO_STEPS, "", *node.input[2:]])
+            own = [stepless if node.op_type == "Loop" else node]
+            idle = self._stage(own, list(filter(None, node.output)), unrolls=True)
+        names = node.label, node.op_type, node.input, node.output, self._run_time_values(node.reads)
+        return DirectedStep(
+            Node(*names, directed_nodes.attributes_of(node), bodies, idle, check), self._functions
+        )
 
-    def whole(self, node: ResolvedNode) -> Stage:
-        """A stage that compiles the node as `compile` would, and never steps into it."""
-        return self._stage([node], list(filter(None, node.output)), unrolls=True)
+    def _enter(self, node: ResolvedNode, attribute: str) -> Steps:
+        """A branch or a body may read this graph's values."""
+        graph, path = node.graphs[attribute], f"{self._path} {self._position[node]} {attribute}"
+        with self._compiler.engine.compiling:
+            if graph not in self._nested:
+                plan = StagePlan(self._compiler, self._functions, graph, path, outer=self)
+                self._nested[graph] = plan.steps()
+                entered = [each for each in node.graphs.values() if each in self._nested]
+                directed_nodes.note_body(node, graph, entered, self._compiler.origins)
+            return self._nested[graph]
 
-    def run_time_values(self, names: Iterable[str]) -> list[str]:
+    def _run_time_values(self, names: Iterable[str]) -> list[str]:
         """Those that must have been computed before a stage can read `names`."""
         found = (
             source
@@ -113,7 +118,7 @@ class StagePlan:
         # A random node that two stages imported would give each of them other numbers.
         if node.graphs or support.is_random(node) or not is_fixed:
             return False
-        entry = node, tuple(self.run_time_values(node.reads))
+        entry = node, tuple(self._run_time_values(node.reads))
         self._static.update(dict.fromkeys(filter(None, node.output), entry))
         return True
 
@@ -129,25 +134,24 @@ class StagePlan:
             if not nodes:
                 return self._steps_for(groups, outputs)
 
-    def _split(self, stage: Stage, blocked: Blocked) -> list[Step]:
-        nodes = [
-            node for node in stage.subgraph.nodes if not any(map(self._static.__contains__, node.output))
-        ]
-        if blocked.within:
-            self._directed.add(blocked.node)
-            return self._cut(nodes, stage.subgraph.outputs)
-        later = self._downstream(nodes, {blocked.node}) | {blocked.node}
+    def _split(self, subgraph: Subgraph, blocked: ResolvedNode, within: bool) -> list[Step]:
+        """Takes what `Blocked` says."""
+        nodes = [node for node in subgraph.nodes if not any(map(self._static.__contains__, node.output))]
+        if within:
+            self._directed.add(blocked)
+            return self._cut(nodes, subgraph.outputs)
+        later = self._downstream(nodes, {blocked}) | {blocked}
         before, after = ([node for node in nodes if (node in later) == side] for side in (False, True))
         if not before:
-            raise blocked.node.refusal("a value that decides its shapes cannot be computed ahead of it")
-        return self._steps_for([before, after], stage.subgraph.outputs)
+            raise blocked.refusal("a value that decides its shapes cannot be computed ahead of it")
+        return self._steps_for([before, after], subgraph.outputs)
 
     def _downstream(
         self, nodes: Iterable[ResolvedNode], roots: Collection[ResolvedNode]
     ) -> set[ResolvedNode]:
         found, unknown = set(), set[str]()
         for node in nodes:
-            if not unknown.isdisjoint(self.run_time_values(node.reads)):
+            if not unknown.isdisjoint(self._run_time_values(node.reads)):
                 found.add(node)
             if node in found or node in roots:
                 unknown.update(node.output)
@@ -158,14 +162,14 @@ class StagePlan:
     ) -> list[Step]:
         """From the last step back, since a stage gives only what is read after it."""
         steps: list[Step] = []
-        needed = dict.fromkeys([*outputs, *self.run_time_values(outputs)])
+        needed = dict.fromkeys([*outputs, *self._run_time_values(outputs)])
         static_outputs = [name for name in dict.fromkeys(outputs) if self._is_static(name)]
         if static_outputs and isinstance(groups[-1], ResolvedNode):
             groups = [*groups, []]
         for group in reversed(groups):
             added: list[Step] = []
             if isinstance(group, ResolvedNode):
-                added.append(self._directed_step(group, self))
+                added.append(self._directed_step(group))
                 if static := [name for name in dict.fromkeys(group.input) if name and self._is_static(name)]:
                     added.append(self._stage([], static, foldable=static))
             elif (
@@ -191,4 +195,6 @@ class StagePlan:
         ordered = sorted(nodes, key=lambda node: self._position.get(node, len(self._position)))
         initializers = {name: self._initializers[name] for name in read if name in self._initializers}
         inputs = [name for name in read if name not in computed and name not in initializers]
-        return Stage(self.engine, Subgraph(ordered, initializers, inputs, outputs, foldable, unrolls))
+        subgraph = Subgraph(ordered, initializers, inputs, outputs, foldable, unrolls)
+        key = repr((self._path, list(map(self._position.get, ordered)), inputs, outputs, foldable, unrolls))
+        return Stage(self._compiler.engine, inputs, NodesSource(self._compiler, key, subgraph, self._split))

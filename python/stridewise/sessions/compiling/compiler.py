@@ -1,0 +1,95 @@
+"""Turns a session's graphs into programs, which share their weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise import api
+from stridewise.codegen.compilation.assemble import assemble_without_constants
+from stridewise.codegen.compilation.fingerprint import compiler_fingerprint
+from stridewise.codegen.compilation.tuning import tune_kernels
+from stridewise.dialects import module as modules
+from stridewise.dialects import ops, ranges
+from stridewise.dialects.locations import nodes_of
+from stridewise.dialects.tensor_type import type_of
+from stridewise.errors import Error
+from stridewise.frontends.graph import Graph, module_of, outputs_of
+from stridewise.passes.pipeline import run_passes
+from stridewise.runtime.executable import Executable
+from stridewise.runtime.plan import Plan, TensorSpec
+from stridewise.sessions.compiling.model import HeldModel
+from stridewise.sessions.compiling.origins import Origins
+from stridewise.sessions.compiling.store import Store
+from stridewise.sessions.compiling.weights import Weights
+from stridewise.sessions.engine import Engine
+from stridewise.sessions.signature import Signature
+from stridewise.support import cache, size_text
+from stridewise.targets.target import Target
+
+
+class Compiler:
+    def __init__(
+        self,
+        model: HeldModel,
+        signature: Signature,
+        engine: Engine,
+        targets: Sequence[Target],
+        tune: bool,
+        options: Mapping[str, Any],
+    ) -> None:
+        if options["precision"] and options["precision"] not in ops.PRECISIONS:
+            known = ", ".join(ops.PRECISIONS)
+            raise Error(f'precision "{options["precision"]}" is not known; use one of {known}')
+        self.model, self.engine, self.cache_size = model, engine, engine.cache_size
+        self._targets, self._tune, self._options = targets, tune, options
+        self._weights = Weights()
+        self.origins = Origins([*signature.inputs.values(), *signature.overridable.values()])
+        # Patterns and tuning depend on more than their arguments.
+        is_cached = model.is_on_disk and not (tune or options["patterns"])
+        self.store = Store(self._key(signature) if is_cached else None, self._weights)
+
+    def compile(self, graph: Graph, *, as_written: bool = False) -> Executable:
+        """Uses the graph up. One that is `as_written` gets no precision and no patterns."""
+        module = module_of(graph)
+        function = modules.main_graph(module)
+        if not outputs_of(graph):
+            return self._without_kernels(function)
+        options = {} if as_written else dict(self._options)
+        if kept := options.get("keep_f32"):
+            words = {word for op in modules.body(function) for node in nodes_of(op.location) for word in node}
+            options["keep_f32"] = words.intersection(kept)
+        run_passes(module, api.pipeline(output_layout="dense", **options))
+        plans, shared = [], None
+        for target in self._targets:
+            # Tuning marks the graph with one chip's schedules.
+            own = modules.clone(module) if self._tune and self._targets[1:] else module
+            if self._tune:
+                tune_kernels(modules.main_graph(own), target)
+            plan, constants = assemble_without_constants(modules.main_graph(own), target)
+            shared = self._weights.share(constants) if shared is None else shared
+            plans.append(plan)
+        self.engine.compilations += 1
+        return Executable(plans, shared)
+
+    def _without_kernels(self, function: Any) -> Executable:
+        """It only says which inputs its stage's folded outputs are right for."""
+        types = zip(modules.input_names(function), map(type_of, function.arguments))
+        inputs = {name: TensorSpec(each.dtype, each.shape, each.layout.strides) for name, each in types}
+        rest: dict[str, Any] = {
+            "dims": ranges.dims_in(function),
+            "requirements": tuple(ranges.requirements(function)),
+        }
+        nothing = np.zeros(0, np.uint8)
+        return Executable([Plan(x.name, b"", inputs, {}, (), nothing, 0, (), **rest) for x in self._targets])
+
+    def _key(self, signature: Signature) -> str:
+        chips = [(chip.name, chip.compute_units, chip.chiplets) for chip in self._targets]
+        declared = [
+            (name, axis, dim.name, size_text.spell_range(dim))
+            for name, each in signature.inputs.items()
+            for axis, dim in each.ranges.items()
+        ]
+        settings = chips, declared, self._options["precision"], sorted(self._options["keep_f32"])
+        # The message holds each weight or its digest.
+        return cache.digest(compiler_fingerprint(), repr(settings), self.model.proto.SerializeToString())

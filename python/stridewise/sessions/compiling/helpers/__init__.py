@@ -1,0 +1,1 @@
+"""The graphs that `Functions` runs, each by the name of its module and function."""

@@ -1,0 +1,120 @@
+"""Keeps what a session compiles in the disk cache, so that a restart imports and compiles nothing.
+
+A stage has one small entry, which names its plans, code and weights. Those are entries of their own, named
+by their contents, so each is written once however many programs use it.
+"""
+
+import contextlib
+import json
+import os
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.dialects.weight_files import digest_of
+from stridewise.errors import Error
+from stridewise.runtime import file_header
+from stridewise.runtime.executable import Executable
+from stridewise.runtime.file_header import Json
+from stridewise.runtime.host_arrays import aligned_bytes
+from stridewise.runtime.shared_constant import SharedConstant
+from stridewise.sessions import version_format
+from stridewise.sessions.compiling.symbols import Example
+from stridewise.sessions.compiling.weights import Weights
+from stridewise.sessions.versions import Version
+from stridewise.support import cache
+
+_KIND = "sessions"
+
+
+class Record(NamedTuple):
+    examples: Sequence[Example]
+    versions: Sequence[Version]
+    # If the stage is not one program: the position of the node that showed it, and `Blocked.within`.
+    cut: tuple[int, bool] | None = None
+
+
+class Store:
+    def __init__(self, key: str | None, weights: Weights) -> None:
+        """The key covers the model and the options. Without one, nothing is kept."""
+        self._key, self._weights = key, weights
+        self._entries: weakref.WeakKeyDictionary[Version, Json] = weakref.WeakKeyDictionary()
+
+    def read(self, stage: str) -> Record | None:
+        content = self._key and cache.read(_KIND, cache.digest(self._key, stage))
+        if not content:
+            return None
+        record, versions = json.loads(content), []
+        for entry in record["versions"]:
+            # Any of its parts may have been trimmed away or damaged.
+            with contextlib.suppress(OSError, Error):
+                versions.append(version := version_format.decode(entry, self._program(entry)))
+                self._entries[version] = entry
+        return Record(record["examples"], versions, record["cut"])
+
+    def write(self, stage: str, record: Record) -> None:
+        if self._key is None:
+            return
+        constants = {constant for version in record.versions for constant in version.program.shared.values()}
+        if sum(constant.image.nbytes for constant in constants) > cache.most_bytes(_KIND) // 2:
+            record = record._replace(versions=[])
+        entries = [self._entries.get(each) or self._stored(each) for each in record.versions]
+        content = json.dumps({"examples": record.examples, "versions": entries, "cut": record.cut})
+        cache.write(_KIND, cache.digest(self._key, stage), content.encode())
+        cache.trim(_KIND)
+
+    def _stored(self, version: Version) -> Json:
+        program = version.program
+        plans = [(json.dumps(file_header.encode(plan)).encode(), plan.code_object) for plan in program.plans]
+        shared = [(at, _put(self._weights.digest(x), x.image.data)) for at, x in program.shared.items()]
+        named = [[_put(_name(part), memoryview(part)) for part in parts] for parts in plans]
+        entry = self._entries[version] = {**version_format.encode(version), "plans": named, "shared": shared}
+        return entry
+
+    def _program(self, entry: Json) -> Executable:
+        nothing = np.zeros(0, np.uint8)
+        parts = ([_checked(name).tobytes() for name in names] for names in entry["plans"])
+        plans = [file_header.decode(json.loads(header), code, nothing, b"") for header, code in parts]
+        return Executable(plans, {position: self._constant(name) for position, name in entry["shared"]})
+
+    def _constant(self, name: str) -> SharedConstant:
+        constant = self._weights.find(name) or self._weights.hold(_get(name))
+        if self._weights.digest(constant) != name:
+            raise _damaged(name)
+        return constant
+
+
+def _name(content: bytes | np.ndarray) -> str:
+    return cache.digest(digest_of(content))
+
+
+def _put(name: str, content: memoryview) -> str:
+    path = cache.entry(_KIND, name)
+    if os.path.exists(path):  # noqa: PTH110  (a path's own method raises where it may not look)
+        cache.mark_used(path)
+    else:
+        cache.store(_KIND, name, [content])
+    return name
+
+
+def _get(name: str) -> np.ndarray:
+    path = cache.entry(_KIND, name)
+    with path.open("rb") as file:
+        content = aligned_bytes(os.fstat(file.fileno()).st_size)
+        file.readinto(content.data)
+    cache.mark_used(path)
+    return content
+
+
+def _checked(name: str) -> np.ndarray:
+    if _name(content := _get(name)) != name:
+        raise _damaged(name)
+    return content
+
+
+def _damaged(name: str) -> Error:
+    """Removes the entry, so that it is written again."""
+    cache.entry(_KIND, name).unlink(missing_ok=True)
+    return Error("an entry of the cache is damaged")
