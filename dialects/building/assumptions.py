@@ -27,6 +27,14 @@ def assume(g: "Builder", condition: Truth, reason: str) -> None:
             ranges.add_requirements(ir.InsertionPoint.current.block.owner, [required])
 
 
+def shaped(g: "Builder", x: Tensor, shape: Sequence[Int | None], reason: str) -> Tensor:
+    """As `fitted`, but refuses another shape with `reason`."""
+    require(len(shape) == x.ndim, reason)
+    for have, want in zip(x.shape, shape):
+        assume(g, want is None or sizes.equal(have, want), reason)
+    return fitted(g, x, shape)
+
+
 def keep_within(g: "Builder", limit: Limit, amount: Int, what: str) -> None:
     """`Limit.check`, for an amount that may change."""
     limit.check(sizes.bounds(amount)[0], what)

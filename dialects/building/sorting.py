@@ -31,7 +31,8 @@ _GROWTH, _LEAST_BOUND = 64, 1 << 16
 def first_in_order(g: "Builder", x: Tensor, axis: int, count: Int, *, descending: bool) -> Tensor:
     """The first `count` indices of a stable argsort. The fewer are wanted, the less is sorted."""
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    assume(g, count <= x.shape[axis], f"cannot take {count} elements from an axis of size {x.shape[axis]}")
+    for condition in (count >= 0, count <= x.shape[axis]):
+        assume(g, condition, f"cannot take {count} elements from an axis of size {x.shape[axis]}")
     if x.shape[axis] == 1 or 0 in (*shape, x.shape[axis]):
         return g.iota(shape, axis)
     axes = (*(a for a in range(x.ndim) if a != axis), axis)

@@ -12,10 +12,11 @@ from stridewise.support import limits
 # Each row costs a few kernels of its own.
 
 
-@operator("Det")
+@operator("Det", ranged=True)
 @rounded_once
 def determinant(g: Graph, x: Tensor) -> Tensor:
-    require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], f"shape {x.shape} does not end in a square matrix")
+    is_square = x.ndim >= 2 and int(x.shape[-1]) == int(x.shape[-2])
+    require(is_square, f"shape {x.shape} does not end in a square matrix")
     limits.DETERMINANT_ROWS.check(x.shape[-1], "the matrix has {} rows")
     product = g.broadcast(g.constant(1, x.dtype), (*x.shape[:-2], 1, 1))
     while x.shape[-1] > 1:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from stridewise.dialects.building import checks
+from stridewise.dialects.building.assumptions import shaped
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.frontends.compositions import cast_marking_nan, pad_or_crop
@@ -14,11 +15,11 @@ from stridewise.frontends.graph import Graph, budgets_of
 from stridewise.frontends.onnx.operators.indexing import checked_indices
 from stridewise.frontends.onnx.operators.scores import Floats, as_rows
 from stridewise.frontends.onnx.registry import Ints, Node, operator
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
 
 
 def _per_feature(g: Graph, values: Floats, x: Tensor, name: str) -> Tensor:
-    fits = len(values) == 1 or (x.ndim <= 2 and x.shape[-1:] == (len(values),))
+    fits = len(values) == 1 or (x.ndim in (1, 2) and int(x.shape[-1]) == len(values))
     require(fits, f'"{name}" has {len(values)} entries, which does not fit an input of shape {x.shape}')
     return g.constant(values if len(values) > 1 else values[0], x.dtype)
 
@@ -29,26 +30,26 @@ def _matches(g: Graph, x: Tensor, wanted: Tensor) -> Tensor:
     return same | (g.isnan(x) & g.isnan(wanted)) if dtypes.is_float(x.dtype) else same
 
 
-@operator("ai.onnx.ml.ArrayFeatureExtractor")
+@operator("ai.onnx.ml.ArrayFeatureExtractor", ranged=True)
 def array_feature_extractor(g: Graph, x: Tensor, indices: Tensor, *, node: Node) -> Tensor:
     x = x if x.ndim > 1 else as_rows(x)
     checked_indices(g, node, indices, x.shape[-1], from_end=False)
     return g.gather(x, g.reshape(indices, (math.prod(indices.shape),)), -1, checked=False)
 
 
-@operator("ai.onnx.ml.Binarizer")
+@operator("ai.onnx.ml.Binarizer", ranged=True)
 def binarizer(g: Graph, x: Tensor, *, threshold: float = 0.0) -> Tensor:
     real = x if dtypes.is_float(x.dtype) else g.cast(x, "f64")
     return g.cast(real > threshold, x.dtype)
 
 
-@operator("ai.onnx.ml.Scaler")
+@operator("ai.onnx.ml.Scaler", ranged=True)
 def scaler(g: Graph, x: Tensor, *, offset: Floats = (0,), scale: Floats = (1,)) -> Tensor:
     x = x if dtypes.is_float(x.dtype) else g.cast(x, "f32")
     return g.cast((x - _per_feature(g, offset, x, "offset")) * _per_feature(g, scale, x, "scale"), "f32")
 
 
-@operator("ai.onnx.ml.Normalizer")
+@operator("ai.onnx.ml.Normalizer", ranged=True)
 def normalizer(g: Graph, x: Tensor, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Tensor:
     rows = g.cast(as_rows(x), x.dtype if x.dtype == dtypes.F64 else "f32")
     total = g.max(rows, 1) if norm == "MAX" else g.sum(abs(rows) if norm == "L1" else rows * rows, 1)
@@ -56,19 +57,19 @@ def normalizer(g: Graph, x: Tensor, *, norm: Literal["MAX", "L1", "L2"] = "MAX")
     return g.reshape(g.cast(rows / divisor[:, None], "f32"), x.shape)
 
 
-@operator("com.microsoft.CDist")
+@operator("com.microsoft.CDist", ranged=True)
 def distances(
     g: Graph, a: Tensor, b: Tensor, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean"
 ) -> Tensor:
     """Between all pairs of rows. Expanding the square into a matmul would cancel for near neighbours."""
-    fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[1]
-    require(fits, f"shapes {a.shape} and {b.shape} are not rows of one length")
-    differences = a[:, None] - b
+    misfit = f"shapes {a.shape} and {b.shape} are not rows of one length"
+    require(a.ndim == 2, misfit)
+    differences = a[:, None] - shaped(g, b, (None, a.shape[1]), misfit)
     squares = g.sum(differences * differences, 2)
     return g.sqrt(squares) if metric == "euclidean" else squares
 
 
-@operator("ai.onnx.ml.Imputer")
+@operator("ai.onnx.ml.Imputer", ranged=True)
 def imputer(
     g: Graph,
     x: Tensor,
@@ -84,7 +85,7 @@ def imputer(
     return g.where(_matches(g, x, missing), _per_feature(g, values, x, "imputed_value"), x)
 
 
-@operator("ai.onnx.ml.OneHotEncoder")
+@operator("ai.onnx.ml.OneHotEncoder", ranged=True)
 def one_hot_encoder(g: Graph, x: Tensor, *, cats_int64s: Ints, zeros: bool = True) -> Tensor:
     categories = cast_marking_nan(g, x, dtypes.I64)[..., None]
     hot = g.cast(g.equal(categories, g.constant(cats_int64s, "i64")), "f32")
@@ -93,7 +94,7 @@ def one_hot_encoder(g: Graph, x: Tensor, *, cats_int64s: Ints, zeros: bool = Tru
     return hot
 
 
-@operator("ai.onnx.ml.LabelEncoder")
+@operator("ai.onnx.ml.LabelEncoder", ranged=True)
 def label_encoder(
     g: Graph,
     x: Tensor,
@@ -122,7 +123,7 @@ def label_encoder(
     return g.gather(table, g.maximum(g.max(numbers, -1), 0), checked=False)
 
 
-@operator("ai.onnx.ml.FeatureVectorizer")
+@operator("ai.onnx.ml.FeatureVectorizer", ranged=True)
 def feature_vectorizer(g: Graph, *parts: Tensor, inputdimensions: Ints) -> Tensor:
     require(len(parts) == len(inputdimensions), '"inputdimensions" needs an entry for each input')
     rows = (g.cast(as_rows(part), "f32") for part in parts)
@@ -131,7 +132,7 @@ def feature_vectorizer(g: Graph, *parts: Tensor, inputdimensions: Ints) -> Tenso
     )
 
 
-@operator("TfIdfVectorizer")
+@operator("TfIdfVectorizer", ranged=True)
 def count_ngrams(
     g: Graph,
     x: Tensor,
@@ -155,11 +156,11 @@ def count_ngrams(
         )
         grams = np.array(pool_int64s[start:end], np.int64).reshape(-1, length)
         count = g.broadcast(0.0, (batch, len(grams)))
-        steps = range(1, min(max_skip_count + 1, size) + 1 if length > 1 else 2)
+        steps = range(1, min(max_skip_count + 1, sizes.bounds(size)[1]) + 1 if length > 1 else 2)
         steps = steps if min_gram_length <= length <= max_gram_length else steps[:0]
         budgets_of(g).steps.spend(len(steps) * length)
         for step in steps:
-            places = max(size - (length - 1) * step, 0)
+            places = sizes.maximum(size - (length - 1) * step, 0)
             words = (
                 g.equal(text[:, None, n * step :][..., :places], grams[:, n, None]) for n in range(length)
             )

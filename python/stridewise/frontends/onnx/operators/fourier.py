@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from stridewise.dialects.building import arguments
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.frontends.compositions import pad_or_crop
@@ -12,6 +13,7 @@ from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.movement import reserve_table
 from stridewise.frontends.onnx.registry import Node, operator, rounded_once
 from stridewise.frontends.onnx.tensors import dtype_for
+from stridewise.support.sizes import Int
 
 # A longer transform is split into shorter ones.
 _LONGEST_PRODUCT = 512
@@ -91,12 +93,12 @@ def _require_signal(x: Tensor) -> None:
     require(x.ndim >= 2 and x.shape[-1] in (1, 2), f"shape {x.shape} does not end in 1 (real) or 2 (complex)")
 
 
-@operator("DFT")
+@operator("DFT", ranged=True)
 @rounded_once
 def dft(
     g: Graph,
     x: Tensor,
-    dft_length: int | None = None,
+    dft_length: Int | None = None,
     axis: int | None = None,
     *,
     inverse: bool = False,
@@ -114,6 +116,8 @@ def dft(
     length = dft_length
     if length is None:
         length = 2 * x.shape[-2] - 2 if onesided and inverse else x.shape[-2]
+    # Its tables and its factors depend on it.
+    length = int(length)
     require(length > 0, f"a transform cannot have length {length}")
     half = length // 2 + 1
     if not inverse:
@@ -127,7 +131,7 @@ def dft(
     return _swapped(g, y[..., :1] if onesided else y, axis)
 
 
-@operator("STFT")
+@operator("STFT", ranged=True)
 @rounded_once
 def stft(
     g: Graph,
@@ -145,16 +149,16 @@ def stft(
     require(not onesided or signal.shape[2] == 1, "a complex signal has no one-sided transform")
     size = signal.shape[1]
     length = frame_length if frame_length is not None else size if window is None else math.prod(window.shape)
-    require(
-        0 < length <= size and frame_step > 0, f"frames of {length} every {frame_step} do not fit in {size}"
-    )
+    length = int(length)
+    misfit = f"frames of {length} every {frame_step} do not fit in {size}"
+    assume(g, min(length, frame_step) > 0 and length <= size, misfit)
     require(window is None or window.shape == (length,), f"the window must have shape ({length},)")
     starts = g.iota(((size - length) // frame_step + 1, 1)) * frame_step
     frames = g.gather(signal, starts + g.iota((length,)), 1, checked=False)
     return _transform(g, frames, length // 2 + 1 if onesided else length, window)
 
 
-@operator("MelWeightMatrix")
+@operator("MelWeightMatrix", ranged=True)
 def mel_weight_matrix(
     g: Graph,
     num_mel_bins: int,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stridewise.dialects.building import checks
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
@@ -18,6 +19,7 @@ from stridewise.frontends.onnx.operators.attention import (
 )
 from stridewise.frontends.onnx.operators.control import stack
 from stridewise.frontends.onnx.registry import Ints, operator
+from stridewise.support.sizes import Int, equal, possible, usual
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,19 +33,20 @@ class Heads:
 
 
 def split_projection(x: Tensor, sizes: Ints) -> list[Tensor]:
-    require(len(sizes) == 3 and sum(sizes) == x.shape[-1], f"shape {x.shape} is not Q, K and V of {sizes}")
+    fits = len(sizes) == 3 and int(sum(sizes)) == int(x.shape[-1])
+    require(fits, f"shape {x.shape} is not Q, K and V of {sizes}")
     return [x[..., start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
-def _unpadded(g: Graph, mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
+def _unpadded(g: Graph, mask: Tensor, batch: Int, queries: Int, keys: Int) -> Tensor:
     """Which keys count, from any of the forms that the operators take."""
     if mask.ndim == 1:
-        require(
-            mask.shape[0] in (batch, 2 * batch, 3 * batch + 2), f"a mask of shape {mask.shape} does not fit"
-        )
+        forms = (batch, 2 * batch, 3 * batch + 2)
+        size = next((each for each in forms if usual(equal(mask.shape[0], each))), batch)
+        assume(g, equal(mask.shape[0], size), f"a mask of shape {mask.shape} does not fit")
         key = g.iota((keys,), 0, "i32")
         before_end = key < per_batch(g, mask[:batch])
-        return before_end & (key >= per_batch(g, mask[batch:])) if mask.shape[0] == 2 * batch else before_end
+        return before_end & (key >= per_batch(g, mask[batch:])) if size == 2 * batch else before_end
     if mask.ndim == 4:
         return mask[:, :, keys - queries : keys, :keys] > 0
     return (mask[:, None] if mask.ndim == 3 else mask[:, None, None]) > 0
@@ -54,7 +57,7 @@ def _padded_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    past: int,
+    past: Int,
     mask: Tensor | None,
     bias: Tensor | None,
     heads: Heads,
@@ -63,11 +66,14 @@ def _padded_attention(
     batch, _, queries, _ = q.shape
     masks = [] if bias is None else [bias]
     # One number for each sequence would push all of its keys down alike.
-    if mask is not None and mask.shape != (batch, 1):
+    if mask is not None and mask.shape[1:] == (1,) and possible(equal(mask.shape[0], batch)):
+        assume(g, equal(mask.shape[0], batch), f"a mask of shape {mask.shape} does not fit")
+    elif mask is not None:
         masks.append(g.where(_unpadded(g, mask, batch, queries, k.shape[2]), 0.0, heads.mask_filter_value))
-    if causal := bool(heads.unidirectional) and queries > 1:
+    if causal := bool(heads.unidirectional) and possible(queries > 1):
         # ONNX Runtime's CPU kernel then hides the extra keys from every query but the last.
-        require(
+        assume(
+            g,
             k.shape[2] <= past + queries,
             f'"unidirectional" is ambiguous for {queries} queries and {k.shape[2] - past} new keys; '
             "pass the earlier keys as a past, or use a mask",
@@ -98,7 +104,7 @@ def self_attention(
     yield stack(g, [k, v])
 
 
-@operator("com.microsoft.Attention")
+@operator("com.microsoft.Attention", ranged=True)
 def attention(
     g: Graph,
     x: Tensor,
@@ -117,7 +123,7 @@ def attention(
     return self_attention(g, projected, mask_index, past, attention_bias, heads, qkv_hidden_sizes)
 
 
-@operator("com.microsoft.MultiHeadAttention")
+@operator("com.microsoft.MultiHeadAttention", ranged=True)
 def multi_head_attention(
     g: Graph,
     query: Tensor,
@@ -151,4 +157,4 @@ def multi_head_attention(
 def _unpacked(g: Graph, x: Tensor) -> list[Tensor]:
     if x.ndim < 5:
         return [x]
-    return [g.reshape(x[:, :, :, n], (*x.shape[:2], -1)) for n in range(x.shape[3])]
+    return [g.reshape(x[:, :, :, n], (*x.shape[:2], x.shape[2] * x.shape[4])) for n in range(x.shape[3])]

@@ -25,29 +25,29 @@ def _activated(g: Graph, x: Tensor, name: str, *parameters: float | None) -> Ten
     return named_activations(g, [name], alphas, betas)[0](x)
 
 
-@operator("MemcpyFromHost", "MemcpyToHost", gives_views=True, in_any_opset=True)
+@operator("MemcpyFromHost", "MemcpyToHost", gives_views=True, in_any_opset=True, ranged=True)
 def memcpy(g: Graph, x: Tensor) -> Tensor:
     return x
 
 
-@operator("com.microsoft.Gelu", "com.microsoft.BiasGelu")
+@operator("com.microsoft.Gelu", "com.microsoft.BiasGelu", ranged=True)
 @rounded_once
 def bias_gelu(g: Graph, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return activations.gelu(g, x if bias is None else x + bias)
 
 
-@operator("com.microsoft.FastGelu")
+@operator("com.microsoft.FastGelu", ranged=True)
 @rounded_once
 def fast_gelu(g: Graph, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return activations.gelu(g, x if bias is None else x + bias, approximate="tanh")
 
 
-@operator("com.microsoft.QuickGelu")
+@operator("com.microsoft.QuickGelu", ranged=True)
 def quick_gelu(g: Graph, x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return activations.ACTIVATIONS["Swish"](g, x, alpha=alpha)
 
 
-@operator("com.microsoft.BiasSplitGelu")
+@operator("com.microsoft.BiasSplitGelu", ranged=True)
 @rounded_once
 def bias_split_gelu(g: Graph, x: Tensor, bias: Tensor) -> Tensor:
     require(x.shape[-1] % 2 == 0, f"shape {x.shape} cannot be split in half")
@@ -55,17 +55,17 @@ def bias_split_gelu(g: Graph, x: Tensor, bias: Tensor) -> Tensor:
     return biased[..., :half] * activations.gelu(g, biased[..., half:])
 
 
-@operator("com.microsoft.BiasAdd")
+@operator("com.microsoft.BiasAdd", ranged=True)
 def bias_add(g: Graph, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     return x + bias + skip
 
 
-@operator("com.microsoft.GemmFastGelu")
+@operator("com.microsoft.GemmFastGelu", ranged=True)
 def gemm_fast_gelu(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     return fast_gelu(g, x @ w, bias)
 
 
-@operator("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+@operator("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul", ranged=True)
 def fused_matmul(
     g: Graph,
     a: Tensor,
@@ -88,7 +88,7 @@ def _factor(g: Graph, x: Tensor, transposed: bool, rows_first: bool) -> Tensor:
     return g.transpose(x, (*batch, columns, rows) if transposed else (*batch, rows, columns))
 
 
-@operator("com.microsoft.FusedGemm")
+@operator("com.microsoft.FusedGemm", ranged=True)
 def fused_gemm(
     g: Graph,
     a: Tensor,
@@ -106,7 +106,7 @@ def fused_gemm(
     return _activated(g, y, activation, activation_alpha, second)
 
 
-@operator("com.microsoft.FusedConv")
+@operator("com.microsoft.FusedConv", ranged=True)
 def fused_conv(
     g: Graph,
     x: Tensor,
@@ -122,12 +122,12 @@ def fused_conv(
     return _activated(g, y if z is None else y + z, activation, *activation_params)
 
 
-@operator("com.microsoft.NhwcConv")
+@operator("com.microsoft.NhwcConv", ranged=True)
 def nhwc_conv(g: Graph, x: Tensor, w: Tensor, b: Tensor | None = None, *, window: ConvWindow) -> Tensor:
     return channels_back(g, conv(g, channels_first(g, x), channels_first(g, w), b, window=window))
 
 
-@operator("com.microsoft.BiasSoftmax")
+@operator("com.microsoft.BiasSoftmax", ranged=True)
 @rounded_once
 def bias_softmax(g: Graph, x: Tensor, bias: Tensor, *, axis: int = 1, is_inner_broadcast: bool) -> Tensor:
     """Its rows take those of the bias in turn: each several times over, or all of them again and again."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from stridewise.dialects.building.assumptions import assume, fitted
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
 from stridewise.errors import Error
@@ -24,7 +25,7 @@ def _sum(g: Graph, x: Tensor, *others: Tensor | None) -> Tensor:
     return x
 
 
-@operator("SimplifiedLayerNormalization", in_any_opset=True)
+@operator("SimplifiedLayerNormalization", in_any_opset=True, ranged=True)
 def simplified_layer_normalization(
     g: Graph, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Iterator[Tensor]:
@@ -32,7 +33,7 @@ def simplified_layer_normalization(
     yield g.cast(inverse_deviation(g, x, axes_from(axis, x), epsilon, centered=False), dtypes.F32)
 
 
-@operator("com.microsoft.SkipLayerNormalization")
+@operator("com.microsoft.SkipLayerNormalization", ranged=True)
 def skip_layer_normalization(
     g: Graph,
     x: Tensor,
@@ -48,7 +49,7 @@ def skip_layer_normalization(
     return [g.cast(normalized, x.dtype), *statistics, total]
 
 
-@operator("com.microsoft.SkipSimplifiedLayerNormalization")
+@operator("com.microsoft.SkipSimplifiedLayerNormalization", ranged=True)
 def skip_simplified_layer_normalization(
     g: Graph, x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
@@ -58,7 +59,7 @@ def skip_simplified_layer_normalization(
     return [normalized, g.broadcast(g.constant(0.0), inverse.shape), inverse, total]
 
 
-@operator("com.microsoft.EmbedLayerNormalization")
+@operator("com.microsoft.EmbedLayerNormalization", ranged=True)
 def embed_layer_normalization(
     g: Graph,
     input_ids: Tensor,
@@ -77,8 +78,8 @@ def embed_layer_normalization(
     batch, length = input_ids.shape
     if position_ids is None:
         known = position_embedding.shape[0]
-        require(length <= known, f"the sequence has {length} positions, but only {known} have an embedding")
-        positions = position_embedding[:length]
+        assume(g, length <= known, f"the sequence has {length} positions, but only {known} have an embedding")
+        positions = fitted(g, position_embedding[:length], (length, None))
     else:
         positions = embedding(g, position_embedding, position_ids)
     total = _sum(g, embedding(g, word_embedding, input_ids), positions)
@@ -90,7 +91,7 @@ def embed_layer_normalization(
     return [g.layernorm(total, gamma, beta, epsilon=epsilon), g.cast(words, "i32"), total]
 
 
-@operator("com.microsoft.GroupNorm")
+@operator("com.microsoft.GroupNorm", ranged=True)
 def group_norm(
     g: Graph,
     x: Tensor,
@@ -114,7 +115,7 @@ def group_norm(
     return g.cast(ACTIVATIONS["Swish"](g, y) if activation else y, x.dtype)
 
 
-@operator("com.microsoft.SkipGroupNorm")
+@operator("com.microsoft.SkipGroupNorm", ranged=True)
 def skip_group_norm(
     g: Graph,
     x: Tensor,

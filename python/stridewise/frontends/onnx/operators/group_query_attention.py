@@ -4,17 +4,20 @@ import math
 from typing import Literal
 
 from stridewise.dialects.building import checks
+from stridewise.dialects.building.assumptions import assume, fitted, shaped
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
-from stridewise.frontends.graph import Graph
+from stridewise.frontends.graph import Graph, Operand
 from stridewise.frontends.onnx.operators.attention import attend, join_heads, per_batch, split_heads
 from stridewise.frontends.onnx.operators.fused_attention import split_projection
 from stridewise.frontends.onnx.operators.rotary import at_positions, check_positions, rotated
 from stridewise.frontends.onnx.registry import operator
+from stridewise.support import limits
+from stridewise.support.sizes import Int, bounds, equal, known, maximum, possible
 
 
-@operator("com.microsoft.GroupQueryAttention")
+@operator("com.microsoft.GroupQueryAttention", ranged=True)
 def group_query_attention(
     g: Graph,
     query: Tensor,
@@ -23,7 +26,7 @@ def group_query_attention(
     past_key: Tensor | None,
     past_value: Tensor | None,
     seqlens_k: Tensor,
-    total_sequence_length: int,
+    total_sequence_length: Int,
     cos_cache: Tensor | None = None,
     sin_cache: Tensor | None = None,
     position_ids: Tensor | None = None,
@@ -66,11 +69,14 @@ def group_query_attention(
         )
     q, k, v = (split_heads(g, x, count) for x, count in zip((query, key, value), counts))
     batch, _, queries, _ = q.shape
-    total, has_keys = total_sequence_length, k.shape[2] > 0
+    total, has_keys = total_sequence_length, k.shape[2] != 0
     capacity = 0 if past_key is None else past_key.shape[2]
-    _require_room(queries, k.shape[2], capacity, total)
-    require(
-        math.prod(seqlens_k.shape) == batch,
+    _require_room(g, queries, k.shape[2], capacity, total)
+    if has_keys:
+        k, v = (shaped(g, x, (batch, None, queries, None), "Q, K and V do not fit") for x in (k, v))
+    assume(
+        g,
+        equal(math.prod(seqlens_k.shape), batch),
         f'"seqlens_k" of shape {seqlens_k.shape} is not for {batch} sequences',
     )
     if q_norm_weight is not None:
@@ -79,17 +85,16 @@ def group_query_attention(
         k = g.layernorm(k, k_norm_weight, epsilon=k_epsilon, centered=False)
 
     # A first prompt is padded on the right. Later tokens go after however many each sequence has so far.
-    is_first = queries == total
+    is_first = _is_first(g, queries, total if past_key is not None else queries)
     # Only a first prompt's causal mask hides the keys past the total, whatever the lengths say.
-    most = max(total, capacity) if is_first and causal else total
-    checks.in_range(g, seqlens_k, '"seqlens_k"', 0 if is_first else queries - 1, most - 1)
-    lengths = per_batch(g, seqlens_k) + 1
-    earlier = 0 if is_first else lengths - queries
+    _check_lengths(g, seqlens_k, is_first, queries, total, maximum(total, capacity) if causal else total)
+    lengths = g.reshape(per_batch(g, seqlens_k), (batch, 1, 1, 1)) + 1
+    earlier = _either(g, is_first, 0, lengths - queries)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise Error('"do_rotary" needs "cos_cache" and "sin_cache"')
-        require(total <= cos_cache.shape[0], f"tables of shape {cos_cache.shape} lack {total} positions")
-        positions = _positions(g, position_ids, earlier, queries)
+        assume(g, total <= cos_cache.shape[0], f"tables of shape {cos_cache.shape} lack {total} positions")
+        positions = _positions(g, position_ids, is_first, earlier, queries)
         if position_ids is not None:
             check_positions(g, positions, cos_cache)
         angles = at_positions(g, positions, cos_cache, sin_cache)
@@ -104,19 +109,24 @@ def group_query_attention(
     masks = [] if attention_bias is None else [attention_bias[..., :total]]
     # The window counts the query's own key, so one of size 0 sees nothing.
     masks += [] if local_window_size else [g.constant(False)]
+    if isinstance(is_first, Tensor):
+        # The op takes the queries for the last of a sequence's keys, so a mask has to hide the padding.
+        masks.append(g.iota((total,), 0, "i32") < lengths)
+        lengths = earlier + queries
+    farthest = min(bounds(total)[1], limits.POSITIONS.most)
     sinks = g.constant(0.0) if head_sink is None and smooth_softmax == 1 else head_sink
     mixed = attend(
         g,
         q,
-        k[:, :, :total],
-        v[:, :, :total],
+        fitted(g, k[:, :, :total], (None, None, total, None)),
+        fitted(g, v[:, :, :total], (None, None, total, None)),
         masks,
         scale=scale or None,
         softcap=softcap,
         key_lengths=lengths[..., 0, 0],
         causal=bool(causal),
-        window=(max(min(local_window_size, total) - 1, -1), -1),
-        first_position=0 if is_first else None,
+        window=(max(min(local_window_size, farthest) - 1, -1), -1),
+        first_position=0 if is_first is True else None,
         log_sum_exp=sinks is not None,
     )
     if sinks is not None:
@@ -126,33 +136,61 @@ def group_query_attention(
     return [g.cast(join_heads(g, mixed), q.dtype), k, v]
 
 
-def _require_room(queries: int, keys: int, past: int, total: int) -> None:
+def _is_first(g: Graph, queries: Int, total: Int) -> bool | Tensor:
+    """A tensor, if it is so at only some sizes."""
+    if known(equal(total, queries)) or not possible(equal(total, queries)):
+        return known(equal(total, queries))
+    return g.equal(g.constant(total - queries), 0)
+
+
+def _either(g: Graph, is_first: bool | Tensor, first: Operand, later: Operand) -> Operand:
+    return g.where(is_first, first, later) if isinstance(is_first, Tensor) else first if is_first else later
+
+
+def _check_lengths(
+    g: Graph, last: Tensor, is_first: bool | Tensor, queries: Int, total: Int, room_at_first: Int
+) -> None:
+    for applies, least, most in ((True, 0, room_at_first), (False, queries - 1, total)):
+        if isinstance(is_first, Tensor) or is_first == applies:
+            with checks.only_if(g, g.equal(is_first, applies) if isinstance(is_first, Tensor) else None):
+                checks.in_range(g, last, '"seqlens_k"', least, most - 1)
+
+
+def _require_room(g: Graph, queries: Int, keys: Int, past: Int, total: Int) -> None:
     """The cache either grows by the new keys, or is large enough to hold them."""
-    require(keys in (0, queries), f"{queries} queries need as many new keys or none, not {keys}")
-    require(
-        total >= max(queries, 1),
+    assume(
+        g, keys == 0 or equal(keys, queries), f"{queries} queries need as many new keys or none, not {keys}"
+    )
+    assume(
+        g,
+        total >= maximum(queries, 1),
         f'"total_sequence_length" is {total}, which is too few for {queries} queries',
     )
-    require(
-        total == past + keys or total <= past,
+    assume(
+        g,
+        equal((total - past - keys) * maximum(total - past, 0), 0),
         f'"total_sequence_length" is {total}, but must be the past\'s {past} positions plus {keys} new ones, '
         "or fit in the past",
     )
 
 
-def _positions(g: Graph, given: Tensor | None, earlier: Tensor | int, queries: int) -> Tensor:
+def _positions(
+    g: Graph, given: Tensor | None, is_first: bool | Tensor, earlier: Tensor | int, queries: Int
+) -> Tensor:
     """Of each sequence's queries. A first prompt counts on from the first that is given."""
     if given is None:
         return (g.iota((1, 1, 1, queries), 3, "i32") + earlier)[:, 0, 0]
-    if isinstance(earlier, int):
-        return given[:1, :1] + g.iota((queries,), 0, given.dtype)
-    return given[:, :queries]
+    counted = given[0, 0] + g.iota((1, queries), 1, given.dtype)
+    if is_first is True:
+        return counted
+    misfit = f'"position_ids" of shape {given.shape} does not fit {queries} queries'
+    return _either(g, is_first, counted, shaped(g, given[:, :queries], (None, queries), misfit))
 
 
-def _cached(g: Graph, past: Tensor | None, new: Tensor, earlier: Tensor | int, total: int) -> Tensor:
+def _cached(g: Graph, past: Tensor | None, new: Tensor, earlier: Tensor | int, total: Int) -> Tensor:
     """The first `earlier` positions of the past, then the new ones, then zeros to fill the cache."""
     batch, heads, count, size = new.shape
-    capacity = max(total, 0 if past is None else past.shape[2])
+    capacity = maximum(total, 0 if past is None else past.shape[2])
 
     def filled(x: Tensor) -> Tensor:
         return x if x.shape[2] == capacity else g.pad(x, [(0, 0), (0, 0), (0, capacity - x.shape[2]), (0, 0)])
@@ -160,7 +198,7 @@ def _cached(g: Graph, past: Tensor | None, new: Tensor, earlier: Tensor | int, t
     if past is None or isinstance(earlier, int):
         return filled(new)
     index = g.iota((capacity, 1), 0, "i32") - earlier
-    if count > 1:
+    if count != 1:
         rows = g.reshape(g.transpose(new, (0, 2, 1, 3)), (batch * count, heads, size))
         taken = g.gather(rows, index[:, 0, :, 0] + g.iota((batch, 1), 0, "i32") * count, 0, checked=False)
         new = g.transpose(taken, (0, 2, 1, 3))

@@ -82,12 +82,11 @@ def gather_nd(g: Graph, x: Tensor, indices: Tensor, *, batch_dims: int = 0, node
     return g.gather(g.reshape(x, (math.prod(indexed), *kept)), rows, 0, checked=False)
 
 
-@operator("TopK")
+@operator("TopK", ranged=True)
 def top_k(
-    g: Graph, x: Tensor, k: int, *, axis: int = -1, largest: bool = True, sorted: bool = True
+    g: Graph, x: Tensor, k: Int, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> Iterator[Tensor]:
     axis = arguments.axis(axis, x.ndim)
-    require(0 <= k <= x.shape[axis], f"cannot take {k} elements from an axis of size {x.shape[axis]}")
     indices = first_in_order(g, x, axis, k, descending=bool(largest))
     yield take_along_axis(g, x, indices, axis)
     yield indices

@@ -28,7 +28,7 @@ class Linear:
 
     def scores(self, g: Graph, x: Tensor, count: int) -> Tensor:
         rows = g.cast(as_rows(x), "f32")
-        fits = len(self.coefficients) == count * rows.shape[1] and len(self.intercepts) in (0, count)
+        fits = len(self.coefficients) == count * int(rows.shape[1]) and len(self.intercepts) in (0, count)
         require(
             fits, f"the coefficients and intercepts do not give {count} scores of {rows.shape[1]} features"
         )
@@ -36,12 +36,12 @@ class Linear:
         return scores + g.constant(self.intercepts, "f32") if self.intercepts else scores
 
 
-@operator("ai.onnx.ml.LinearRegressor")
+@operator("ai.onnx.ml.LinearRegressor", ranged=True)
 def linear_regressor(g: Graph, x: Tensor, *, model: Linear, targets: int = 1) -> Tensor:
     return transformed(g, model.scores(g, x, targets), model.post_transform)
 
 
-@operator("ai.onnx.ml.LinearClassifier")
+@operator("ai.onnx.ml.LinearClassifier", ranged=True)
 def linear_classifier(
     g: Graph, x: Tensor, *, model: Linear, classlabels_ints: Ints, multi_class: bool = False
 ) -> Iterator[Tensor]:

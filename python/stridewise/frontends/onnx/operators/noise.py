@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 
 from stridewise.dialects.building import checks
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph, Operand
@@ -39,13 +40,13 @@ class Drawn:
         return g.cast(values, dtype)
 
 
-@operator("RandomUniform", "RandomUniformLike", is_random=True)
+@operator("RandomUniform", "RandomUniformLike", is_random=True, ranged=True)
 def uniform(g: Graph, drawn: Drawn, *, low: float = 0.0, high: float = 1.0, node: Node) -> Tensor:
     fraction, _ = drawn.fractions(g, node)
     return drawn.typed(g, fraction * (high - low) + low)
 
 
-@operator("RandomNormal", "RandomNormalLike", is_random=True)
+@operator("RandomNormal", "RandomNormalLike", is_random=True, ranged=True)
 def normal(g: Graph, drawn: Drawn, *, mean: float = 0.0, scale: float = 1.0, node: Node) -> Tensor:
     """By the Box–Muller transform."""
     radius, turn = drawn.fractions(g, node)
@@ -53,13 +54,13 @@ def normal(g: Graph, drawn: Drawn, *, mean: float = 0.0, scale: float = 1.0, nod
     return drawn.typed(g, standard * scale + mean)
 
 
-@operator("Bernoulli", is_random=True)
+@operator("Bernoulli", is_random=True, ranged=True)
 def bernoulli(g: Graph, chance: Tensor, *, dtype: int | None = None, seed: float = 0.0, node: Node) -> Tensor:
     fraction, _ = _fractions(g, node, chance.shape)
     return g.cast(fraction < chance, dtype_for(dtype) if dtype else chance.dtype)
 
 
-@operator("Multinomial", is_random=True)
+@operator("Multinomial", is_random=True, ranged=True)
 def multinomial(
     g: Graph, logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float = 0.0, node: Node
 ) -> Tensor:
@@ -67,7 +68,7 @@ def multinomial(
     require(logits.ndim == 2, f"it needs a batch and classes, not shape {logits.shape}")
     require(dtype_for(dtype) in (dtypes.I32, dtypes.I64), '"dtype" must be int32 or int64')
     batch, classes = logits.shape
-    require(classes, "there are no classes to draw from")
+    assume(g, classes > 0, "there are no classes to draw from")
     coarse, fine = _fractions(g, node, (batch, sample_size, classes))
     # An unlikely class wins by a tiny fraction, so those need more bits. Neither 0 nor 1 has finite noise.
     fraction = g.minimum(coarse + (fine + 2.0**-_BITS) * 2.0**-_BITS, 1 - 2.0**-_BITS)
@@ -81,7 +82,7 @@ def multinomial(
     return g.cast(index_of_extreme("max", g, scores, axis=2, keepdims=False), dtype_for(dtype))
 
 
-@operator("Dropout", is_random=True)
+@operator("Dropout", is_random=True, ranged=True)
 def dropout(
     g: Graph, x: Tensor, ratio: Operand = 0.5, training_mode: bool = False, *, seed: int = 0, node: Node
 ) -> Iterator[Tensor]:

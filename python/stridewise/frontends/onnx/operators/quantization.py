@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from stridewise.dialects.building import arguments
+from stridewise.dialects.building.assumptions import assume, shaped
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.casts import converted
 from stridewise.frontends.onnx.registry import Node, operator
 from stridewise.frontends.onnx.tensors import dtype_for
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
 
 # One workgroup reduces a row, so a larger tensor's extremes are found for each of its rows first.
 _LONGEST_ROW = 4096
@@ -33,7 +34,7 @@ class Quantized:
     zero: Tensor | None = None
 
 
-@operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear", ranged=True)
 def quantize_linear(
     g: Graph,
     x: Tensor,
@@ -59,7 +60,7 @@ def quantize_linear(
     return with_granularity(g, quantized, x, scale, zero, axis, block_size)
 
 
-@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear", ranged=True)
 def dequantize_linear(
     g: Graph,
     x: Tensor,
@@ -75,11 +76,11 @@ def dequantize_linear(
     return g.cast(real, dtype_for(output_dtype) if output_dtype else by_default)
 
 
-@operator("DynamicQuantizeLinear")
+@operator("DynamicQuantizeLinear", ranged=True)
 def dynamic_quantize(g: Graph, x: Tensor, *, node: Node) -> tuple[Tensor, Tensor, Tensor]:
     """Unlike ONNX's own definition, a tensor of zeros gets a scale of 1, as in ONNX Runtime."""
     x = g.cast(x, dtypes.F32)
-    is_large = math.prod(x.shape) > _LONGEST_ROW and x.ndim > 1
+    is_large = sizes.possible(math.prod(x.shape) > _LONGEST_ROW) and x.ndim > 1
     extremes = g.concat([g.reduce(kind, x, -1) for kind in ("min", "max")]) if is_large else x
     return fitted(g, x, g.reduce("min", extremes), g.reduce("max", extremes), node)
 
@@ -137,14 +138,16 @@ def with_granularity(
     axis = arguments.axis(axis, x.ndim)
     require(block_size > 0, '"block_size" cannot be negative')
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    count, block_size = -(-size // block_size), min(block_size, size)
+    count, block_size = -(-size // block_size), min(block_size, sizes.bounds(size)[1])
 
     def per_block(values: Tensor) -> Tensor:
         blocks = (*before, count, *after)
-        require(values.shape == blocks, f"shape {values.shape} is not one value for each of {blocks} blocks")
+        values = shaped(
+            g, values, blocks, f"shape {values.shape} is not one value for each of {blocks} blocks"
+        )
         return g.reshape(values, (*before, count, 1, *after))
 
-    if missing := count * block_size - size:
+    if (missing := count * block_size - size) != 0:
         x = g.pad(x, [(0, missing * (a == axis)) for a in range(x.ndim)])
     x = g.reshape(x, (*before, count, block_size, *after))
     result = function(x, per_block(scale), None if zero is None else per_block(zero))
@@ -156,10 +159,11 @@ def per_index(g: Graph, values: Tensor, x: Tensor, axis: int) -> Tensor:
     if math.prod(values.shape) == 1:
         return g.reshape(values, ())
     axis = arguments.axis(axis, x.ndim)
-    require(values.shape == (x.shape[axis],), f"shape {values.shape} does not fit axis {axis} of {x.shape}")
+    values = shaped(g, values, [x.shape[axis]], f"shape {values.shape} does not fit axis {axis} of {x.shape}")
     return g.reshape(values, (*values.shape, *[1] * (x.ndim - axis - 1)))
 
 
 def single(g: Graph, value: Tensor) -> Tensor:
-    require(math.prod(value.shape) == 1, f"a scale or zero point of shape {value.shape} must be one number")
+    is_single = sizes.equal(math.prod(value.shape), 1)
+    assume(g, is_single, f"a scale or zero point of shape {value.shape} must be one number")
     return g.reshape(value, ())

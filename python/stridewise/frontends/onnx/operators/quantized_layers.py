@@ -30,38 +30,38 @@ def _like(g: Graph, x: Quantized, real: Tensor, y: Quantization, node: Node) -> 
     return to_codes(g, real / single(g, y.scale), zero, x.codes.dtype, node)
 
 
-@operator("com.microsoft.QLinearAdd")
+@operator("com.microsoft.QLinearAdd", ranged=True)
 def add(g: Graph, a: Quantized, b: Quantized, y: Quantization, *, node: Node) -> Tensor:
     return _like(g, a, _real(g, a) + _real(g, b), y, node)
 
 
-@operator("com.microsoft.QLinearMul")
+@operator("com.microsoft.QLinearMul", ranged=True)
 def multiply(g: Graph, a: Quantized, b: Quantized, y: Quantization, *, node: Node) -> Tensor:
     return _like(g, a, _real(g, a) * _real(g, b), y, node)
 
 
-@operator("com.microsoft.QLinearWhere")
+@operator("com.microsoft.QLinearWhere", ranged=True)
 def where(g: Graph, condition: Tensor, a: Quantized, b: Quantized, y: Quantization, *, node: Node) -> Tensor:
     return _like(g, a, g.where(condition, _real(g, a), _real(g, b)), y, node)
 
 
-@operator("com.microsoft.QLinearSigmoid")
+@operator("com.microsoft.QLinearSigmoid", ranged=True)
 def sigmoid(g: Graph, x: Quantized, y: Quantization, *, node: Node) -> Tensor:
     return _like(g, x, g.sigmoid(_real(g, x)), y, node)
 
 
-@operator("com.microsoft.QLinearLeakyRelu")
+@operator("com.microsoft.QLinearLeakyRelu", ranged=True)
 def leaky_relu(g: Graph, x: Quantized, y: Quantization, *, alpha: float = 0.01, node: Node) -> Tensor:
     return _like(g, x, ACTIVATIONS["LeakyRelu"](g, _real(g, x), alpha=alpha), y, node)
 
 
-@operator("com.microsoft.QLinearSoftmax")
+@operator("com.microsoft.QLinearSoftmax", ranged=True)
 def softmax(g: Graph, x: Quantized, y: Quantization, *, axis: int = -1, opset: int, node: Node) -> Tensor:
     axes = axis if opset >= 13 else range(arguments.axis(axis, x.codes.ndim), x.codes.ndim)
     return _like(g, x, g.softmax(_real(g, x), axes), y, node)
 
 
-@operator("com.microsoft.QLinearConcat")
+@operator("com.microsoft.QLinearConcat", ranged=True)
 def concat(g: Graph, y: Quantization, *inputs: Tensor | None, axis: int, node: Node) -> Tensor:
     require(inputs and len(inputs) % 3 == 0, "each input must come with a scale and a zero point")
     parts = []
@@ -72,12 +72,12 @@ def concat(g: Graph, y: Quantization, *inputs: Tensor | None, axis: int, node: N
     return g.concat([_like(g, part, _real(g, part), y, node) for part in parts], axis)
 
 
-@operator("com.microsoft.QLinearReduceMean")
+@operator("com.microsoft.QLinearReduceMean", ranged=True)
 def mean(g: Graph, x: Quantized, y: Quantization, *, axes: Ints, keepdims: bool = True, node: Node) -> Tensor:
     return _like(g, x, g.mean(_real(g, x), axes or None, keepdims), y, node)
 
 
-@operator("com.microsoft.QLinearGlobalAveragePool")
+@operator("com.microsoft.QLinearGlobalAveragePool", ranged=True)
 def global_pool(
     g: Graph, x: Quantized, y: Quantization, *, channels_last: bool = False, node: Node
 ) -> Tensor:
@@ -86,7 +86,7 @@ def global_pool(
     return channels_back(g, pooled) if channels_last else pooled
 
 
-@operator("com.microsoft.QLinearAveragePool")
+@operator("com.microsoft.QLinearAveragePool", ranged=True)
 def pool(
     g: Graph,
     x: Quantized,

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from stridewise.dialects.building.assumptions import shaped
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph
@@ -28,7 +29,7 @@ from stridewise.support import dtypes
 _ROWS, _COLUMNS = -2, -1
 
 
-@operator("MatMulInteger", "com.microsoft.MatMulInteger16")
+@operator("MatMulInteger", "com.microsoft.MatMulInteger16", ranged=True)
 def matmul_integer(
     g: Graph, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
@@ -39,13 +40,13 @@ def matmul_integer(
     return left @ right
 
 
-@operator("QLinearMatMul")
+@operator("QLinearMatMul", ranged=True)
 def qlinear_matmul(g: Graph, a: Quantized, b: Quantized, y: Quantization, *, node: Node) -> Tensor:
     total = matmul_integer(g, a.codes, b.codes, a.zero, b.zero)
     return _requantized(g, total, _product_scale(g, a, b), y, a.codes.dtype, node)
 
 
-@operator("com.microsoft.MatMulIntegerToFloat")
+@operator("com.microsoft.MatMulIntegerToFloat", ranged=True)
 def matmul_integer_to_float(
     g: Graph,
     a: Tensor,
@@ -61,7 +62,7 @@ def matmul_integer_to_float(
     return g.cast(y if bias is None else y + bias, a_scale.dtype)
 
 
-@operator("com.microsoft.DynamicQuantizeMatMul")
+@operator("com.microsoft.DynamicQuantizeMatMul", ranged=True)
 def dynamic_quantize_matmul(
     g: Graph, a: Tensor, b: Quantized, bias: Tensor | None = None, *, node: Node
 ) -> Tensor:
@@ -69,7 +70,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(g, codes, b.codes, scale, b.scale, zero, b.zero, bias)
 
 
-@operator("com.microsoft.QGemm")
+@operator("com.microsoft.QGemm", ranged=True)
 def qgemm(
     g: Graph,
     a: Quantized,
@@ -94,7 +95,7 @@ def qgemm(
     return _requantized(g, total, scale, Quantization(y_scale, y_zero), left.dtype, node)
 
 
-@operator("ConvInteger")
+@operator("ConvInteger", ranged=True)
 def conv_integer(
     g: Graph,
     x: Tensor,
@@ -111,7 +112,7 @@ def conv_integer(
     return conv(g, x, weight, window=window)
 
 
-@operator("QLinearConv", "com.microsoft.QLinearConv")
+@operator("QLinearConv", "com.microsoft.QLinearConv", ranged=True)
 def qlinear_conv(
     g: Graph,
     x: Quantized,
@@ -142,9 +143,10 @@ def _per_line(g: Graph, values: Tensor, x: Tensor, axis: int) -> Tensor:
     if values.ndim == 1:
         return per_index(g, values, x, axis)
     summed = _COLUMNS if axis == _ROWS else _ROWS
-    fits = values.shape[summed] == 1 and np.broadcast_shapes(values.shape, x.shape) == x.shape
-    require(fits, f"a scale or zero point of shape {values.shape} does not fit a factor of shape {x.shape}")
-    return values
+    misfit = f"a scale or zero point of shape {values.shape} does not fit a factor of shape {x.shape}"
+    require(values.shape[summed] == 1, misfit)
+    lengths = zip(values.shape, x.shape[-values.ndim :])
+    return shaped(g, values, [None if have == 1 else want for have, want in lengths], misfit)
 
 
 def _product_scale(g: Graph, a: Quantized, b: Quantized) -> Tensor:

@@ -12,7 +12,7 @@ from stridewise.frontends.onnx.operators.quantized_products import matmul_intege
 from stridewise.frontends.onnx.registry import operator
 
 
-@operator("com.microsoft.QAttention")
+@operator("com.microsoft.QAttention", ranged=True)
 def attention(
     g: Graph,
     x: Tensor,
@@ -32,7 +32,7 @@ def attention(
     return self_attention(g, projected, mask_index, past, None, heads)
 
 
-@operator("com.microsoft.QEmbedLayerNormalization")
+@operator("com.microsoft.QEmbedLayerNormalization", ranged=True)
 def embedding(
     g: Graph,
     input_ids: Tensor,

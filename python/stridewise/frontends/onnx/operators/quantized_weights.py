@@ -24,7 +24,7 @@ _NF4 = [
 _CODEBOOKS = ([*_FP4_SIZES, *-_FP4_SIZES], _NF4)
 
 
-@operator("com.microsoft.MatMulNBits")
+@operator("com.microsoft.MatMulNBits", ranged=True)
 def matmul_n_bits(
     g: Graph,
     a: Tensor,
@@ -61,7 +61,7 @@ def matmul_n_bits(
     return y if bias is None else y + bias
 
 
-@operator("com.microsoft.MatMulBnb4")
+@operator("com.microsoft.MatMulBnb4", ranged=True)
 def matmul_bnb4(
     g: Graph,
     a: Tensor,
@@ -86,7 +86,7 @@ def matmul_bnb4(
     return a @ (g.transpose(weight) if transB else weight)
 
 
-@operator("com.microsoft.GatherBlockQuantized")
+@operator("com.microsoft.GatherBlockQuantized", ranged=True)
 def gather_block_quantized(
     g: Graph,
     data: Tensor,

@@ -5,12 +5,14 @@ from typing import Literal, NamedTuple
 
 from stridewise.dialects import ops
 from stridewise.dialects.building import checks
+from stridewise.dialects.building.assumptions import shaped
 from stridewise.dialects.building.tensor import Tensor, build
 from stridewise.dialects.op import require
 from stridewise.frontends.compositions import clipped, positions
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.sampling import Taps, taps_at, weighted_taps
 from stridewise.frontends.onnx.registry import Ints, Node, operator, rounded_once
+from stridewise.support.sizes import Int
 
 # Adaptive samples lie over half a pixel apart, so four reach a pixel. Two more allow for rounding.
 _SAMPLES_NEAR_A_PIXEL = 6
@@ -57,7 +59,7 @@ def _pool_bins(g: Graph, kind: str, x: Tensor, image: Tensor, rows: _Bins, colum
 def _require_regions(x: Tensor, rois: Tensor, columns: int, bins: Sequence[int]) -> None:
     require(x.ndim == 4, f"the input must have rank 4, not shape {x.shape}")
     require(
-        rois.shape[1:] == (columns,),
+        rois.ndim == 2 and int(rois.shape[1]) == columns,
         f"each region must be {columns} numbers, but their shape is {rois.shape}",
     )
     require(len(bins) == 2 and min(bins) > 0, f"{list(bins)} is not a positive height and width")
@@ -68,7 +70,7 @@ def _check_regions(g: Graph, x: Tensor, rois: Tensor, image: Tensor) -> None:
     checks.indices(g, g.cast(image, "i64"), x.shape[0], from_end=False)
 
 
-@operator("MaxRoiPool")
+@operator("MaxRoiPool", ranged=True)
 @rounded_once
 def max_roi_pool(
     g: Graph, x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: float = 1.0
@@ -78,7 +80,7 @@ def max_roi_pool(
     scaled = rois[:, 1:, None] * spatial_scale
     corners = g.sign(scaled) * g.floor(abs(scaled) + 0.5)
 
-    def bins(start: Tensor, last: Tensor, count: int, size: int) -> _Bins:
+    def bins(start: Tensor, last: Tensor, count: int, size: Int) -> _Bins:
         edges = g.iota((count + 1,), 0, x.dtype) * (g.maximum(last - start + 1, 1) / count)
         bounds = g.floor(edges[:, :-1]), g.ceil(edges[:, 1:])
         return _Bins(*(g.cast(clipped(g, start + bound, 0, size), "i32") for bound in bounds))
@@ -87,7 +89,7 @@ def max_roi_pool(
     return _pool_bins(g, "max", x, rois[:, 0], *axes)
 
 
-@operator("RoiAlign")
+@operator("RoiAlign", ranged=True)
 @rounded_once
 def roi_align(
     g: Graph,
@@ -105,7 +107,8 @@ def roi_align(
 ) -> Tensor:
     counts = (output_height, output_width)
     _require_regions(x, rois, 4, counts)
-    require(batch_indices.shape == rois.shape[:1], f"{rois.shape[0]} regions need as many batch indices")
+    misfit = f"{rois.shape[0]} regions need as many batch indices"
+    batch_indices = shaped(g, batch_indices, rois.shape[:1], misfit)
     _check_regions(g, x, rois, batch_indices)
     shifts = node.opset >= 16 and coordinate_transformation_mode == "half_pixel"
     corners = rois[:, :, None] * spatial_scale - 0.5 * shifts
@@ -128,18 +131,18 @@ def roi_align(
     return g.transpose(pooled, (1, 0, 2, 3))
 
 
-def _counts(at: Tensor, size: int) -> Tensor:
+def _counts(at: Tensor, size: Int) -> Tensor:
     """A sample up to one pixel outside the image takes the value of the border, and one beyond is zero."""
     return (at >= -1) & (at <= size)
 
 
-def _fixed_taps(g: Graph, start: Tensor, bin_size: Tensor, size: int, samples: int) -> Taps:
+def _fixed_taps(g: Graph, start: Tensor, bin_size: Tensor, size: Int, samples: int) -> Taps:
     at = start + (g.iota((samples, 1, 1), 0, start.dtype) + 0.5) * bin_size / samples
     index, weight = taps_at(g, clipped(g, at, 0, size - 1))
     return Taps(index, g.where(_counts(at, size), weight, 0))
 
 
-def _adaptive_bins(g: Graph, start: Tensor, bin_size: Tensor, size: int) -> _Bins:
+def _adaptive_bins(g: Graph, start: Tensor, bin_size: Tensor, size: Int) -> _Bins:
     """A pixel's weight in a bin is what it contributes to all of that bin's samples."""
     first, end = g.floor(clipped(g, start, 0, size - 1)), clipped(g, g.floor(start + bin_size) + 2, 0, size)
     # The axes are region, bin, pixel and sample.

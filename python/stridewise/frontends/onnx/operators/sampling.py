@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from stridewise.dialects.building.assumptions import shaped
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.frontends.compositions import clipped, per_channel, positions
@@ -12,6 +13,7 @@ from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.windows.convolution import ConvWindow
 from stridewise.frontends.onnx.registry import operator, rounded_once
 from stridewise.support import dtypes
+from stridewise.support.sizes import Int, known, maximum
 
 Padding = Literal["zeros", "border", "reflection"]
 _CUBIC_COEFFICIENT = -0.75
@@ -44,7 +46,7 @@ def weighted_taps(g: Graph, x: Tensor, image: Tensor, axes: Sequence[Taps]) -> T
     """Shape (channel, one axis of taps for each image axis, *points). A tap outside its image is zero."""
     batch, channels, *space = x.shape
     pixels = batch * math.prod(space)
-    flat = g.cast(image, "i64" if pixels >> 31 else "i32")
+    flat = g.cast(image, "i32" if known(pixels < 1 << 31) else "i64")
     checks, weights = [(image >= 0) & (image < batch)], []
     for n, (taps, size) in enumerate(zip(axes, space, strict=True)):
         own_axis = (*[None] * n, slice(None), *[None] * (len(axes) - 1 - n))
@@ -66,16 +68,16 @@ def _interpolated(g: Graph, x: Tensor, axes: Sequence[Taps]) -> Tensor:
     return g.sum(taps, range(1, 1 + len(axes)))
 
 
-def _moved_inside(g: Graph, index: Tensor, size: int, padding: Padding, align_corners: bool) -> Tensor:
+def _moved_inside(g: Graph, index: Tensor, size: Int, padding: Padding, align_corners: bool) -> Tensor:
     if padding != "reflection":
         return index if padding == "zeros" else clipped(g, index, 0, size - 1)
     # The mirror stands on the outermost pixels if corners are aligned, and otherwise just beyond them.
-    period = max(2 * size - 2 * align_corners, 1)
+    period = maximum(2 * size - 2 * align_corners, 1)
     phase = index % period
     return g.minimum(phase, period - (not align_corners) - phase)
 
 
-@operator("GridSample")
+@operator("GridSample", ranged=True)
 @rounded_once
 def grid_sample(
     g: Graph,
@@ -86,8 +88,9 @@ def grid_sample(
     mode: Literal["linear", "nearest", "cubic", "bilinear", "bicubic"] = "linear",
     padding_mode: Padding = "zeros",
 ) -> Tensor:
-    fits = x.ndim > 2 and grid.ndim == x.ndim and (grid.shape[0], grid.shape[-1]) == (x.shape[0], x.ndim - 2)
-    require(fits, f"a grid of shape {grid.shape} does not fit an input of shape {x.shape}")
+    misfit = f"a grid of shape {grid.shape} does not fit an input of shape {x.shape}"
+    require(x.ndim > 2, misfit)
+    grid = shaped(g, grid, (x.shape[0], *[None] * (x.ndim - 2), x.ndim - 2), misfit)
     axes = []
     for n, size in enumerate(x.shape[2:]):
         given = grid[..., -1 - n]
@@ -98,7 +101,7 @@ def grid_sample(
     return g.transpose(_interpolated(g, x, axes), (1, 0, *range(2, x.ndim)))
 
 
-@operator("DeformConv")
+@operator("DeformConv", ranged=True)
 @rounded_once
 def deform_conv(
     g: Graph,
@@ -123,7 +126,8 @@ def deform_conv(
     rank, taps, counts = len(window), math.prod(window), tuple(axis.positions() for axis in sliding)
     for name, given, each in (("offset", offset, rank), ("mask", mask, 1)):
         wanted = (batch, offset_group * taps * each, *counts)
-        require(given is None or given.shape == wanted, f'"{name}" must have shape {wanted}')
+        if given is not None:
+            shaped(g, given, wanted, f'"{name}" must have shape {wanted}')
     points = (batch * offset_group, *window, *counts)
     offset = g.reshape(offset, (*points[: 1 + rank], rank, *counts))
     axes = []

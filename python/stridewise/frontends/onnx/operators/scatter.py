@@ -5,13 +5,14 @@ import math
 from typing import Literal
 
 from stridewise.dialects.building import arguments, checks
+from stridewise.dialects.building.assumptions import assume, shaped
 from stridewise.dialects.building.sorting import take_along_axis
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
 from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.indexing import checked_indices, flat_indices
-from stridewise.frontends.onnx.registry import Ints, Node, operator
+from stridewise.frontends.onnx.registry import Ints, Node, Sizes, operator
 from stridewise.support import dtypes
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -44,15 +45,15 @@ def _put_rows(g: Graph, x: Tensor, axes: int, rows: Tensor, updates: Tensor, red
     return g.reshape(_put(g, table, rows, updates, 0, reduction), x.shape)
 
 
-@operator("ScatterND")
+@operator("ScatterND", ranged=True)
 def scatter_nd(
     g: Graph, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none", node: Node
 ) -> Tensor:
-    fits = indices.ndim > 0 and indices.shape[-1] <= x.ndim
+    fits = indices.ndim > 0 and int(indices.shape[-1]) <= x.ndim
     require(fits, f"indices of shape {indices.shape} do not fit data {x.shape}")
     *written, axes = indices.shape
     wanted = (*written, *x.shape[axes:])
-    require(updates.shape == wanted, f"the updates must have shape {wanted}, not {updates.shape}")
+    updates = shaped(g, updates, wanted, f"the updates must have shape {wanted}, not {updates.shape}")
     if axes == 1:
         checked_indices(g, node, indices, x.shape[0])
         return _put_rows(g, x, 1, indices, updates, reduction)
@@ -61,7 +62,7 @@ def scatter_nd(
     return _put_rows(g, x, axes, rows, updates, reduction)
 
 
-@operator("ScatterElements", "Scatter")
+@operator("ScatterElements", "Scatter", ranged=True)
 def scatter_elements(
     g: Graph,
     x: Tensor,
@@ -74,9 +75,8 @@ def scatter_elements(
 ) -> Tensor:
     axis = arguments.axis(axis, x.ndim)
     require(indices.ndim == x.ndim, f"indices of shape {indices.shape} need the rank of data {x.shape}")
-    require(
-        updates.shape == indices.shape, f"the updates must have shape {indices.shape}, not {updates.shape}"
-    )
+    misfit = f"the updates must have shape {indices.shape}, not {updates.shape}"
+    updates = shaped(g, updates, indices.shape, misfit)
     if all(indices.shape[a] == size for a, size in enumerate(x.shape) if a != axis):
         checked_indices(g, node, indices, x.shape[axis])
         return _put(g, x, indices, updates, axis, reduction)
@@ -84,7 +84,7 @@ def scatter_elements(
     return _put_rows(g, x, x.ndim, flat_indices(g, node, x.shape, coordinates), updates, reduction)
 
 
-@operator("TensorScatter")
+@operator("TensorScatter", ranged=True)
 def tensor_scatter(
     g: Graph,
     cache: Tensor,
@@ -97,10 +97,9 @@ def tensor_scatter(
     """The written positions follow each other, so each one can work out which update it takes."""
     axis = arguments.axis(axis, cache.ndim)
     require(axis > 0, "the sequence axis cannot be the batch axis")
-    fits = update.ndim == cache.ndim and all(
-        new <= old if a == axis else new == old for a, (new, old) in enumerate(zip(update.shape, cache.shape))
-    )
-    require(fits, f"an update of shape {update.shape} does not fit a cache of shape {cache.shape}")
+    misfit = f"an update of shape {update.shape} does not fit a cache of shape {cache.shape}"
+    update = shaped(g, update, [None if a == axis else size for a, size in enumerate(cache.shape)], misfit)
+    assume(g, update.shape[axis] <= cache.shape[axis], misfit)
     source = positions(g, cache.shape, axis)
     if write_indices is not None:
         if mode == "circular":
@@ -116,12 +115,12 @@ def tensor_scatter(
     return g.where(written, take_along_axis(g, update, source, axis), cache)
 
 
-@operator("MaxUnpool")
+@operator("MaxUnpool", ranged=True)
 def max_unpool(
     g: Graph,
     x: Tensor,
     indices: Tensor,
-    output_shape: Ints = (),
+    output_shape: Sizes = (),
     *,
     kernel_shape: Ints,
     pads: Ints = (),
@@ -131,7 +130,7 @@ def max_unpool(
     strides, pads = strides or (1,) * rank, pads or (0, 0) * rank
     fits = x.ndim - 2 == len(strides) == len(pads) / 2 == rank and len(output_shape) in (0, x.ndim)
     require(fits, f"the window, strides, pads and output shape do not all fit an input of shape {x.shape}")
-    require(indices.shape == x.shape, f"the indices must have shape {x.shape}, not {indices.shape}")
+    indices = shaped(g, indices, x.shape, f"the indices must have shape {x.shape}, not {indices.shape}")
     axes = zip(x.shape[2:], strides, kernel_shape, pads, pads[rank:])
     space = [(size - 1) * stride + taps - low - high for size, stride, taps, low, high in axes]
     zeros = g.broadcast(g.constant(0, x.dtype), output_shape or (*x.shape[:2], *space))

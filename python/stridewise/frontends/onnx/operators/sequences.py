@@ -3,9 +3,8 @@
 import itertools
 from typing import Any
 
-import numpy as np
-
 from stridewise.dialects.building import arguments
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
@@ -16,6 +15,7 @@ from stridewise.frontends.onnx.registry import Node, Subgraph, operator
 from stridewise.frontends.onnx.tensors import dtype_for
 from stridewise.frontends.onnx.values import EmptyOptional, TensorSequence, Value
 from stridewise.support import limits
+from stridewise.support.sizes import Int, equal
 
 
 def _index(position: int, sequence: TensorSequence, *, past_end: bool = False) -> int:
@@ -25,29 +25,29 @@ def _index(position: int, sequence: TensorSequence, *, past_end: bool = False) -
     return position + length if position < 0 else position
 
 
-@operator("SequenceEmpty")
+@operator("SequenceEmpty", ranged=True)
 def sequence_empty(g: Graph, *, dtype: int = 1) -> TensorSequence:
     return TensorSequence(dtype_for(dtype))
 
 
-@operator("SequenceConstruct")
+@operator("SequenceConstruct", ranged=True)
 def sequence_construct(g: Graph, *items: Tensor) -> TensorSequence:
     return TensorSequence(items[0].dtype, items)
 
 
-@operator("SequenceLength")
+@operator("SequenceLength", ranged=True)
 def sequence_length(g: Graph, sequence: TensorSequence) -> Tensor:
     return g.constant(len(sequence.items), "i64")
 
 
-@operator("SequenceAt")
+@operator("SequenceAt", ranged=True)
 def sequence_at(g: Graph, sequence: TensorSequence, position: Tensor, *, node: Node) -> Tensor:
     if not node.constants.is_constant(position) and len({x.shape for x in sequence.items}) == 1:
         return g.gather(stack(g, sequence.items), g.reshape(position, ()), 0)
     return sequence.items[_index(node.constants.required_value(position, "position").item(), sequence)]
 
 
-@operator("SequenceInsert")
+@operator("SequenceInsert", ranged=True)
 def sequence_insert(
     g: Graph, sequence: TensorSequence, x: Tensor, position: int | None = None
 ) -> TensorSequence:
@@ -58,40 +58,46 @@ def sequence_insert(
     return TensorSequence(x.dtype, (*items[:index], x, *items[index:]))
 
 
-@operator("SequenceErase")
+@operator("SequenceErase", ranged=True)
 def sequence_erase(g: Graph, sequence: TensorSequence, position: int = -1) -> TensorSequence:
     index = _index(position, sequence)
     return TensorSequence(sequence.dtype, sequence.items[:index] + sequence.items[index + 1 :])
 
 
-@operator("SplitToSequence")
+def _require_length(count: Int) -> int:
+    """A sequence's length cannot change."""
+    limits.SEQUENCE_LENGTH.check(int(count), "the sequence would have {} tensors")
+    return count
+
+
+@operator("SplitToSequence", ranged=True)
 def split_to_sequence(
-    g: Graph, x: Tensor, split: np.ndarray | None = None, *, axis: int = 0, keepdims: bool = True
+    g: Graph, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: bool = True, node: Node
 ) -> TensorSequence:
     axis = arguments.axis(axis, x.ndim)
     size = x.shape[axis]
+    given: Any = 1 if split is None else node.constants.required_sizes(split, "split").tolist()
     parts: list[slice | int]
-    count = size if split is None else split.size if split.ndim else -(-size // max(int(split), 1))
-    limits.SEQUENCE_LENGTH.check(count, "the sequence would have {} tensors")
-    if split is None:
-        parts = [slice(n, n + 1) if keepdims else n for n in range(size)]
-    elif split.ndim == 0:
-        require(split > 0, f'"split" must be positive, not {split}')
-        parts = [slice(n, n + int(split)) for n in range(0, size, int(split))]
+    if isinstance(given, list):
+        _require_length(len(given))
+        for condition in (equal(sum(given), size), *(each >= 0 for each in given)):
+            assume(g, condition, f"cannot split an axis of {size} into sizes {given}")
+        parts = [slice(*bounds) for bounds in itertools.pairwise(itertools.accumulate(given, initial=0))]
     else:
-        sizes = split.tolist()
-        require(sum(sizes) == size and all(split >= 0), f"cannot split an axis of {size} into sizes {sizes}")
-        parts = [slice(*bounds) for bounds in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+        assume(g, given > 0, f'"split" must be positive, not {given}')
+        count = _require_length(-(-size // given))
+        is_squeezed = split is None and not keepdims
+        parts = [n if is_squeezed else slice(n * given, (n + 1) * given) for n in range(count)]
     return TensorSequence(x.dtype, tuple(x[along(axis, part)] for part in parts))
 
 
-@operator("ConcatFromSequence")
+@operator("ConcatFromSequence", ranged=True)
 def concat_from_sequence(g: Graph, sequence: TensorSequence, *, axis: int, new_axis: bool = False) -> Tensor:
     require(sequence.items, "the sequence is empty")
     return stack(g, sequence.items, axis) if new_axis else g.concat(sequence.items, axis)
 
 
-@operator("SequenceMap")
+@operator("SequenceMap", ranged=True)
 def sequence_map(g: Graph, sequence: TensorSequence, *others: Value, body: Subgraph) -> list[TensorSequence]:
     length = len(sequence.items)
     columns = [x.items if isinstance(x, TensorSequence) else [x] * length for x in (sequence, *others)]
@@ -104,17 +110,17 @@ def sequence_map(g: Graph, sequence: TensorSequence, *others: Value, body: Subgr
     return [TensorSequence(dtype_for(code) if code else sequence.dtype) for code in declared]
 
 
-@operator("Optional")
+@operator("Optional", ranged=True)
 def optional(g: Graph, x: Value | None = None, *, type: object = None) -> Value:
     return EmptyOptional() if x is None else x
 
 
-@operator("OptionalHasElement")
+@operator("OptionalHasElement", ranged=True)
 def optional_has_element(g: Graph, x: Value | None = None) -> Tensor:
     return g.constant(isinstance(x, Tensor | TensorSequence))
 
 
-@operator("OptionalGetElement")
+@operator("OptionalGetElement", ranged=True)
 def optional_get_element(g: Graph, x: Value) -> Value:
     if isinstance(x, EmptyOptional):
         raise Error("the optional is empty")

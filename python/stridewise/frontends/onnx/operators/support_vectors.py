@@ -39,7 +39,7 @@ class Machine:
 def _kernel_values(g: Graph, x: Tensor, svm: Machine, count: int) -> Tensor:
     """Of each sample with each support vector."""
     rows = g.cast(as_rows(x), "f32")
-    fits = len(svm.support_vectors) == count * rows.shape[1]
+    fits = len(svm.support_vectors) == count * int(rows.shape[1])
     require(fits, f'"support_vectors" is not {count} vectors of {rows.shape[1]} features')
     require(len(svm.kernel_params) in (0, 3), '"kernel_params" must be gamma, coef0 and the degree')
     gamma, coef0, degree = svm.kernel_params or (0, 0, 0)
@@ -55,7 +55,7 @@ def _kernel_values(g: Graph, x: Tensor, svm: Machine, count: int) -> Tensor:
     return g.tanh(shifted) if svm.kernel_type == "SIGMOID" else shifted**degree
 
 
-@operator("ai.onnx.ml.SVMRegressor")
+@operator("ai.onnx.ml.SVMRegressor", ranged=True)
 def svm_regressor(
     g: Graph, x: Tensor, *, svm: Machine, n_supports: int = 0, one_class: bool = False
 ) -> Tensor:
@@ -65,7 +65,7 @@ def svm_regressor(
     return g.where(score > 0, 1.0, -1.0) if one_class else transformed(g, score, svm.post_transform)
 
 
-@operator("ai.onnx.ml.SVMClassifier")
+@operator("ai.onnx.ml.SVMClassifier", ranged=True)
 def svm_classifier(
     g: Graph,
     x: Tensor,

@@ -43,7 +43,7 @@ def _rows(*columns: Column) -> Iterator[tuple]:
     return zip(*columns)
 
 
-@operator("ai.onnx.ml.TreeEnsemble")
+@operator("ai.onnx.ml.TreeEnsemble", ranged=True)
 def tree_ensemble(
     g: Graph,
     x: Tensor,
@@ -133,7 +133,7 @@ class ListedTrees:
         return _features(g, x, thresholds, weights), Forest(list(roots.values()), branches, cast), base
 
 
-@operator("ai.onnx.ml.TreeEnsembleRegressor")
+@operator("ai.onnx.ml.TreeEnsembleRegressor", ranged=True)
 def tree_ensemble_regressor(
     g: Graph,
     x: Tensor,
@@ -156,7 +156,7 @@ def tree_ensemble_regressor(
     return g.cast(transformed(g, scores, post_transform), "f32")
 
 
-@operator("ai.onnx.ml.TreeEnsembleClassifier")
+@operator("ai.onnx.ml.TreeEnsembleClassifier", ranged=True)
 def tree_ensemble_classifier(
     g: Graph,
     x: Tensor,
