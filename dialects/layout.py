@@ -90,21 +90,18 @@ class Layout(Strided):
             run = old[before]
             if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(run)):
                 return None
-            strides += [step * (run[-1][1] if run else strides[-1]) for step in dense_strides(shape[after])]
-        return Layout(shape, tuple(strides))
+            # An axis of size 1 goes with the run after it.
+            if run:
+                strides += [step * run[-1][1] for step in dense_strides(shape[len(strides) : after.stop])]
+        return Layout(shape, (*strides, *strides[-1:] * (len(shape) - len(strides))))
 
 
 def regrouped(old: Sequence[Int], new: Sequence[Int]) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of old and of new axes that hold the same elements, of which there are some."""
     old_end = new_end = 0
     while new_end < len(new):
-        old_start, new_start, have, want = (
-            old_end,
-            new_end,
-            math.prod(old[old_end : old_end + 1]),
-            new[new_end],
-        )
-        old_end, new_end = old_end + 1, new_end + 1
+        old_start, new_start, have, want = old_end, new_end, 1, new[new_end]
+        new_end += 1
         while have != want:
             if sizes.quotient(have, want) is None:
                 have, old_end = have * old[old_end], old_end + 1

@@ -10,6 +10,7 @@ from stridewise.dialects.op import Anchor
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.passes.cleanup import sort_topologically
 from stridewise.passes.outline import merge_kernels, unshare_kernels
+from stridewise.support.sizes import known, usual
 
 # Even one workgroup gets through this many elements in less time than a launch takes.
 _FEW_ELEMENTS = 4096
@@ -60,9 +61,11 @@ def _has_room(host: func.CallOp, guest: func.CallOp, callees: dict[str, func.Fun
     """A kernel has threads in proportion to what it writes."""
     present, added = (modules.checks(callees[call.callee.value]) for call in (host, guest))
     written = [*host.results] or [check.result for check in present]
-    most = max(_FEW_ELEMENTS, *(layout_of(value).size for value in written))
+    sizes = [layout_of(value).size for value in written]
     return (
-        all(layout_of(check.result).size <= most for check in added)
+        # A kernel is not launched at sizes that leave it nothing to write.
+        any(known(size > 0) for size in sizes)
+        and all(usual(layout_of(check.result).size) <= max(_FEW_ELEMENTS, *usual(sizes)) for check in added)
         and len(present) + len(added) <= _MOST_CHECKS
         and len(host.operands) + len(host.results) + len(guest.operands) <= _MOST_BUFFERS
     )

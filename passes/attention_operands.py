@@ -14,7 +14,7 @@ from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.mark_rounding import rounded_values
 from stridewise.passes.raise_attention import MOST_SCORE_OPS
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
 
 # A scale further from 1 than this may be what keeps its operand in range.
 _LEAST_SCALE = 1 / 64
@@ -89,6 +89,11 @@ def _shrunk(constant: ir.Value, known: dict[ir.Value, np.ndarray]) -> ir.Value:
     return ops.Broadcast.build(ops.Constant.of(mask, mask.dtype), shape=shape_of(constant))
 
 
+def _is_smaller(size: int, matrix: int) -> bool:
+    """Where they change, whether it grows more slowly."""
+    return sizes.usual(size) < matrix if sizes.is_fixed(matrix) else sizes.quotient(size, matrix) is None
+
+
 def _own(attention: ops.Attention, mask: ir.Value, loaded: set[ir.Value]) -> ir.Value:
     """A copy of the ops that build a mask from tensors that are small, or `loaded` anyway.
 
@@ -99,7 +104,11 @@ def _own(attention: ops.Attention, mask: ir.Value, loaded: set[ir.Value]) -> ir.
     values = [mask]
     for value in values:
         op, base = value.owner, views.storage(value)
-        if layout_of(base).size < matrix or base in loaded or (isinstance(op, Op) and op in recipe):
+        if (
+            _is_smaller(layout_of(base).size, matrix)
+            or base in loaded
+            or (isinstance(op, Op) and op in recipe)
+        ):
             continue
         if not isinstance(op, View | Pointwise) or len(recipe) == MOST_SCORE_OPS:
             loaded.add(views.storage(mask))

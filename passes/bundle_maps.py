@@ -11,6 +11,7 @@ from stridewise.dialects.op import Anchor
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.passes.cleanup import sort_topologically
 from stridewise.passes.outline import merge_kernels, unshare_kernels
+from stridewise.support.sizes import usual
 
 # A larger map takes longer than a launch, and may want a schedule of its own.
 _MOST_ELEMENTS = 1 << 18
@@ -44,7 +45,7 @@ def bundle_maps(graph: func.FuncOp) -> None:
                 source.is_read = True
             body = modules.body(callees[op.callee.value])
             launch = _Launch(next(positions), [op], len(body), len(op.operands) + len(op.results))
-            is_small = all(layout_of(result).size <= _MOST_ELEMENTS for result in op.results)
+            is_small = all(usual(layout_of(result).size) <= _MOST_ELEMENTS for result in op.results)
             if is_small and not any(isinstance(each, Anchor) for each in body):
                 if bundles and _takes(bundles[-1], launch, sources):
                     launch = bundles[-1]

@@ -17,6 +17,8 @@ from stridewise.passes.analysis.copy_cost import repays_a_copy
 from stridewise.passes.cleanup import erase_dead_ops
 from stridewise.passes.quantized_weights import decoded_in_order
 from stridewise.passes.relayout import relayout
+from stridewise.support import sizes
+from stridewise.support.strided import moves
 
 _CHANNELS_IN_A_VECTOR = 8
 
@@ -50,8 +52,8 @@ def choose_layouts(graph: func.FuncOp) -> None:
 def _takes_patches(conv: ops.Conv) -> bool:
     """Whether its windows tile an image of few channels, as at the start of a vision transformer."""
     (_, channels, *space), window = shape_of(conv.input), shape_of(conv.operands[1])[2:]
-    tiles = conv.strides == window and not any(size % side for size, side in zip(space, window))
-    plain = not any(conv.low + conv.high) and set(conv.dilations) == {1}
+    tiles = conv.strides == window and all(size % side == 0 for size, side in zip(space, window))
+    plain = set(conv.low + conv.high) == {0} and sizes.is_fixed(channels) and set(conv.dilations) == {1}
     return tiles and plain and max(window) > 1 and channels % _CHANNELS_IN_A_VECTOR != 0
 
 
@@ -97,7 +99,7 @@ def _order(op: Compute, constants: set[ir.Value]) -> Shape | None:
     for operand in op.operands:
         layout = layout_of(operand)
         if operand not in constants and layout.rank == rank and not layout.repeated_axes:
-            return layout.order if layout.size > 1 else None
+            return layout.order if moves(layout.size) else None
     return None
 
 
@@ -118,7 +120,9 @@ def _packed(constant: ir.Value, order: Shape) -> ir.Value:
     layout = layout_of(constant)
     once = tuple(1 if axis in layout.repeated_axes else size for axis, size in enumerate(layout.shape))
     wanted = Layout.dense(once, order)
-    if wanted.broadcast(layout.shape).matches(layout):
+    # A part of a constant that changes with the sizes would have to be copied in every run.
+    is_part = not sizes.is_fixed((once, views.first_element(constant), layout.strides))
+    if is_part or wanted.broadcast(layout.shape).matches(layout):
         return constant
     packed = ops.Contiguous.build(views.without_repeats(constant, layout.repeated_axes), layout=wanted)
     return ops.Broadcast.build(packed, shape=layout.shape) if layout.repeated_axes else packed

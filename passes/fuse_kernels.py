@@ -60,7 +60,7 @@ def _copy_returned_literals(graph: func.FuncOp) -> None:
     terminator = modules.terminator(graph)
     for position, value in enumerate(terminator.operands):
         base, chain = views.trace(value)
-        if isinstance(base.owner, Literal) and layout_of(value).size:
+        if isinstance(base.owner, Literal | ops.Size) and not layout_of(value).is_empty:
             with ir.InsertionPoint(terminator), base.owner.location:
                 copy = views.replay(chain, ops.Contiguous.build(base, remark=_CALLER_OWNS_IT))
                 terminator.operands[position] = respell(copy, value.type)

@@ -9,7 +9,7 @@ from mlir.dialects import func
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.building.builder import Builder, BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build, value_of
+from stridewise.dialects.building.tensor import Tensor, build, building, value_of
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes import history
 from stridewise.passes.analysis.compile_time import compile_time_values
@@ -85,6 +85,7 @@ def _side_by_side(g: Builder, values: Sequence[ir.Value]) -> Tensor:
     """Joins along the last axis, without spelling out the broadcasts that they share."""
     outer = shape_of(values[0])[:-1]
     repeated = set.intersection(*(set(layout_of(value).repeated_axes) for value in values))
-    once = tuple(slice(1 if axis in repeated else None) for axis in range(len(outer)))
-    joined = g.concat([g.slice(value, once) for value in values], -1)
+    with building(g):
+        once = [views.without_repeats(value, sorted(repeated - {len(outer)})) for value in values]
+    joined = g.concat(once, -1)
     return g.broadcast(joined, (*outer, joined.shape[-1]))

@@ -17,6 +17,7 @@ from stridewise.errors import Error
 from stridewise.passes.outline import unshare_kernels
 from stridewise.support import dtypes
 from stridewise.support.graphs import reachable
+from stridewise.support.sizes import greatest, possible
 
 _SMALLEST_NARROWED_TENSOR = 1024
 _SMALLEST_NARROWED_TABLE = 1 << 20
@@ -85,7 +86,7 @@ def _narrow_buffers(
             arguments = [(calls[user], calls[user].arguments[at]) for user, at in uses]
             if multiplies and any(_is_scores(x) or _is_scaled_down(x) for _, x in arguments):
                 continue
-            large = result in activations and layout_of(result).size >= _SMALLEST_NARROWED_TENSOR
+            large = result in activations and possible(layout_of(result).size >= _SMALLEST_NARROWED_TENSOR)
             if large or all(_is_only_a_factor(argument) for _, argument in arguments):
                 _narrow_on_exit(kernel, position, dtype, for_every_reader=large)
                 result.set_type(modules.returned(kernel)[position].type)
@@ -187,7 +188,7 @@ def _is_an_average(op: Op) -> bool:
 
 
 def _is_moderate(value: ir.Value) -> bool:
-    if not 0 < layout_of(value).size <= _MOST_ELEMENTS_INSPECTED:
+    if not 0 < greatest(layout_of(value).size) <= _MOST_ELEMENTS_INSPECTED:
         return False
     constant = folding.cheap_value(value)
     return constant is not None and bool(np.abs(constant).max() <= _LARGEST_MODERATE_CONSTANT)

@@ -114,7 +114,8 @@ def _outline_group(graph: func.FuncOp, members: list[Compute], name: str) -> Non
         for op in members:
             for operand in op.operands:
                 base, chain = views.trace(operand)
-                if base not in copies and views.uniform_constant(base) is not None:
+                is_number = views.uniform_constant(base) is not None or isinstance(base.owner, ops.Size)
+                if base not in copies and is_number:
                     copy_op(base.owner, copies)
                 elif base not in copies:
                     copies[base] = block.add_argument(base.type, ir.Location.unknown())

@@ -30,6 +30,7 @@ from stridewise.passes.prove_checks import prove_checks
 from stridewise.passes.raise_attention import raise_attention
 from stridewise.passes.raise_integer_products import raise_integer_products
 from stridewise.passes.raise_layernorm import raise_layernorm
+from stridewise.passes.record_requirements import record_requirements
 from stridewise.passes.set_input_strides import set_input_strides
 from stridewise.passes.simplify import simplify
 from stridewise.passes.split_long_rows import split_long_rows
@@ -65,6 +66,7 @@ PASSES = {
         Pass,
         (
             inline_kernels,
+            record_requirements,
             preserve_output_layout,
             decompose_attention,
             simplify,
@@ -105,9 +107,11 @@ def default_pipeline(
         "narrow-precision": {"precision": precision, "keep_f32": keep_f32},
     }
     wanted = (each for each in PASSES.values() if precision or each.run is not narrow_precision)
-    inlining, preserving, *others = (replace(each, options=options.get(each.name, {})) for each in wanted)
+    inlining, recording, preserving, *others = (
+        replace(each, options=options.get(each.name, {})) for each in wanted
+    )
     striding = [Pass(set_input_strides, {"strides": input_strides})] if input_strides else []
-    return [inlining, *striding, preserving, *user_passes, *others]
+    return [inlining, recording, *striding, preserving, *user_passes, *others]
 
 
 def run_passes(

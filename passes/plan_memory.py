@@ -9,6 +9,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects.memory_plan import Allocation
 from stridewise.dialects.tensor_type import type_of
 from stridewise.support import limits
+from stridewise.support.sizes import greatest
 
 # Storing over an operand keeps a kernel from loading ahead of its stores, so it must save this many bytes.
 _SMALLEST_OVERWRITTEN = 16 << 20
@@ -22,7 +23,7 @@ def plan_memory(graph: func.FuncOp) -> None:
 
 
 def _store_over(kernel: func.FuncOp, position: int, operand: ir.Value, result: ir.Value) -> bool:
-    if type_of(result).nbytes < _SMALLEST_OVERWRITTEN:
+    if greatest(type_of(result).nbytes) < _SMALLEST_OVERWRITTEN:
         return False
     marked = sorted({position, *modules.overwritten_arguments(kernel)})
     kernel.attributes[modules.OVERWRITTEN] = ir.DenseI64ArrayAttr.get(marked)

@@ -11,6 +11,7 @@ from stridewise.dialects.tensor_type import TensorType, type_of
 from stridewise.errors import Error
 from stridewise.passes.relayout import conform
 from stridewise.passes.rewrite import apply_patterns, pattern
+from stridewise.support.sizes import Size
 
 Policy = str | Sequence[int]
 
@@ -47,7 +48,8 @@ def _result_type(name: str, natural: TensorType, policy: Policy) -> TensorType:
             return TensorType.dense(natural.dtype, natural.shape)
         return TensorType(natural.dtype, Layout(natural.shape, tuple(map(abs, natural.layout.strides))))
     try:
-        wanted = TensorType(natural.dtype, Layout(natural.shape, tuple(s.__index__() for s in policy)))
+        strides = tuple(s if isinstance(s, Size) else s.__index__() for s in policy)
+        wanted = TensorType(natural.dtype, Layout(natural.shape, strides))
     except (AttributeError, TypeError):
         raise Error(f'output "{name}": the layout {policy!r} is neither a word nor strides') from None
     if len(policy) != len(natural.shape):

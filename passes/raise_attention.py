@@ -29,8 +29,8 @@ def raise_attention(graph: func.FuncOp) -> None:
             return None
         for product in (op for op in ops_behind(softmax) if isinstance(op, ops.Matmul)):
             scoring = _ops_between(product, softmax)
-            results = (op.result for op in (*weighting, mix))
-            if scoring and fits_a_kernel(*product.operands, *results):
+            results = (op.result for op in weighting)
+            if scoring and fits_a_kernel(product.input, mix.result, product.operands[1], *results):
                 return _attention(scoring, softmax, mix)
         return None
 

@@ -22,7 +22,7 @@ from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.terms import Viewed
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.rewrite import apply_patterns, pattern
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
 
 # A longer sum could wrap, where the floats that it replaces would not.
 _LONGEST_SAFE_SUM = (1 << 31) // 255**2
@@ -71,10 +71,10 @@ def multiply_codes(op: ops.Contraction) -> ir.Value | None:
     summed = (tuple(range(rank)), tuple(range(1, rank))) if is_conv else ((rank - 1,), (rank - 2,))
     depth = math.prod(shape_of(op.operands[1])[axis] for axis in summed[1])
     is_float = op.dtype in (dtypes.F32, dtypes.F16, dtypes.BF16)
-    if not (depth <= _LONGEST_SAFE_SUM if is_float else op.dtype == dtypes.I32):
+    if not (sizes.known(depth <= _LONGEST_SAFE_SUM) if is_float else op.dtype == dtypes.I32):
         return None
     a, b = map(_as_quantized, op.operands, summed)
-    if a is None or b is None or not all(layout_of(operand).size for operand in op.operands):
+    if a is None or b is None or any(layout_of(operand).is_empty for operand in op.operands):
         return None
     g, wide = BuilderAt(op), dtypes.F32 if is_float else dtypes.I32
     total = g.cast(_convolve(g, op, a, b) if isinstance(op, ops.Conv) else _multiply(g, a, b), wide)
@@ -122,8 +122,8 @@ def _is_constant_along(term: Viewed, axes: Shape) -> bool:
 def _is_a_code(zero: Viewed, dtype: np.dtype) -> bool:
     if (codes := _codes_behind(zero)) is not None:
         return dtype_of(codes.value) == dtype
-    known, (lowest, highest) = folding.cheap_value(zero.value), dtypes.integer_range(dtype)
-    return known is not None and bool(np.all(known == np.clip(np.rint(known), lowest, highest)))
+    value, (lowest, highest) = folding.cheap_value(zero.value), dtypes.integer_range(dtype)
+    return value is not None and bool(np.all(value == np.clip(np.rint(value), lowest, highest)))
 
 
 def _multiply(g: Builder, a: _Quantized, b: _Quantized) -> Tensor:

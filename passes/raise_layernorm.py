@@ -9,13 +9,14 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import ops
+from stridewise.dialects import ops, views
 from stridewise.dialects.building.builder import BuilderAt
 from stridewise.dialects.building.tensor import value_of
 from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.passes.analysis.terms import Viewed
 from stridewise.passes.rewrite import apply_patterns, pattern
+from stridewise.support.sizes import is_fixed
 
 
 def raise_layernorm(graph: func.FuncOp) -> None:
@@ -128,12 +129,19 @@ def _mean(term: Viewed, shape: Shape) -> tuple[Viewed, Shape] | None:
             reduce = total.value.owner
             if not isinstance(reduce, ops.Reduce) or reduce.kind != "sum" or shape_of(reduce.input) != shape:
                 continue
-            count = max(math.prod(shape[axis] for axis in reduce.axes), 1)
-            expected = np.asarray(count if kind == "divide" else 1 / count, dtype_of(constant.value)).item()
+            averages = _averages(kind, constant, math.prod(shape[axis] for axis in reduce.axes))
             seen, own_row = total.numbering(), Layout.dense(shape_of(total.value)).broadcast(shape)
-            if constant.number() == expected and seen and seen.matches(own_row):
+            if averages and seen and seen.matches(own_row):
                 return Viewed.of(reduce.input), reduce.axes
     return None
+
+
+def _averages(kind: str, constant: Viewed, count: int) -> bool:
+    """Whether dividing or multiplying by the constant makes a mean of a sum."""
+    if not is_fixed(count):
+        return kind == "divide" and views.uniform_size(constant.unrounded().value) == count
+    expected = max(count, 1) if kind == "divide" else 1 / max(count, 1)
+    return constant.number() == np.asarray(expected, dtype_of(constant.value)).item()
 
 
 def _squared(term: Viewed) -> Iterator[Viewed]:

@@ -18,7 +18,7 @@ def set_input_strides(graph: func.FuncOp, *, strides: Mapping[str, Sequence[int]
     for name, given in strides.items():
         if name not in inputs:
             raise Error(f'input_strides names "{name}", but the inputs are {list(inputs)}')
-        steps = arguments.integers(given, f'the strides of input "{name}"')
+        steps = arguments.sizes(given, f'the strides of input "{name}"')
         old = type_of(inputs[name])
         if len(steps) != len(old.shape):
             raise Error(f'input "{name}" has shape {old.shape}, which strides {steps} do not fit')

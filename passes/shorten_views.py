@@ -45,7 +45,7 @@ def shorten_views(graph: func.FuncOp) -> None:
 
 def _merged_slice(outer: View) -> ir.Value | None:
     """One slice for a slice of a slice, even with transposes between them."""
-    if not isinstance(outer, ops.Slice) or not layout_of(outer.result).size:
+    if not isinstance(outer, ops.Slice) or layout_of(outer.result).is_empty:
         return None
     inner, order = outer.input.owner, tuple(range(len(outer.shape)))
     while isinstance(inner, ops.Transpose):
@@ -58,7 +58,7 @@ def _merged_slice(outer: View) -> ir.Value | None:
     merged = ops.Slice.build(
         inner.input,
         starts=tuple(first + start * step for first, start, step in zip(inner.starts, starts, inner.steps)),
-        steps=tuple(a * b if size > 1 else 1 for a, b, size in zip(inner.steps, steps, shape)),
+        steps=tuple(a * b if size != 1 else 1 for a, b, size in zip(inner.steps, steps, shape)),
         shape=tuple(shape),
     )
     if list(order) != sorted(order):

@@ -12,6 +12,7 @@ from stridewise.passes.eliminate_contiguous import drop_redundant_copy, read_thr
 from stridewise.passes.regroup_concats import regroup_concats
 from stridewise.passes.rewrite import apply_patterns, pattern
 from stridewise.passes.shorten_views import shorten_views
+from stridewise.support.sizes import greatest, is_fixed, known
 
 _LARGEST_INLINE_CONSTANT = 256
 
@@ -42,15 +43,19 @@ def simplify(graph: func.FuncOp) -> None:
 
 @pattern(Compute)
 def fold_empty_result(op: Compute) -> ir.Value | None:
-    if layout_of(op.result).size:
+    if not layout_of(op.result).is_empty:
         return None
-    return ops.Constant.of(np.empty(shape_of(op.result)), dtype_of(op.result))
+    shape = shape_of(op.result)
+    empty = ops.Constant.of(np.empty([size if is_fixed(size) else 1 for size in shape]), dtype_of(op.result))
+    return empty if is_fixed(shape) else ops.Broadcast.build(empty, shape=shape)
 
 
 @pattern(Anchor)
 def fold_empty_operand(op: Anchor) -> ir.Value | None:
     """With nothing to combine, every element is the value that combining starts from."""
-    if isinstance(op, ops.Sort | ops.Attention) or all(layout_of(operand).size for operand in op.operands):
+    if isinstance(op, ops.Sort | ops.Attention) or not any(
+        layout_of(operand).is_empty for operand in op.operands
+    ):
         return None
     dtype = dtype_of(op.result)
     start = elementwise.identity(op.parameters.get("kind", "sum"), dtype)
@@ -88,6 +93,9 @@ def broadcast_after_computing(op: Pointwise) -> ir.Value | None:
     repeated = set.intersection(*(set(layout_of(operand).repeated_axes) for operand in op.operands))
     if not repeated or isinstance(op, ops.Contiguous):
         return None
+    # No element means nothing to check.
+    if isinstance(op, ops.Check) and not known(layout_of(op.result).size > 0):
+        return None
     once = [views.without_repeats(operand, sorted(repeated)) for operand in op.operands]
     return _spread(op.build(*once, **op.parameters), op.result)
 
@@ -95,7 +103,7 @@ def broadcast_after_computing(op: Pointwise) -> ir.Value | None:
 @pattern(Compute)
 def fold_small_constant(op: Compute) -> ir.Value | None:
     layout = layout_of(op.result)
-    if layout.size > _LARGEST_INLINE_CONSTANT or not layout.is_dense or isinstance(op, ops.Check):
+    if greatest(layout.size) > _LARGEST_INLINE_CONSTANT or not layout.is_dense or isinstance(op, ops.Check):
         return None
     if not all(isinstance(views.storage(operand).owner, ops.Constant) for operand in op.operands):
         return None

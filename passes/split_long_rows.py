@@ -15,6 +15,8 @@ from stridewise.dialects.op import Compute, Op
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of, type_of
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.rewrite import Pattern, apply_patterns
+from stridewise.support.sizes import divisor, usual
+from stridewise.support.strided import moves
 
 # How much of one row a workgroup loads at a time, where the row lies along memory and where across it.
 _STEP_ALONG, _STEP_ACROSS = 2048, 16
@@ -58,13 +60,13 @@ def split_long_rows(graph: func.FuncOp) -> None:
 
 def _normalizes_feature_maps(op: ops.RowOp) -> bool:
     """An instance or group norm. A layernorm stays in one kernel with its neighbours, whatever its length."""
-    return isinstance(op, ops.Layernorm) and min(op.axes, default=0) >= 2 and shape_of(op.input)[1] > 1
+    return isinstance(op, ops.Layernorm) and min(op.axes, default=0) >= 2 and moves(shape_of(op.input)[1])
 
 
 def _choose_split(op: ops.RowOp) -> _Split | None:
     layout = layout_of(op.input)
-    length = math.prod(layout.shape[axis] for axis in op.axes)
-    rows = layout.size // max(length, 1)
+    length = usual(math.prod(layout.shape[axis] for axis in op.axes))
+    rows = usual(layout.size) // max(length, 1)
     along = rows == 1 or layout.order[-1] in op.axes
     step = _STEP_ALONG if along else _STEP_ACROSS
     workgroups = rows if along else rows // _ROWS_IN_A_WORKGROUP_ACROSS
@@ -74,7 +76,7 @@ def _choose_split(op: ops.RowOp) -> _Split | None:
     wanted = length / (4 * step) if along else math.sqrt(length)
     axes = [axis for axis in layout.order if axis in op.axes]
     choices = [
-        (math.prod(layout.shape[axis] for axis in axes[:n]) * outer, n, outer)
+        (usual(math.prod(layout.shape[axis] for axis in axes[:n]) * outer), n, outer)
         for n, cut in enumerate(axes)
         for outer in _divisors(layout.shape[cut])
     ]
@@ -88,7 +90,8 @@ def _choose_split(op: ops.RowOp) -> _Split | None:
 
 
 def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    whole = divisor(number)
+    small = [each for each in range(1, math.isqrt(whole) + 1) if whole % each == 0]
     return small + [number // each for each in small]
 
 

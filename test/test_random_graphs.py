@@ -1,12 +1,13 @@
-"""Random graphs through the whole compiler. `--hypothesis-profile=long` tries 5,000."""
+"""Random graphs through the whole compiler. `--hypothesis-profile=long` tries 5,000, and 2,000 ranged."""
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import checks
 from helpers.random_graphs import RandomGraph
+from helpers.ranged_graphs import check_ranged_graph
 
 
 def long_axes(array):
@@ -26,3 +27,10 @@ def check_random_graph(random):
 @given(st.randoms(use_true_random=True))
 def test_values_and_strides(random):
     check_random_graph(random)
+
+
+@pytest.mark.timeout(0)
+@settings(max_examples=settings().max_examples * 2 // 5)
+@given(st.randoms(use_true_random=True))
+def test_values_and_strides_at_changing_sizes(random):
+    check_ranged_graph(random)

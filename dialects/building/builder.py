@@ -109,7 +109,8 @@ class Builder(abc.ABC):
         x = self.broadcast(x, wanted.shape)
         if layout_of(value_of(x)).matches(wanted):
             return x
-        once = x[tuple(slice(1 if axis in wanted.repeated_axes else None) for axis in range(x.ndim))]
+        with self._building():
+            once = Tensor(self, views.without_repeats(value_of(x), wanted.repeated_axes))
         return self.broadcast(self.contiguous(once, wanted.strides), wanted.shape)
 
     def cast(self, x: Operand, dtype: Any) -> Tensor:

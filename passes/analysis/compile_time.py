@@ -11,6 +11,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects.op import Compute, Map, Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of
 from stridewise.support import dtypes
+from stridewise.support.sizes import usual
 
 # A result larger than this and than its operands is cheaper to compute than to store.
 _LARGEST_EXPANSION = 1 << 20
@@ -51,12 +52,13 @@ def _classify(graph: func.FuncOp) -> tuple[set[ir.Value], set[ir.Value]]:
     for op in body:
         if not isinstance(op, Op) or not all(x in known or x in decoded for x in op.operands):
             continue
-        if isinstance(op, ops.Check) or (op.result in returned and isinstance(op, Compute)):
+        is_returned = op.result in returned and isinstance(op, Compute)
+        if isinstance(op, ops.Check) or is_returned or views.depends_on_sizes(op):
             continue
         if _decodes(op, decoded):
             # Each reader gets its own copy of the decoding, so a long one is better left to a kernel.
             lengths[op.result] = 1 + sum(lengths.get(operand, 0) for operand in op.operands)
-            if lengths[op.result] <= _LONGEST_DECODING and layout_of(op.result).span <= most_elements:
+            if lengths[op.result] <= _LONGEST_DECODING and usual(layout_of(op.result).span) <= most_elements:
                 decoded.add(op.result)
         elif not isinstance(op, Compute) or not _expands(op):
             elements, work = folding.cost(op)

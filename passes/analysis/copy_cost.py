@@ -7,6 +7,7 @@ from mlir import ir
 from stridewise.dialects import ops, views
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.support import dtypes
+from stridewise.support.sizes import usual
 
 # From this many uses of each element on, gathering it once costs less than doing so for every tile.
 _USES_THAT_REPAY_A_COPY = 512
@@ -17,11 +18,11 @@ _FEWEST_CONV_RESULTS = 1 << 16
 def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:
     """Whether narrow loads of an operand would cost more than a launch that rearranges it."""
     if isinstance(op, ops.Matmul):
-        return shape_of(op.result)[-1 - position] >= _USES_THAT_REPAY_A_COPY
+        return usual(shape_of(op.result)[-1 - position]) >= _USES_THAT_REPAY_A_COPY
     if isinstance(op, ops.Attention):
-        return op.scores_shape[-2 if position else -1] >= _USES_THAT_REPAY_A_COPY
-    filters, _, *window = shape_of(op.operands[1])
-    large = layout_of(op.result).size >= _FEWEST_CONV_RESULTS
+        return usual(op.scores_shape[-2 if position else -1]) >= _USES_THAT_REPAY_A_COPY
+    filters, _, *window = usual(shape_of(op.operands[1]))
+    large = usual(layout_of(op.result).size) >= _FEWEST_CONV_RESULTS
     return (
         position == 0 and op.groups == 1 and large and filters * math.prod(window) >= _USES_THAT_REPAY_A_COPY
     )
@@ -47,7 +48,8 @@ def is_free_in_loads(op: ir.OpView) -> bool:
         # Channels are padded for the sake of wide loads, which only the stored result allows.
         readers = views.readers(op.result)
         return not any(
-            isinstance(r, ops.Conv) and op.high[1:2] > (0,) and repays_a_copy(r, at) for r, at in readers
+            isinstance(r, ops.Conv) and usual(op.high[1:2]) > (0,) and repays_a_copy(r, at)
+            for r, at in readers
         )
     if isinstance(op, ops.Cast):
         # Quantising in the loads would have them read several times the bytes.

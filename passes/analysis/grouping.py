@@ -22,6 +22,8 @@ from stridewise.passes.analysis.compile_time import compile_time_values, decoded
 from stridewise.passes.analysis.copy_cost import is_free_in_loads
 from stridewise.passes.analysis.placement import Placement
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
+from stridewise.support.sizes import usual
+from stridewise.support.strided import moves
 
 # Bounds a kernel's registers, arguments and compile time.
 _MOST_OPS = 48
@@ -70,7 +72,9 @@ class Grouping:
         self._known_reads: dict[Compute, dict[ir.OpView, list[int]]] = {}
         self._schedule = ScheduleGraph[ir.OpView]()
         for op in modules.body(graph):
-            if isinstance(op, func.CallOp) or (isinstance(op, Compute) and op.result not in constants):
+            # Each kernel gets its own copy of a size, as it does of a number.
+            runs = isinstance(op, Compute) and not isinstance(op, ops.Size) and op.result not in constants
+            if runs or isinstance(op, func.CallOp):
                 self._schedule.add(op, self._producers(op))
                 self._position[op] = len(self._position)
         self._free = dict.fromkeys(op for op in self._position if isinstance(op, Compute))
@@ -188,7 +192,11 @@ class _Queue:
 
 def _as_consumer(group: Group, op: Compute) -> Placement | None:
     """Where an op would be placed, if all that it reads from the group lines up, at any operand position."""
-    if widens_codes(op) and layout_of(op.result).size > 1 and _is_better_stored(views.storage(op.input), op):
+    if (
+        widens_codes(op)
+        and moves(layout_of(op.result).size)
+        and _is_better_stored(views.storage(op.input), op)
+    ):
         return None
     placements: set[Placement | None] = set()
     for operand in op.operands:
@@ -222,7 +230,7 @@ def _spread_over_rows(group: Group, placement: Placement, view: View) -> Placeme
     if not per_row or not isinstance(view, ops.Broadcast) or view.shape != space:
         return None
     aligned = placement.reshape((1,) * (len(space) - len(placement.shape)) + placement.shape)
-    short = math.prod(space[axis] for axis in group.seed.axes) <= _LONGEST_REVISITED_ROW
+    short = usual(math.prod(space[axis] for axis in group.seed.axes)) <= _LONGEST_REVISITED_ROW
     return group.space if short and aligned == per_row else None
 
 

@@ -15,6 +15,7 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Layout, Shape, inverse
 from stridewise.dialects.op import Anchor, Pointwise, View
 from stridewise.dialects.tensor_type import shape_of
+from stridewise.support.strided import moves
 
 
 @dataclass(frozen=True)
@@ -108,4 +109,4 @@ def _neighbours(value: ir.Value, here: Placement) -> Iterator[tuple[ir.Value, Pl
 
 def _canonical(layout: Layout) -> Layout:
     """The stride of an axis of size 1 means nothing, and must not tell placements apart."""
-    return Layout(layout.shape, tuple(step * (size > 1) for size, step in zip(layout.shape, layout.strides)))
+    return Layout(layout.shape, tuple(step * moves(size) for size, step in zip(layout.shape, layout.strides)))

@@ -1,13 +1,13 @@
 """From one fused function to machine code: picks its template, lowers it, and runs the back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir, passmanager
 from mlir.dialects import func, gpu, llvm
 
-from stridewise.codegen import schedules
+from stridewise.codegen import schedules, variants
 from stridewise.codegen.emit.builder import KernelBuilder
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.templates.attention.kernel import emit_attention
@@ -17,11 +17,13 @@ from stridewise.codegen.templates.rows import emit_rows, emit_scan
 from stridewise.codegen.templates.segments import emit_search, emit_segment_reduce
 from stridewise.codegen.templates.sorting import emit_sort
 from stridewise.codegen.templates.window import emit_direct_conv, emit_pool
+from stridewise.codegen.variants import DEFAULT, Choice
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops
+from stridewise.dialects import ops, ranges
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.errors import Error
-from stridewise.runtime.plan import TileMap
+from stridewise.runtime.plan import SizeParameter, TileMap, Variant
+from stridewise.support import size_text, sizes
 from stridewise.targets.target import Target
 
 _FEWEST_FILTERS_FOR_MATRIX_CORES = 8
@@ -29,7 +31,9 @@ _FEWEST_FILTERS_FOR_MATRIX_CORES = 8
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    blocks: int
+    """Changing sizes are text here, which the cache can hold."""
+
+    blocks: int | str
     threads: int
     # What the target's linker takes, or the text of the stage that was asked for.
     code: bytes
@@ -40,21 +44,42 @@ class CompiledKernel:
     # At the "gpu" stage: the schedules that it may get, spelled out, starting with its own.
     schedules: Sequence[str] = ()
 
-    def launch_fields(self) -> dict[str, Any]:
-        """Those of a `Launch` that the kernel decides."""
-        return {
-            "grid": (self.blocks, 1, 1),
-            "block": (self.threads, 1, 1),
-            "dynamic_shared_bytes": self.dynamic_shared_bytes,
-            "tile_maps": tuple(TileMap(*fields) for fields in self.tile_maps),
-        }
+    # The kind and the size of each.
+    parameters: Sequence[Sequence[Any]] = ()
+    conditions: Sequence[str] = ()
+    # The fields of a `Choice` for itself and for each variant that it calls for, in the order to try them.
+    choices: Sequence[Sequence[Any]] = ()
+
+    def as_variant(self, name: str, dims: Mapping[str, sizes.Dim]) -> Variant:
+        def parsed(x: Any) -> Any:
+            if isinstance(x, list | tuple):
+                return tuple(map(parsed, x))
+            return size_text.parse_size(x, dims) if isinstance(x, str) else x
+
+        return Variant(
+            name,
+            (parsed(self.blocks), 1, 1),
+            (self.threads, 1, 1),
+            self.dynamic_shared_bytes,
+            tuple(TileMap(*parsed(fields)) for fields in self.tile_maps),
+            tuple(SizeParameter(kind, parsed(size)) for kind, size in self.parameters),
+            tuple(size_text.parse_condition(text, dims) for text in self.conditions),
+        )
 
 
-def compile_kernel(function: func.FuncOp, target: Target, stage: str | None = None) -> CompiledKernel:
+def compile_kernel(
+    function: func.FuncOp, target: Target, stage: str | None = None, choice: Choice = DEFAULT
+) -> CompiledKernel:
     """A `stage` of "gpu", "rocdl", "llvm" or "asm" stops there, and gives that text as the code."""
     function.context.load_all_available_dialects()
     with function.context, ir.Location.unknown():
-        name = function.sym_name.value
+        name, dims = function.sym_name.value + choice.suffix, ranges.dims_in(function)
+        aligned = variants.aligned_dims(function) if dims else {}
+        alignment = [
+            sizes.equal(dim % aligned[dim.name].multiple_of, 0) for dim in dims if dim.name in aligned
+        ]
+        if choice.is_aligned:
+            ranges.substitute_in(function, sizes.Point(aligned))
         module = ir.Module.create()
         container = gpu.GPUModuleOp(f"{name}_module", ip=ir.InsertionPoint(module.body))
         with ir.InsertionPoint(container.bodyRegion.blocks.append()):
@@ -66,22 +91,39 @@ def compile_kernel(function: func.FuncOp, target: Target, stage: str | None = No
                 len(function.type.results) + bool(modules.checks(function)),
                 modules.constant_arguments(function),
                 modules.overwritten_arguments(function),
+                choice.has_wide_indices,
             )
         with builder.body():
-            fused = FusedFunction(function, builder)
+            fused = FusedFunction(function, builder, choice.option)
             _template(fused)(fused)
         # A template that was never asked must not pass over a pinned schedule.
         offered = fused.schedules or schedules.choose(function, [], target.name)
 
+        conditions = [*(alignment if choice.is_aligned else ()), *fused.conditions, *builder.conditions]
+        is_last = not (choice.option or choice.has_wide_indices)
+        options = reversed(range(fused.option_count)) if is_last else ()
+        choices = [Choice(option, choice.is_aligned) for option in options] or [choice]
+        if choice == DEFAULT:
+            # An index's range need not be widest at the largest sizes, hence the margin.
+            is_huge = variants.largest_sizes(dims)(builder.greatest_narrowed) >> 30
+            choices = (
+                [Choice(is_aligned=True)] * bool(aligned)
+                + choices
+                + [Choice(has_wide_indices=True)] * bool(is_huge)
+            )
+
         def finished(code: str | bytes, bitcode: bytes = b"") -> CompiledKernel:
             return CompiledKernel(
-                builder.blocks,
+                _spelled(builder.blocks),
                 builder.threads,
                 code.encode() if isinstance(code, str) else code,
                 bitcode,
                 builder.dynamic_shared_bytes,
-                tuple(builder.tile_maps),
+                _spelled(builder.tile_maps),
                 tuple(map(schedules.spell, offered)) if stage == "gpu" else (),
+                _spelled(builder.parameters),
+                tuple(str(each) for each in conditions if not sizes.known(each)),
+                tuple(choices),
             )
 
         if stage == "gpu":
@@ -99,11 +141,17 @@ def compile_kernel(function: func.FuncOp, target: Target, stage: str | None = No
     return finished(target.backend.object_code(optimized, target.name), bitcode)
 
 
+def _spelled(x: Any) -> Any:
+    return (
+        tuple(map(_spelled, x)) if isinstance(x, list | tuple) else str(x) if isinstance(x, sizes.Size) else x
+    )
+
+
 def _template(fused: FusedFunction) -> Callable[[FusedFunction], None]:
     anchor = fused.anchors[0] if fused.anchors else None
     if isinstance(anchor, ops.Conv) and anchor.groups > 1:
         filters = shape_of(anchor.result)[1] // anchor.groups
-        return emit_gemm if filters >= _FEWEST_FILTERS_FOR_MATRIX_CORES else emit_direct_conv
+        return emit_gemm if sizes.usual(filters) >= _FEWEST_FILTERS_FOR_MATRIX_CORES else emit_direct_conv
     templates = {
         ops.Attention: emit_attention,
         ops.Contraction: emit_gemm,

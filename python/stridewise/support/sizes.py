@@ -449,6 +449,37 @@ def quotient(a: Int, b: Int) -> Int | None:
     return whole if rest == 0 else None
 
 
+def split(a: Int, b: Int) -> tuple[Int, Int]:
+    """(q, r) with a == q * b + r, where q takes what it can without a quotient of its own."""
+    if isinstance(b, Size):
+        return _long_division(a, b)
+    if not isinstance(a, Size):
+        return divmod(a, b)
+    whole = _made({atoms: f // b for atoms, f in a._terms.items() if f % b == 0 or not atoms})
+    return whole, a - whole * b
+
+
+def monomials(x: Int) -> list[tuple[Int, int]]:
+    """The products that it is a sum of, each with its factor."""
+    return [(_made({atoms: 1}), _terms(x)[atoms]) for atoms in sorted(_terms(x), key=_rank)]
+
+
+def envelope(values: Iterable[Int]) -> Int:
+    """One size that none of these exceeds in magnitude."""
+    factors: dict[Int, int] = {}
+    for product, factor in (term for x in values for term in monomials(x)):
+        factors[product] = max(factors.get(product, 0), abs(factor))
+    return sum(abs(product) * factor for product, factor in factors.items())
+
+
+def is_bounded(dim: Dim) -> bool:
+    return dim.greatest != UNBOUNDED // dim.multiple_of * dim.multiple_of
+
+
+def greatest(x: Int) -> int:
+    return bounds(x)[1]
+
+
 def require_one_range_each(dims: Iterable[Dim]) -> None:
     by_name: dict[str, Dim] = {}
     for dim in dims:

@@ -6,15 +6,16 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.codegen.compilation.library import KernelSource, compile_kernels, link
+from stridewise.codegen.compilation.library import KernelSource, compile_variants, link, variant_names
 from stridewise.codegen.kernel import CompiledKernel
-from stridewise.dialects import interpreter, memory_plan, views
+from stridewise.dialects import interpreter, memory_plan, ranges, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.locations import blame, nodes_of
 from stridewise.dialects.tensor_type import dtype_of, layout_of, type_of
 from stridewise.runtime import host_arrays
 from stridewise.runtime.plan import (
+    ArenaBuffer,
     Argument,
     Buffer,
     Check,
@@ -23,10 +24,11 @@ from stridewise.runtime.plan import (
     Plan,
     Space,
     TensorSpec,
+    Variant,
     aligned,
     status_argument,
 )
-from stridewise.support import packing
+from stridewise.support import packing, sizes
 from stridewise.targets.target import Target
 
 _LARGEST_COPIED_WHOLE = 1 << 16
@@ -45,27 +47,27 @@ def assemble(graph: func.FuncOp, target: Target) -> Plan:
 def assemble_without_constants(graph: func.FuncOp, target: Target) -> tuple[Plan, dict[int, ir.Value]]:
     """With the constants that have any bytes, still as ops, by the position that their buffers name."""
     sources, kernels = compile_calls(graph, target)
-    buffers = _Buffers(graph)
     callees = modules.kernels(graph)
+    used = (graph, *(callees[call.callee.value] for call in sources))
+    dims = {dim.name: dim for function in used for dim in ranges.dims_in(function)}
+    buffers = _Buffers(graph, is_ranged=bool(dims))
+    variants = {
+        source: tuple(kernels[name].as_variant(name, dims) for name in variant_names(source, kernels))
+        for source in set(sources.values())
+    }
     launches = []
     checks: list[Check] = []
     for call, source in sources.items():
-        kernel = kernels[source.name]
         arguments = [buffers.argument(value, written=False) for value in call.operands]
         arguments += [buffers.argument(value, written=True) for value in call.results]
         if own := modules.checks(callees[call.callee.value]):
             arguments.append(status_argument(len(checks), len(own)))
             checks += [Check(op.message, dtype_of(op.operands[1]).kind == "u") for op in own]
         nodes = tuple(dict.fromkeys(node.name for node in nodes_of(call.location)))
-        launches.append(
-            Launch(
-                source.name,
-                arguments=tuple(arguments),
-                nodes=nodes,
-                starts_early=target.dependent_launch is not None,
-                **kernel.launch_fields(),
-            )
+        launch = Launch(
+            "", (0, 0, 0), (0, 0, 0), tuple(arguments), 0, nodes, target.dependent_launch is not None
         )
+        launches.append(with_variants(launch, variants[source]))
     outputs = dict(zip(modules.output_names(graph), map(buffers.output, modules.returned(graph))))
     plan = Plan(
         target=target.name,
@@ -77,9 +79,27 @@ def assemble_without_constants(graph: func.FuncOp, target: Target) -> tuple[Plan
         arena_bytes=graph.attributes[memory_plan.ARENA_BYTES].value,
         result_bytes=tuple(buffers.result_bytes),
         checks=tuple(checks),
+        dims=tuple(dims.values()),
+        requirements=tuple(ranges.requirements(graph)),
+        arena=tuple(buffers.arena),
     )
     stored = (pair for pair in buffers.of.items() if pair[1].space is Space.CONSTANT and pair[1].nbytes)
     return plan, {buffer.position: value for value, buffer in stored}
+
+
+def with_variants(launch: Launch, variants: tuple[Variant, ...]) -> Launch:
+    """Its own fields show the one for the usual sizes."""
+    shown = next((each for each in variants if all(sizes.usual(each.conditions))), variants[-1])
+    is_fixed = len(variants) == 1 and not (shown.parameters or shown.conditions)
+    return dataclasses.replace(
+        launch,
+        kernel=shown.kernel,
+        grid=shown.grid,
+        block=shown.block,
+        dynamic_shared_bytes=shown.dynamic_shared_bytes,
+        tile_maps=shown.tile_maps,
+        variants=() if is_fixed else variants,
+    )
 
 
 def compile_calls(
@@ -87,7 +107,7 @@ def compile_calls(
 ) -> tuple[dict[func.CallOp, KernelSource], dict[str, CompiledKernel]]:
     callees = modules.kernels(graph)
     sources = {call: KernelSource.of(callees[call.callee.value]) for call in modules.calls(graph)}
-    return sources, compile_kernels(
+    return sources, compile_variants(
         {source: call.location for call, source in sources.items()}, target, stage
     )
 
@@ -95,13 +115,15 @@ def compile_calls(
 class _Buffers:
     """Where each value that owns storage lives."""
 
-    def __init__(self, graph: func.FuncOp) -> None:
+    def __init__(self, graph: func.FuncOp, *, is_ranged: bool) -> None:
         self.of = {
             value: Buffer(Space.INPUT, n, type_of(value).nbytes) for n, value in enumerate(graph.arguments)
         }
         self.result_bytes: list[int] = []
         self._constant_bytes = 0
         self._enclosures = views.enclosures(modules.body(graph))
+        self.arena: list[ArenaBuffer] = []
+        numbers = self._stack_arena(graph) if is_ranged else {}
         for call in modules.calls(graph):
             for value in map(self._owner, call.operands):
                 if value not in self.of:
@@ -111,7 +133,7 @@ class _Buffers:
                 value, offset = self._owner(result), memory_plan.offset_of(result)
                 nbytes = type_of(value).nbytes
                 if offset is not None:
-                    self.of[value] = Buffer(Space.ARENA, offset, nbytes)
+                    self.of[value] = Buffer(Space.ARENA, numbers.get(result, offset), nbytes)
                 elif value not in self.of:
                     self.of[value] = self._result(nbytes)
 
@@ -123,9 +145,28 @@ class _Buffers:
         return Argument(buffer, _spec(value), written, offset * dtype.itemsize // per_byte)
 
     def output(self, value: ir.Value) -> Output:
-        if type_of(value).nbytes == 0:
+        if layout_of(value).is_empty:
             return Output(_spec(value), self._result(0), 0)
         return Output(_spec(value), self.of[views.storage(value)], views.first_element(value))
+
+    def _stack_arena(self, graph: func.FuncOp) -> dict[ir.Value, int]:
+        """Each buffer goes above those that are live with it, and lower in the plan for the usual sizes."""
+        allocations = sorted(memory_plan.read(graph), key=lambda each: (each.offset, each.end))
+        # For each buffer, a bit for every one that is under it, directly or not.
+        under: list[int] = []
+        for new in allocations:
+            above, covered = [], 0
+            for n in reversed(range(len(under))):
+                if (
+                    not covered >> n & 1
+                    and allocations[n].first <= new.last
+                    and new.first <= allocations[n].last
+                ):
+                    above.append(n)
+                    covered |= under[n] | 1 << n
+            under.append(covered)
+            self.arena.append(ArenaBuffer(type_of(self._owner(new.results[0])).nbytes, tuple(above)))
+        return {result: n for n, allocation in enumerate(allocations) for result in allocation.results}
 
     def _enclosure(self, value: ir.Value) -> tuple[ir.Value, int]:
         storage = views.storage(value)

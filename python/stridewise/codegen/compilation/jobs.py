@@ -8,8 +8,10 @@ import sys
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from stridewise.codegen.kernel import CompiledKernel, compile_kernel
+from stridewise.codegen.variants import Choice
 from stridewise.dialects import module as modules
 from stridewise.errors import Error
 from stridewise.targets.chips import find_target
@@ -28,11 +30,13 @@ class Job:
     compute_units: int
     chiplets: int
     stage: str | None
+    # The fields of a `Choice`.
+    choice: tuple[Any, ...] = ()
 
     def run(self) -> CompiledKernel:
         module = modules.parse(self.source)
         target = replace(find_target(self.target), compute_units=self.compute_units, chiplets=self.chiplets)
-        return compile_kernel(modules.functions(module)[0], target, self.stage)
+        return compile_kernel(modules.functions(module)[0], target, self.stage, Choice(*self.choice))
 
 
 def serve(reply_pipe: int) -> None:

@@ -13,6 +13,7 @@ from stridewise.codegen.compilation.fingerprint import compiler_fingerprint
 from stridewise.codegen.compilation.jobs import Job
 from stridewise.codegen.compilation.workers import compile_in_workers
 from stridewise.codegen.kernel import CompiledKernel
+from stridewise.codegen.variants import DEFAULT, Choice
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops
 from stridewise.dialects.locations import blame
@@ -35,6 +36,11 @@ class KernelSource:
 
     name: str
     text: str
+    # `name` ends in this one's suffix.
+    choice: Choice = DEFAULT
+
+    def variant(self, choice: Choice) -> "KernelSource":
+        return KernelSource(self.name.removesuffix(self.choice.suffix) + choice.suffix, self.text, choice)
 
     @staticmethod
     def of(function: func.FuncOp) -> "KernelSource":
@@ -56,7 +62,7 @@ def compile_kernels(
 ) -> dict[str, CompiledKernel]:
     """The kernels by name. A failure is blamed on the location that comes with its source."""
     chip = target.name, target.compute_units, target.chiplets
-    jobs = {Job(s.name, s.text, *chip, stage): at for s, at in sources.items()}
+    jobs = {Job(s.name, s.text, *chip, stage, tuple(s.choice)): at for s, at in sources.items()}
     stored = {job: cache.read(_CACHE_KIND, _key(job)) for job in jobs}
     compiled = {
         job: CompiledKernel(*msgpack.unpackb(entry, use_list=False)) for job, entry in stored.items() if entry
@@ -71,6 +77,28 @@ def compile_kernels(
             compiled[job] = reply
     # In the graph's order, so that the code object does not depend on which worker was quicker.
     return {job.name: compiled[job] for job in jobs}
+
+
+def compile_variants(
+    sources: Mapping[KernelSource, ir.Location], target: Target, stage: str | None = None
+) -> dict[str, CompiledKernel]:
+    """As `compile_kernels`, with all the variants that those call for."""
+    kernels: dict[str, CompiledKernel] = {}
+    while sources:
+        kernels |= compile_kernels(sources, target, stage)
+        called = {each: at for source, at in sources.items() for each in _called_for(source, kernels)}
+        sources = {source: at for source, at in called.items() if source.name not in kernels}
+    return kernels
+
+
+def variant_names(source: KernelSource, kernels: Mapping[str, CompiledKernel]) -> list[str]:
+    """In the order in which a launch tries them."""
+    called = _called_for(source, kernels)
+    return [name for x in called for name in ([x.name] if x == source else variant_names(x, kernels))]
+
+
+def _called_for(source: KernelSource, kernels: Mapping[str, CompiledKernel]) -> list[KernelSource]:
+    return [source.variant(Choice(*fields)) for fields in kernels[source.name].choices]
 
 
 def link(kernels: Mapping[str, CompiledKernel], target: Target) -> bytes:

@@ -8,12 +8,13 @@ from dataclasses import replace
 from mlir.dialects import func
 
 from stridewise.codegen import schedules
-from stridewise.codegen.compilation.assemble import assemble
+from stridewise.codegen.compilation.assemble import assemble, with_variants
 from stridewise.codegen.compilation.fingerprint import compiler_fingerprint
 from stridewise.codegen.compilation.library import KernelSource, compile_kernels, link
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops
+from stridewise.dialects import ops, ranges
 from stridewise.dialects.op import Anchor
+from stridewise.errors import Error
 from stridewise.runtime import devices
 from stridewise.runtime.device import Module
 from stridewise.runtime.gpu import GpuDevice
@@ -33,6 +34,10 @@ _DEFAULT = "default"
 
 def tune_kernels(graph: func.FuncOp, target: Target) -> None:
     """Marks the kernels of a fused graph with their fastest schedules."""
+    if ranges.dims_in(graph):
+        raise Error(
+            "tuning times kernels at one set of sizes; give every dimension a fixed size, or do not tune"
+        )
     callees = modules.kernels(graph)
     alike: dict[KernelSource, list[func.FuncOp]] = {}
     for name in dict.fromkeys(call.callee.value for call in modules.calls(graph)):
@@ -93,7 +98,7 @@ def _fastest(
     defaults = {launch.kernel: launch for launch in plan.launches}
     launches = {
         source: [
-            replace(defaults[source.name], kernel=each.name, **kernels[each.name].launch_fields())
+            with_variants(defaults[source.name], (kernels[each.name].as_variant(each.name, {}),))
             for each in sources.values()
         ]
         for source, sources in candidates.items()

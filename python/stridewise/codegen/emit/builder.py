@@ -16,9 +16,11 @@ from mlir.dialects import arith, gpu, llvm, scf
 
 from stridewise.codegen.emit.index import Derived, Index, Indices, Mask, Term, Variable, as_index, unflatten
 from stridewise.codegen.emit.registers import U32, Vec
+from stridewise.codegen.emit.size_parameters import SizeParameters
 from stridewise.errors import Error
-from stridewise.runtime.plan import TileMap
-from stridewise.support import dtypes, limits
+from stridewise.runtime.plan import SizeParameter, TileMap
+from stridewise.support import dtypes, limits, sizes
+from stridewise.support.sizes import Int, Truth
 from stridewise.targets.primitives import GLOBAL_MEMORY, SHARED_MEMORY, pointer_type
 from stridewise.targets.target import Target
 
@@ -39,7 +41,13 @@ class KernelBuilder:
         outputs: int,
         constants: Collection[int] = (),
         overwritten: Collection[int] = (),
+        wide_indices: bool = False,
     ) -> None:
+        """Without `wide_indices`, an index whose range changes has 32 bits, on `conditions`."""
+        self.has_wide_indices = wide_indices
+        self._narrowed: set[Int] = set()
+        self._most_blocks: Truth = True
+        self.parameters: tuple[SizeParameter, ...] = ()
         self.target, self.name = target, name
         self.blocks = self.threads = self.dynamic_shared_bytes = 0
         self.tile_maps: list[TileMap] = []
@@ -59,20 +67,35 @@ class KernelBuilder:
         self._function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, promises)))
         self._block = self._function.add_entry_block()
         self.pointers = list(self._block.arguments)
+        self._sizes = SizeParameters(self._block)
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
         with ir.InsertionPoint(self._block):
             yield
             gpu.ReturnOp([])
+        self.parameters = self._sizes.declare()
+        self._declare_arguments([ir.DictAttr.get({})] * len(self.parameters))
+
+    @property
+    def greatest_narrowed(self) -> Int:
+        """No index that was taken to fit in 32 bits is further from zero."""
+        return sizes.envelope(self._narrowed)
+
+    @property
+    def conditions(self) -> tuple[Truth, ...]:
+        """On the sizes that the kernel can be launched for."""
+        return self.greatest_narrowed < _INT32.stop, self._most_blocks
 
     def launch(self, blocks: int, threads: int) -> tuple[Index, Index]:
         """Fixes the launch size, and gives this workgroup's number and this thread's within it."""
         limit = dataclasses.replace(limits.WORKGROUPS, most=self.target.backend.most_blocks(threads))
-        limit.check(blocks, f"one launch would have {{}} workgroups of {threads} threads")
-        self.blocks, self.threads = blocks, threads
+        least, most = sizes.bounds(blocks)
+        limit.check(least, f"one launch would have {{}} workgroups of {threads} threads")
+        self.blocks, self.threads, self._most_blocks = blocks, threads, blocks <= limit.most
         self._function.attributes["known_block_size"] = ir.DenseI32ArrayAttr.get([threads, 1, 1])
-        self._function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([blocks, 1, 1])
+        if least == most:
+            self._function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([most, 1, 1])
         i32 = ir.IntegerType.get_signless(32)
         block, thread = (
             Vec(arith.index_cast(i32, read("x")), dtypes.I32) for read in (gpu.block_id, gpu.thread_id)
@@ -87,11 +110,12 @@ class KernelBuilder:
         block, thread = self.launch(math.prod(counts), threads)
         # Chiplets take workgroups in turn and each has its own L2, so each gets a run of tiles.
         chiplets = self.target.chiplets
-        if 1 < chiplets < self.blocks:
+        if 1 < chiplets < sizes.greatest(self.blocks):
             share, extra = divmod(self.blocks, chiplets)
-            longer_runs = self.emit(block % chiplets).combine(arith.MinUIOp, extra)
+            longer_runs = self.emit(block % chiplets).combine(arith.MinUIOp, self.size(extra, dtypes.I32))
             block = self.variable(
-                self.emit(block % chiplets * share + block // chiplets) + longer_runs, self.blocks
+                self.emit(block % chiplets * share + block // chiplets).to(dtypes.I32) + longer_runs,
+                self.blocks,
             )
         return banded(block, counts), thread
 
@@ -101,6 +125,13 @@ class KernelBuilder:
             return Index({Variable(next(self._serials), size, value): 1})
         elements = [self.variable(value[position], size) for position in range(value.width)]
         return Index({Variable(next(self._serials), size, elements=elements): 1})
+
+    def size(self, size: Int, dtype: np.dtype) -> Vec:
+        """A size, which may change, as a number."""
+        if sizes.is_fixed(size):
+            return Vec.constant(size, dtype)
+        exact = dtypes.I32 if dtype == dtypes.I32 else dtypes.I64
+        return self.once((size, dtype), lambda: self._sizes.value(size, exact).to(dtype))
 
     def shared_memory(self, nbytes: int) -> ir.Value:
         return self._shared_variable(nbytes, "internal", alignment=16)
@@ -118,10 +149,7 @@ class KernelBuilder:
         assert self.target.tma
         self.tile_maps.append(tiles)
         parameter = self._block.add_argument(pointer_type(0), ir.Location.current)
-        types = [argument.type for argument in self._block.arguments]
-        attributes = self._function.attributes
-        attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
-        attributes["arg_attrs"] += [self.target.tma.map_attributes()]
+        self._declare_arguments([self.target.tma.map_attributes()])
         return parameter
 
     def annotate(self, attributes: dict[str, ir.Attribute]) -> None:
@@ -166,10 +194,10 @@ class KernelBuilder:
         self, count: int, start: Sequence[Vec], step: Callable[[Index, list[Vec]], Sequence[Vec]]
     ) -> list[Vec]:
         """Runs `step` on each iteration's number and the values that the one before gave."""
-        if count <= 1:
+        if sizes.is_fixed(count) and count <= 1:
             return list(step(as_index(0), list(start)) if count else start)
-        dtype = dtypes.I32 if count in _INT32 else dtypes.I64
-        first, stop, stride = (Vec.constant(n, dtype).value for n in (0, count, 1))
+        dtype = self._index_type(0, count)
+        first, stop, stride = (self.size(n, dtype).value for n in (0, count, 1))
         loop = scf.ForOp(first, stop, stride, [x.value for x in start])
 
         def as_started(values: Sequence[ir.Value]) -> list[Vec]:
@@ -219,12 +247,23 @@ class KernelBuilder:
 
     def emit(self, index: Index, width: int = 1) -> Vec:
         """An index as i32, or as i64 where its range needs that."""
-        dtype = dtypes.I32 if index.low in _INT32 and index.high in _INT32 else dtypes.I64
-        if max(-index.low, index.high) >> 63:
-            raise Error("an index needs more than 64 bits")
+        dtype = self._index_type(index.low, index.high)
         if index.varies:
             return Vec.join([self.emit(index.element(position)).to(dtype) for position in range(width)])
         return self.once(index, lambda: self._sum(index, dtype))
+
+    def _index_type(self, *ends: Int) -> np.dtype:
+        if max(map(abs, sizes.usual(ends))) >> 63:
+            raise Error("an index needs more than 64 bits")
+        changing = [] if self.has_wide_indices else [end for end in ends if not sizes.is_fixed(end)]
+        self._narrowed.update(changing)
+        fits = all(bound in _INT32 for end in ends if end not in changing for bound in sizes.bounds(end))
+        return dtypes.I32 if fits else dtypes.I64
+
+    def _declare_arguments(self, added: list[ir.Attribute]) -> None:
+        types, attributes = [argument.type for argument in self._block.arguments], self._function.attributes
+        attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
+        attributes["arg_attrs"] += added
 
     def _shared_variable(self, nbytes: int, linkage: str, *, alignment: int) -> ir.Value:
         name = f"{self.name}_shared_{next(self._serials)}"
@@ -235,15 +274,15 @@ class KernelBuilder:
         return llvm.AddressOfOp(pointer_type(SHARED_MEMORY), name).result
 
     def _sum(self, index: Index, dtype: np.dtype) -> Vec:
-        def wrapped(number: int) -> int:
+        def wrapped(number: Int) -> Vec:
             # A part may overflow where the whole does not, and wrapping arithmetic still gets it right.
-            return np.array(number).astype(dtype).item()
+            return self._sizes.value(number, dtype)
 
-        if index.constant and index.terms:
+        if index.constant != 0 and index.terms:
             return self.emit(index - index.constant).to(dtype) + wrapped(index.constant)
         parts = [(self._term(term).to(dtype), factor) for term, factor in index.terms.items()]
         scaled = [part if factor == 1 else part * wrapped(factor) for part, factor in parts]
-        return functools.reduce(operator.add, scaled) if scaled else Vec.constant(index.constant, dtype)
+        return functools.reduce(operator.add, scaled) if scaled else wrapped(index.constant)
 
     def _term(self, term: Term) -> Vec:
         if isinstance(term, Variable):
@@ -253,7 +292,12 @@ class KernelBuilder:
         def build() -> Vec:
             left, right = self.emit(term.left), self.emit(term.right)
             dtype = np.result_type(left.dtype, right.dtype)
-            return left.to(dtype).combine(_UNSIGNED_OPS[term.operator], right.to(dtype))
+            if term.operator == "^" or sizes.is_fixed(divisor := term.right.constant):
+                return left.to(dtype).combine(_UNSIGNED_OPS[term.operator], right.to(dtype))
+            quotient = self.once((term.left, divisor), lambda: self._sizes.divide(left.to(dtype), divisor))
+            if term.operator == "//":
+                return quotient
+            return left.to(dtype) - quotient * self.size(sizes.maximum(divisor, 1), dtype)
 
         return self.once(term, build)
 
@@ -266,7 +310,7 @@ class KernelBuilder:
 def banded(number: Index, counts: tuple[int, int, int]) -> Indices:
     """The (batch, row, column) of a tile. Going down a band of rows first forms a patch, not a line."""
     batches, down, across = counts
-    band = math.gcd(down, _TILES_IN_A_BAND)
+    band = sizes.gcd(down, _TILES_IN_A_BAND)
     batch, upper, column, lower = unflatten(number, (batches, down // band, across, band))
     return batch, upper * band + lower, column
 

@@ -22,6 +22,7 @@ from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.packed_memory import PackedMemory
 from stridewise.codegen.emit.registers import Vec, where
 from stridewise.codegen.emit.view_indices import operand_index, placed_index
+from stridewise.codegen.variants import Option
 from stridewise.dialects import elementwise, ops, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout, Shape
@@ -30,15 +31,21 @@ from stridewise.dialects.op import Anchor, Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.placement import find_placements
 from stridewise.passes.mark_rounding import rounded_values
-from stridewise.support import dtypes, packing
+from stridewise.support import dtypes, packing, sizes
+from stridewise.support.sizes import Point, Truth, known, usual
+from stridewise.support.strided import moves
 from stridewise.targets.target import VECTOR_BYTES
 
 T = TypeVar("T")
 
 
 class FusedFunction:
-    def __init__(self, function: func.FuncOp, builder: KernelBuilder) -> None:
+    def __init__(self, function: func.FuncOp, builder: KernelBuilder, option: int = 0) -> None:
+        """`option` says which of the template's options to emit, counting from the last."""
         self.builder = builder
+        self._option, self.option_count = option, 1
+        # For which sizes that option is meant.
+        self.conditions: tuple[Truth, ...] = ()
         self._function = function
         # Those that the template may use, once it has offered some. It uses the first.
         self.schedules: list[Any] = []
@@ -58,7 +65,7 @@ class FusedFunction:
         constants = [self.inputs[position] for position in modules.constant_arguments(function)]
         self._memory: dict[ir.Value, Memory] = {}
         for value, pointer in zip(self.inputs + stored, builder.pointers):
-            dtype, span, is_constant = dtype_of(value), layout_of(value).span, value in constants
+            dtype, span, is_constant = dtype_of(value), _extent(layout_of(value)), value in constants
             kind = PackedMemory if is_constant and packing.per_byte(dtype) > 1 else Memory
             self._memory[value] = kind(builder, pointer, dtype, span, written_by_kernels=not is_constant)
 
@@ -124,27 +131,43 @@ class FusedFunction:
         with self.builder.forgetting():
             yield
 
-    def choose(self, ranked: Sequence[T]) -> T:
-        """The best schedule by the template's own estimate, unless the anchor pins another."""
-        self.schedules = schedules.choose(self._function, ranked, self.builder.target.name)
+    def choose(self, *options: Option[T]) -> T:
+        """The best schedule by the template's own estimate, unless the anchor pins one for all sizes."""
+        if schedules.pinned(self._function) is not None:
+            options = (Option([each for option in options for each in option.ranked]),)
+        self.schedules = schedules.choose(self._function, self.option(*options), self.builder.target.name)
         return self.schedules[0]
+
+    def option(self, *options: Option[T]) -> Sequence[T]:
+        """The one that this variant of the kernel is for."""
+        reached: list[Option[T]] = []
+        for each in options:
+            is_covered = reached and all(map(known, reached[-1].conditions))
+            reached += [each] if not is_covered and all(map(sizes.possible, each.conditions)) else []
+        self.option_count, (ranked, self.conditions) = len(reached), reached[-1 - self._option]
+        return ranked
 
     def storage_order(self, shape: Shape, value: ir.Value | None = None) -> Shape:
         """The iteration space's axes, outermost first, in a value's memory: by default the first output's."""
         stored = self.outputs[0] if value is None else value
 
         def offset(axis: int | None) -> int:
-            index = tuple(as_index(int(a == axis and size > 1)) for a, size in enumerate(shape))
-            return _offset(stored, self.index_in(stored, index)).constant
+            index = tuple(as_index(int(a == axis and moves(size))) for a, size in enumerate(shape))
+            found = _offset(stored, self.index_in(stored, index)).constant
+            # At smaller sizes, some axes may have one element.
+            return Point({dim.name: dim.greatest for dim in sizes.dims_of(found)})(found)
 
-        return Layout(shape, tuple(offset(axis) - offset(None) for axis in range(len(shape)))).order
+        steps = [abs(offset(axis) - offset(None)) or math.inf for axis in range(len(shape))]
+        return tuple(sorted(range(len(shape)), key=lambda axis: -steps[axis]))
 
     def vector_width(self, size: int) -> int:
         """The most elements, dividing `size`, that one 16-byte access holds of the largest tensors."""
         tensors = list(self._memory) or self.outputs
-        largest = max(layout_of(value).span for value in tensors)
-        itemsize = min(dtype_of(value).itemsize for value in tensors if 4 * layout_of(value).span >= largest)
-        return math.gcd(size, min(VECTOR_BYTES // itemsize, 8))
+        spans = {value: max(usual(layout_of(value).span), 0) for value in tensors}
+        itemsize = min(
+            dtype_of(value).itemsize for value in tensors if 4 * spans[value] >= max(spans.values())
+        )
+        return sizes.gcd(size, min(VECTOR_BYTES // itemsize, 8))
 
     def select(self, mask: Mask, inside: Vec, outside: Vec | float, width: int) -> Vec:
         return where(self.builder.holds(mask, width), inside, outside) if mask else inside
@@ -172,7 +195,7 @@ class FusedFunction:
                     self.builder.repeat(-(-size // threads), functools.partial(step, check))
 
     def _compute(self, value: ir.Value, index: Indices, width: int) -> Vec:
-        if layout_of(value).size == 0:
+        if layout_of(value).is_empty:
             return Vec.constant(0, dtype_of(value))
         if not isinstance(op := value.owner, Op):
             return self._memory[value].load(_offset(value, index), width)
@@ -197,9 +220,14 @@ def _only_widens(op: Op) -> bool:
     return isinstance(op, ops.Cast) and op.dtype == dtypes.F32 == dtypes.computed_in(dtype_of(op.input))
 
 
+def _extent(layout: Layout) -> int:
+    """The span, which is zero at the sizes that leave no element."""
+    return layout.span if layout.span == layout.size else layout.span * sizes.minimum(layout.size, 1)
+
+
 def _offset(value: ir.Value, index: Indices) -> Index:
     layout = layout_of(value)
-    strides = [stride * (size > 1) for size, stride in zip(layout.shape, layout.strides)]
+    strides = [stride * moves(size) for size, stride in zip(layout.shape, layout.strides)]
     return dot(index, strides) + layout.origin
 
 
@@ -257,10 +285,15 @@ def _iota(op: ops.Iota, fused: FusedFunction, index: Indices, width: int) -> Vec
 
 
 @_emit.register
+def _size(op: ops.Size, fused: FusedFunction, index: Indices, width: int) -> Vec:
+    return fused.builder.size(op.value, dtypes.I64 if sizes.is_fixed(op.value) else op.dtype).to(op.dtype)
+
+
+@_emit.register
 def _pad(op: ops.Pad, fused: FusedFunction, index: Indices, width: int) -> Vec:
     source = tuple(at - low for at, low in zip(index, op.low))
     padded = zip(source, shape_of(op.input), op.low, op.high)
-    mask = tuple(bound for at, size, low, high in padded if low or high for bound in within(at, size))
+    mask = tuple(bound for at, size, low, high in padded if low + high != 0 for bound in within(at, size))
     return fused.select(
         mask, fused.value_at(op.input, source, width), fused.value_at(op.operands[1], ()), width
     )
@@ -270,10 +303,10 @@ def _pad(op: ops.Pad, fused: FusedFunction, index: Indices, width: int) -> Vec:
 def _concat(op: ops.Concat, fused: FusedFunction, index: Indices, width: int) -> Vec:
     first, second = op.operands
     at, split = index[op.axis], shape_of(first)[op.axis]
-    if at.high < split:
+    if known(at.high < split):
         return fused.value_at(first, index, width)
     later = fused.value_at(second, (*index[: op.axis], at - split, *index[op.axis + 1 :]), width)
-    if at.low >= split:
+    if known(at.low >= split):
         return later
     return fused.select(within(at, split), fused.value_at(first, index, width), later, width)
 
@@ -283,9 +316,11 @@ def _gather(op: ops.Gather, fused: FusedFunction, index: Indices, width: int) ->
     data, indices = op.operands
     size, end = shape_of(data)[op.axis], op.axis + len(shape_of(indices))
     loaded = fused.value_at(indices, index[op.axis : end], width)
-    wanted = loaded.to(dtypes.I32 if loaded.dtype.itemsize <= 4 and not size >> 31 else dtypes.I64)
+    limit = fused.builder.emit(as_index(size))
+    wanted = loaded.to(limit.dtype if loaded.dtype.itemsize <= 4 else dtypes.I64)
+    limit = limit.to(wanted.dtype)
     if loaded.dtype.kind == "i":
-        wanted = where(wanted < 0, wanted + size, wanted)
-    inside = (wanted >= 0) & (wanted < size)
-    position = fused.builder.variable(where(inside, wanted, 0), size) if size else ZERO
+        wanted = where(wanted < 0, wanted + limit, wanted)
+    inside = (wanted >= 0) & (wanted < limit)
+    position = fused.builder.variable(where(inside, wanted, 0), sizes.maximum(size, 1))
     return where(inside, fused.value_at(data, (*index[: op.axis], position, *index[end:]), width), 0)

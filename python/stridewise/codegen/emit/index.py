@@ -1,6 +1,7 @@
 """Index algebra: a constant plus integer multiples of terms, each with a known range.
 
-Expressions simplify as they are built, so a chain of views usually ends as a plain strided offset.
+Expressions simplify as they are built, so a chain of views usually ends as a plain strided offset. Constants,
+factors, divisors and ranges may be changing sizes. A divisor that turns out to be zero counts as one.
 """
 
 import math
@@ -8,12 +9,16 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
+from stridewise.support import sizes
+from stridewise.support.sizes import Int, known, possible
+from stridewise.support.strided import moves
+
 
 class Term:
     """Terms are interned or unique, so they compare by identity. `key` orders them the same in every run."""
 
-    low: int
-    high: int
+    low: Int
+    high: Int
     key: int
     # Whether it differs between the elements of a vector.
     varies: bool
@@ -22,7 +27,7 @@ class Term:
 class Variable(Term):
     """A number known only at run time. One that varies lists what it is in each element of the vector."""
 
-    def __init__(self, serial: int, size: int, value: Any = None, elements: Sequence["Index"] = ()) -> None:
+    def __init__(self, serial: int, size: Int, value: Any = None, elements: Sequence["Index"] = ()) -> None:
         self.low, self.high, self.key, self.varies = 0, size - 1, serial, bool(elements)
         self.value, self.elements = value, elements
 
@@ -37,12 +42,13 @@ class Derived(Term):
         self.operator, self.left, self.right = operator, left, right
         self.key = hash((self.OPERATORS.index(operator), left, right))
         self.varies = left.varies or right.varies
+        divisor = sizes.maximum(right.constant, 1)
         if operator == "//":
-            self.low, self.high = left.low // right.constant, left.high // right.constant
+            self.low, self.high = sizes.bounds(left.low // divisor)[0], left.high // divisor
         elif operator == "%":
-            self.low, self.high = 0, right.constant - 1
+            self.low, self.high = 0, divisor - 1
         else:
-            self.low, self.high = 0, (1 << max(left.high, right.high).bit_length()) - 1
+            self.low, self.high = 0, (1 << max(map(sizes.greatest, (left.high, right.high))).bit_length()) - 1
 
     @classmethod
     def index(cls, operator: str, left: "Index", right: "Index | int") -> "Index":
@@ -51,23 +57,27 @@ class Derived(Term):
 
 
 class Index:
-    __slots__ = ("_hash", "constant", "high", "low", "terms", "varies")
+    __slots__ = ("_hash", "_range", "constant", "terms", "varies")
 
-    def __init__(self, terms: dict[Term, int], constant: int = 0) -> None:
-        low = high = constant
-        self.terms: dict[Term, int] = {}
+    def __init__(self, terms: dict[Term, Int], constant: Int = 0) -> None:
+        self.terms: dict[Term, Int] = {}
         for term, factor in sorted(terms.items(), key=lambda item: item[0].key):
-            low += factor * (term.low if factor > 0 else term.high)
-            high += factor * (term.high if factor > 0 else term.low)
             if term.low == term.high:
                 constant += factor * term.low
-            elif factor:
+            elif factor != 0:
                 self.terms[term] = factor
-        self.constant: int = constant
-        self.low: int = low
-        self.high: int = high
+        self.constant: Int = constant
+        self._range: tuple[Int, Int] | None = None
         self.varies: bool = any(term.varies for term in self.terms)
         self._hash = hash((constant, *((term.key, factor) for term, factor in self.terms.items())))
+
+    @property
+    def low(self) -> Int:
+        return (self._range or self._find_range())[0]
+
+    @property
+    def high(self) -> Int:
+        return (self._range or self._find_range())[1]
 
     def __hash__(self) -> int:
         return self._hash
@@ -92,9 +102,11 @@ class Index:
     __rmul__ = __mul__
 
     def __floordiv__(self, divisor: int) -> "Index":
+        if not self.terms:
+            return as_index(self.constant // divisor)
         quotient, rest = self._split(divisor)
-        if rest.low // divisor == rest.high // divisor:
-            return quotient + rest.low // divisor
+        if (period := rest._period(divisor)) is not None:
+            return quotient + period
         if factored := rest._factor(divisor):
             step, coarse, _ = factored
             return quotient + coarse // (divisor // step)
@@ -102,18 +114,19 @@ class Index:
         if inner and inner.operator == "//":
             first = inner.right.constant
             return quotient + (inner.left + rest.constant * first) // (first * divisor)
-        if inner and inner.operator == "%" and not rest.constant and inner.right.constant % divisor == 0:
+        if inner and inner.operator == "%" and rest.constant == 0 and _divides(divisor, inner.right.constant):
             return quotient + inner.left // divisor % (inner.right.constant // divisor)
-        periods = min(rest.low // divisor, 0)
-        return quotient + periods + Derived.index("//", rest - periods * divisor, divisor)
+        periods, shifted = rest._shifted_up(divisor)
+        return quotient + periods + Derived.index("//", shifted, divisor)
 
     def __mod__(self, modulus: int) -> "Index":
         _, rest = self._split(modulus)
         # Factors would otherwise multiply up through nested remainders, until they overflow.
-        reduced = {term: abs(f) % modulus * (1 if f > 0 else -1) for term, f in rest.terms.items()}
-        rest = Index(reduced, rest.constant)
-        if rest.low // modulus == rest.high // modulus:
-            return rest - rest.low // modulus * modulus
+        rest = Index({term: _reduced(factor, modulus) for term, factor in rest.terms.items()}, rest.constant)
+        if not rest.terms:
+            return as_index(rest.constant % modulus)
+        if (period := rest._period(modulus)) is not None:
+            return rest - period * modulus
         if factored := rest._factor(modulus):
             step, coarse, fine = factored
             return coarse % (modulus // step) * step + fine
@@ -121,18 +134,18 @@ class Index:
             if (
                 isinstance(term, Derived)
                 and term.operator == "%"
-                and factor * term.right.constant % modulus == 0
+                and _divides(modulus, factor * term.right.constant)
             ):
                 return (rest + (term.left - Index({term: 1})) * factor) % modulus
-        return Derived.index("%", rest - min(rest.low // modulus, 0) * modulus, modulus)
+        return Derived.index("%", rest._shifted_up(modulus)[1], modulus)
 
     def __xor__(self, other: "Index") -> "Index":
-        if not self.terms and not other.terms:
+        if not self.terms and not other.terms and sizes.is_fixed((self.constant, other.constant)):
             return as_index(self.constant ^ other.constant)
         return self if other == ZERO else Derived.index("^", self, other)
 
     def is_multiple_of(self, divisor: int) -> bool:
-        return all(factor % divisor == 0 for factor in (self.constant, *self.terms.values()))
+        return sizes.gcd(self.constant, *self.terms.values()) % divisor == 0
 
     def element(self, position: int, seen: dict[Term, "Index"] | None = None) -> "Index":
         """What this index is in one element of the vector."""
@@ -146,22 +159,48 @@ class Index:
 
     def _split(self, divisor: int) -> tuple["Index", "Index"]:
         """(q, r) with self = q * divisor + r, where q takes each term whose factor the divisor divides."""
-        whole = {term: factor // divisor for term, factor in self.terms.items() if factor % divisor == 0}
+        whole = {term: factor // divisor for term, factor in self.terms.items() if _divides(divisor, factor)}
         rest = {term: factor for term, factor in self.terms.items() if term not in whole}
-        return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
+        times, left = sizes.split(self.constant, divisor)
+        return Index(whole, times), Index(rest, left)
+
+    def _period(self, divisor: Int) -> Int | None:
+        """The quotient, if it is the same for every value."""
+        period = sizes.usual(self.low) // max(sizes.usual(divisor), 1)
+        return (
+            period
+            if known(self.low >= period * divisor) and known(self.high < (period + 1) * divisor)
+            else None
+        )
+
+    def _shifted_up(self, divisor: Int) -> tuple[Int, "Index"]:
+        """(q, r) with self = q * divisor + r, where r is never negative."""
+        divisor = sizes.maximum(divisor, 1)
+        periods = 0 if known(self.low >= 0) else sizes.minimum(self.low // divisor, 0)
+        return periods, self - periods * divisor
+
+    def _find_range(self) -> tuple[Int, Int]:
+        low = high = self.constant
+        for term, factor in self.terms.items():
+            ends = factor * term.low, factor * term.high
+            if not known(factor >= 0):
+                ends = ends[::-1] if known(factor <= 0) else (sizes.minimum(*ends), sizes.maximum(*ends))
+            low, high = low + ends[0], high + ends[1]
+        self._range = low, high
+        return self._range
 
     def _factor(self, divisor: int) -> tuple[int, "Index", "Index"] | None:
         """(step, coarse, fine) with self = step * coarse + fine, where step divides the divisor."""
-        steps = {math.gcd(factor, divisor) for factor in self.terms.values()}
-        steps |= {math.gcd(a, b) for a in steps for b in steps}
-        for step in sorted(steps - {1}, reverse=True):
+        steps = {_common_factor(factor, divisor) for factor in self.terms.values()}
+        steps |= {_common_factor(a, b) for a in steps for b in steps}
+        for step in sorted(steps - {1}, key=lambda step: (sizes.greatest(step), hash(step)), reverse=True):
             coarse, fine = self._split(step)
-            if fine.low >= 0 and fine.high < step:
+            if known(fine.low >= 0) and known(fine.high < step):
                 return step, coarse, fine
         return None
 
     def _only_term(self) -> Derived | None:
-        term = next(iter(self.terms))
+        term = next(iter(self.terms), None)
         return term if list(self.terms.values()) == [1] and isinstance(term, Derived) else None
 
 
@@ -193,22 +232,36 @@ def dot(indices: Sequence[Index], strides: Sequence[int]) -> Index:
 
 
 def flatten(indices: Sequence[Index], shape: Sequence[int]) -> Index:
-    return dot(indices, [math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)])
+    return dot(indices, [math.prod(shape[axis + 1 :]) * moves(size) for axis, size in enumerate(shape)])
 
 
 def unflatten(flat: Index, shape: Sequence[int], order: Sequence[int] | None = None) -> Indices:
     """`order` lists axes from outermost to innermost; any left out are 0. The outermost is not wrapped."""
     indices = [ZERO] * len(shape)
-    axes = [axis for axis in (range(len(shape)) if order is None else order) if shape[axis] > 1]
+    axes = [axis for axis in (range(len(shape)) if order is None else order) if moves(shape[axis])]
     for axis in reversed(axes):
-        indices[axis] = flat if axis == axes[0] else flat % shape[axis]
-        flat //= shape[axis]
+        indices[axis], flat = (flat, ZERO) if axis == axes[0] else (flat % shape[axis], flat // shape[axis])
     return tuple(indices)
 
 
 def within(index: Index, size: int) -> Mask:
     """0 <= index < size, less whatever the index's range already proves."""
-    return tuple(_uniform(bound) for bound in (-1 - index, index - size) if bound.high >= 0)
+    return tuple(_uniform(bound) for bound in (-1 - index, index - size) if possible(bound.high >= 0))
+
+
+def _divides(divisor: Int, number: Int) -> bool:
+    return sizes.quotient(number, divisor) is not None
+
+
+def _common_factor(a: Int, b: Int) -> Int:
+    """Of changing sizes, it need not be the greatest."""
+    pairs = (a, b), (-a, b), (b, a)
+    changing = (x for x, y in pairs if not sizes.is_fixed(x) and known(x >= 0) and _divides(x, y))
+    return next(changing, sizes.gcd(a, b))
+
+
+def _reduced(factor: Int, modulus: Int) -> Int:
+    return abs(factor) % modulus * (1 if factor > 0 else -1) if sizes.is_fixed((factor, modulus)) else factor
 
 
 def _uniform(bound: Index) -> Index:

@@ -7,10 +7,11 @@ from mlir import ir
 from mlir.dialects import arith, llvm
 
 from stridewise.codegen.emit.builder import KernelBuilder, element_number
-from stridewise.codegen.emit.index import Index, Mask
+from stridewise.codegen.emit.index import Index, Mask, as_index
 from stridewise.codegen.emit.registers import Vec
 from stridewise.runtime.plan import POINTER_ALIGNMENT
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
+from stridewise.support.sizes import known
 from stridewise.targets.primitives import register_type
 
 _BYTE = np.dtype(np.uint8)
@@ -40,9 +41,9 @@ class Memory:
     def load(self, offset: Index, width: int = 1) -> Vec:
         """An offset outside the buffer reads some element inside it, so a load needs no branch."""
         width = width if offset.varies else 1
-        inside = offset.low >= 0 and offset.high < self._size
+        inside = known(offset.low >= 0) and known(offset.high < self._size)
         # Moving a vector back inside would also move those of its elements that were there already.
-        widest = width if inside else min(width, self._size & -self._size)
+        widest = width if inside else min(width, (whole := sizes.divisor(self._size)) & -whole)
         parts = []
         for _, start, run in aligned_runs(offset, width, widest):
             loaded = llvm.LoadOp(
@@ -62,17 +63,18 @@ class Memory:
                     llvm.StoreOp(value.part(position, run).value, address, alignment=self._alignment(run))
 
     def is_one_vector(self, offset: Index, width: int) -> bool:
-        return self._size % width == 0 and next(aligned_runs(offset, width, width))[2] == width
+        return sizes.divisor(self._size) % width == 0 and next(aligned_runs(offset, width, width))[2] == width
 
     def address(self, start: Index, run: int) -> ir.Value:
         """Of `run` elements, moved inside the buffer if need be."""
         self._await_writers()
-        last = self._size - run
-        if start.low >= 0 and start.high <= last:
+        if known(start.low >= 0) and known(start.high <= self._size - run):
             return self._element(self.pointer, start)
-        offset = self._builder.emit(start).to(dtypes.I64) if last >> 31 else self._builder.emit(start)
+        # The runtime gives an empty tensor a vector's worth of memory.
+        offset, last = map(self._builder.emit, (start, as_index(sizes.maximum(self._size - run, 0))))
+        dtype = np.result_type(offset.dtype, last.dtype)
         # Unsigned, so one comparison also catches negative offsets.
-        return self._advance(self.pointer, offset.combine(arith.MinUIOp, last))
+        return self._advance(self.pointer, offset.to(dtype).combine(arith.MinUIOp, last.to(dtype)))
 
     def _await_writers(self) -> None:
         if self.written_by_kernels:
@@ -80,8 +82,9 @@ class Memory:
 
     def _element(self, pointer: ir.Value, offset: Index) -> ir.Value:
         """The constant part is added last, where the back end can make it an immediate."""
-        for part in (offset - offset.constant, offset - (offset - offset.constant)):
-            if part.terms or part.constant:
+        immediate = sizes.constant_of(offset.constant)
+        for part in (offset - immediate, as_index(immediate)):
+            if part.terms or part.constant != 0:
                 pointer = self._advance(pointer, self._builder.emit(part))
         return pointer
 

@@ -1,11 +1,12 @@
 """How indices pass through views, and from a kernel's iteration space to each of its outputs."""
 
-from stridewise.codegen.emit.index import ZERO, Index, Indices, flatten, unflatten
+from stridewise.codegen.emit.index import ZERO, Indices, flatten, unflatten
 from stridewise.dialects import ops
-from stridewise.dialects.layout import Layout, Shape, inverse
+from stridewise.dialects.layout import Layout, Shape, inverse, regrouped
 from stridewise.dialects.op import View
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.passes.analysis.placement import Placement
+from stridewise.support.strided import moves
 
 
 def operand_index(view: View, index: Indices) -> Indices:
@@ -18,14 +19,14 @@ def operand_index(view: View, index: Indices) -> Indices:
     if isinstance(view, ops.Slice):
         return tuple(at * step + start for at, start, step in zip(index, view.starts, view.steps))
     if isinstance(view, ops.Broadcast):
-        return tuple(at if size > 1 else ZERO for at, size in zip(index[len(index) - len(shape) :], shape))
+        return tuple(at if moves(size) else ZERO for at, size in zip(index[len(index) - len(shape) :], shape))
     return _reshaped(index, view.shape, shape)
 
 
 def placed_index(placement: Placement, index: Indices) -> Indices:
     """Which element of a value belongs to a point of the iteration space."""
     source = placement.points
-    if not source.size:
+    if source.is_empty:
         return (ZERO,) * len(placement.shape)
     for target in placement.numberings:
         if source != target:
@@ -43,16 +44,5 @@ def _permuted(index: Indices, order: Shape) -> Indices:
 
 def _reshaped(index: Indices, old: Shape, new: Shape) -> Indices:
     """Axes are regrouped in the smallest runs that have equal sizes, so the others keep their indices."""
-    result: list[Index] = []
-    old_start = old_end = new_end = 0
-    while new_end < len(new):
-        new_start, have, want = new_end, 1, new[new_end]
-        new_end += 1
-        while have != want:
-            if have < want:
-                have, old_end = have * old[old_end], old_end + 1
-            else:
-                want, new_end = want * new[new_end], new_end + 1
-        result += unflatten(flatten(index[old_start:old_end], old[old_start:old_end]), new[new_start:new_end])
-        old_start = old_end
-    return tuple(result)
+    runs = regrouped(old, new)
+    return tuple(at for a, b in runs for at in unflatten(flatten(index[a], old[a]), new[b]))

@@ -11,6 +11,7 @@ from stridewise.codegen.emit.index import Index, Indices, Mask, unflatten, withi
 from stridewise.codegen.emit.registers import Vec
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import shape_of
+from stridewise.support import sizes
 
 THREADS = 256
 # A transposing workgroup is a square of threads with this side.
@@ -25,8 +26,8 @@ def emit_pointwise(fused: FusedFunction) -> None:
         written = fused.storage_order(shape)[-1]
         innermost = {x: fused.storage_order(shape, x)[-1] for x in fused.inputs if x in fused.placements}
         for read in sorted(set(innermost.values()) - {written}):
-            width = fused.vector_width(math.gcd(shape[read], shape[written]))
-            if min(shape[read], shape[written]) >= _PATCH * width // 2:
+            width = fused.vector_width(sizes.gcd(shape[read], shape[written]))
+            if min(sizes.usual((shape[read], shape[written]))) >= _PATCH * width // 2:
                 turned = [x for x, axis in innermost.items() if axis == read]
                 return _emit_transposing(fused, turned, read, written, width)
     return fused.store(*one_vector_per_thread(fused, shape))

@@ -7,6 +7,7 @@ registers between passes; a long one is read again, so the variance is two-pass 
 import math
 from collections.abc import Callable
 
+from stridewise.codegen import variants
 from stridewise.codegen.emit import mathlib
 from stridewise.codegen.emit.builder import element_number
 from stridewise.codegen.emit.fused import FusedFunction, combiner, identity
@@ -15,8 +16,9 @@ from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec, where
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Layout, Shape
-from stridewise.dialects.tensor_type import layout_of
-from stridewise.support import dtypes
+from stridewise.dialects.tensor_type import dtype_of, layout_of
+from stridewise.support import dtypes, sizes
+from stridewise.support.sizes import Point, usual
 
 _THREADS = 256
 _MOST_VECTORS_IN_REGISTERS = 8
@@ -24,6 +26,8 @@ _MOST_VECTORS_IN_REGISTERS = 8
 _MOST_ELEMENTS_IN_REGISTERS = 160
 # With this many threads for each compute unit the chip is full, and more for each row only add shuffles.
 _THREADS_TO_FILL_A_UNIT = 2048
+# Where sizes change: how much longer a row takes with twice or half the threads that would suit it.
+_COST_OF_AN_OCTAVE = 1.15
 
 
 def emit_rows(fused: FusedFunction) -> None:
@@ -72,23 +76,36 @@ class _Rows:
         self._along = [axis for axis in layout.order if axis in axes]
         across = [axis for axis in layout.order if axis not in axes]
         self.length = math.prod(layout.shape[axis] for axis in axes)
-        count, target = layout.size // self.length, fused.builder.target
+        count, target = math.prod(layout.shape[axis] for axis in across), fused.builder.target
         contiguous = count == 1 or layout.order[-1] in axes
 
         self.width = fused.vector_width(self.length) if contiguous and not within_a_wave else 1
         vectors = self.length // self.width
-        to_fill = target.compute_units * _THREADS_TO_FILL_A_UNIT // count
-        if contiguous:
-            wanted = max(vectors // 4, min(vectors, to_fill))
-            most = target.wave_size if within_a_wave else _THREADS
-        else:
-            wanted = min(vectors, to_fill)
-            most = 1 if within_a_wave else _THREADS // min(_power_of_two(count), 16)
-        self.threads_per_row = min(_power_of_two(wanted), most)
+
+        def best_threads(vectors: int, count: int) -> int:
+            wanted = min(vectors, target.compute_units * _THREADS_TO_FILL_A_UNIT // max(count, 1))
+            if contiguous:
+                return min(
+                    _power_of_two(max(vectors // 4, wanted)), target.wave_size if within_a_wave else _THREADS
+                )
+            return (
+                1 if within_a_wave else min(_power_of_two(wanted), _THREADS // min(_power_of_two(count), 16))
+            )
+
+        choices = [1 << n for n in range((target.wave_size if within_a_wave else _THREADS).bit_length())]
+        choices = choices if contiguous or not within_a_wave else [1]
+
+        def costs(point: Point) -> list[float]:
+            best = best_threads(point(vectors), point(count))
+            return [_COST_OF_AN_OCTAVE ** abs(math.log2(threads / best)) for threads in choices]
+
+        work = count if sizes.is_fixed(vectors) else vectors
+        self.threads_per_row = fused.option(*variants.by_work(choices, costs, work, layout.size))[0]
         self._steps = -(-vectors // self.threads_per_row)
-        tensors = sum(layout_of(value).span >= self.length for value in fused.inputs + fused.outputs)
+        tensors = sum(usual(layout_of(value).span >= self.length) for value in fused.inputs + fused.outputs)
         self._stays_in_registers = (
-            self._steps <= _MOST_VECTORS_IN_REGISTERS
+            sizes.is_fixed(self._steps)
+            and self._steps <= _MOST_VECTORS_IN_REGISTERS
             and self._steps * self.width * tensors <= _MOST_ELEMENTS_IN_REGISTERS
         )
 
@@ -153,12 +170,13 @@ def _reduce(rows: _Rows, op: ops.Reduce) -> Map:
 
 
 def _layernorm(rows: _Rows, op: ops.Layernorm) -> Map:
-    mean = rows.reduce("sum", op, lambda index: rows.read(op, index)) / rows.length if op.centered else None
+    length = rows.fused.builder.size(rows.length, dtypes.computed_in(dtype_of(op.input)))
+    mean = rows.reduce("sum", op, lambda index: rows.read(op, index)) / length if op.centered else None
 
     def deviation(index: Indices) -> Vec:
         return rows.read(op, index) if mean is None else rows.read(op, index) - mean
 
-    variance = rows.reduce("sum", op, lambda index: (d := deviation(index)) * d) / rows.length
+    variance = rows.reduce("sum", op, lambda index: (d := deviation(index)) * d) / length
     scale = 1 / mathlib.sqrt(variance + op.epsilon)
     return lambda index, _: deviation(index) * scale
 

@@ -10,7 +10,7 @@ from stridewise.codegen.templates.pointwise import one_vector_per_thread
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import shape_of
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
 
 _MOST_UNROLLED_TAPS = 9
 
@@ -26,7 +26,7 @@ def emit_pool(fused: FusedFunction) -> None:
         mask = tuple(bound for _, bounds in visits for bound in bounds)
         return fused.value_at(pool.input, index[:kept] + seen, width).widened(), mask
 
-    steps = tuple(min(taps, max(size, 1)) for taps, size in zip(pool.window, space))
+    steps = tuple(min(taps, max(sizes.greatest(size), 1)) for taps, size in zip(pool.window, space))
     _combine_taps(fused, pool.kind, steps, tap_value)
 
 
@@ -37,10 +37,11 @@ def _visit(pool: ops.Pool, axis: int, size: int, position: Index, step: Index) -
     """
     taps, dilation = pool.window[axis], pool.dilations[axis]
     start = position * pool.strides[axis] - pool.low[axis]
-    if taps > size > 0:
-        return step, within(step - start, taps * dilation) + within((step - start) % dilation, 1)
+    if taps > sizes.greatest(size) > 0:
+        is_tap = within(step - start, taps * dilation) + within((step - start) % dilation, 1)
+        return step, is_tap + within(step, size)
     seen = start + step * dilation
-    return seen, within(seen, size) if pool.low[axis] or pool.high[axis] else ()
+    return seen, within(seen, size) if pool.low[axis] + pool.high[axis] != 0 else ()
 
 
 def emit_direct_conv(fused: FusedFunction) -> None:
@@ -63,7 +64,7 @@ def slide(op: ops.Conv, position: Indices, tap: Indices) -> tuple[Indices, Mask]
     steps = zip(position, op.strides, tap, op.dilations, op.low)
     seen = tuple(at * stride + offset * dilation - low for at, stride, offset, dilation, low in steps)
     axes = zip(seen, shape_of(op.input)[-len(seen) :], op.low, op.high)
-    return seen, tuple(bound for at, size, low, high in axes if low or high for bound in within(at, size))
+    return seen, tuple(bound for at, size, low, high in axes if low + high != 0 for bound in within(at, size))
 
 
 def _combine_taps(
@@ -76,8 +77,8 @@ def _combine_taps(
     index, width, stored = one_vector_per_thread(fused, shape_of(result))
     start, combine = identity(kind, result), combiner(kind)
     # The innermost axes of the window that fit are unrolled, so that their loads are in flight together.
-    sizes = (math.prod(window[axis:]) for axis in range(len(window) + 1))
-    unrolled = next(size for size in sizes if size <= _MOST_UNROLLED_TAPS)
+    counts = (math.prod(window[axis:]) for axis in range(len(window) + 1))
+    unrolled = next(count for count in counts if sizes.is_fixed(count) and count <= _MOST_UNROLLED_TAPS)
 
     def step(outer: Index, carried: list[Vec]) -> list[Vec]:
         (total,) = carried

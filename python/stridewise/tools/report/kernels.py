@@ -56,7 +56,7 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
         return KernelReport(
             name=name,
             launches=launches[name],
-            workgroups=kernel.blocks,
+            workgroups=int(kernel.blocks),
             resources=resources,
             occupancy=resources.occupancy(target),
             bytes_read=sum(read),
@@ -75,4 +75,4 @@ def _count_accesses(
     # Pages of zeros take no memory until they are written.
     arrays = [np.zeros(size, np.uint8) for size in sizes]
     buffers = [(array.ctypes.data, array.nbytes) for array in arrays]
-    return simulator.count_accesses(name, (kernel.blocks, 1, 1), (kernel.threads, 1, 1), buffers)
+    return simulator.count_accesses(name, (int(kernel.blocks), 1, 1), (kernel.threads, 1, 1), buffers)

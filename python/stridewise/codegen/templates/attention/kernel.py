@@ -8,7 +8,7 @@ from stridewise.codegen.emit.index import ZERO, Index
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.attention.online_softmax import OnlineSoftmax
 from stridewise.codegen.templates.attention.problem import AttentionProblem
-from stridewise.codegen.templates.attention.tiling import ranked_tilings
+from stridewise.codegen.templates.attention.tiling import tiling_options
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Step
 from stridewise.codegen.templates.mainloop.multipliers import Tile, WaveMultiplier
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
@@ -19,7 +19,7 @@ _MOST_QUERY_VECTORS_KEPT = 8
 
 def emit_attention(fused: FusedFunction) -> None:
     problem, builder, target = AttentionProblem(fused), fused.builder, fused.builder.target
-    q, k, v, tiling = problem.q, problem.k, problem.v, fused.choose(list(ranked_tilings(problem)))
+    q, k, v, tiling = problem.q, problem.k, problem.v, fused.choose(*tiling_options(problem))
     blocks = problem.batch, -(-q.rows // tiling.rows), -(-v.rows // tiling.columns)
     (batch, down, across), thread = builder.launch_tiles(blocks, tiling.waves * target.wave_size)
     first_query, first_column = down * tiling.rows, across * tiling.columns

@@ -36,7 +36,7 @@ class AttentionProblem:
     def index(self, value: ir.Value, batch: Index, row: Index, column: Index) -> Indices:
         """Into a value that has a matrix for each head."""
         head = batch * self._heads + row if self._heads > 1 else batch
-        return (*unflatten(head, shape_of(value)[:-2]), row if shape_of(value)[-2] > 1 else ZERO, column)
+        return (*unflatten(head, shape_of(value)[:-2]), row if shape_of(value)[-2] != 1 else ZERO, column)
 
     def _shared(self, value: ir.Value, group: int, *, transposed: bool) -> Factor:
         *batch, _, _ = shape_of(value)

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from typing import Any
 
 from stridewise.codegen.emit.index import ZERO, Index, within
 from stridewise.codegen.emit.registers import Vec, where
@@ -18,16 +19,19 @@ class RowScores:
         self._problem, self._batch, self._row = problem, batch, row
         op, fused = problem.op, problem.fused
         self._score, *self._visible = modules.returned(op.score_function)
-        self._length = Vec.constant(problem.k.rows, dtypes.I32)
+        self._length = self._keys = fused.builder.size(problem.k.rows, dtypes.I32)
         if op.lengths is not None:
             self._length = fused.value_at(op.lengths, problem.index(op.lengths, batch, row, ZERO))
-        query = fused.builder.emit(row if problem.queries > 1 else ZERO)
-        self._first, self._end = op.window_of_keys.around(query, problem.queries, self._length)
+        query, window = fused.builder.emit(row if problem.queries != 1 else ZERO), op.window_of_keys
+        if window.first_position is not None:
+            window = window._replace(first_position=fused.builder.size(window.first_position, dtypes.I32))  # type: ignore[arg-type]
+        queries: Any = fused.builder.size(problem.queries, dtypes.I32)
+        self._first, self._end = window.around(query.to(dtypes.I32), queries, self._length)
 
     def of(self, products: Vec, key: Index, seen: Vec) -> tuple[Vec, Vec]:
         """The scores of a run of keys, and whether the score function has let the row see a key by now."""
         problem, op, fused, width = self._problem, self._problem.op, self._problem.fused, products.width
-        position, exists = fused.builder.emit(key, width), within(key, problem.k.rows)
+        position, exists = fused.builder.emit(key, width).to(dtypes.I32), within(key, problem.k.rows)
         in_window = [] if self._first is None else [position >= self._first]
         in_window += [] if self._end is None else [position < self._end]
         in_length = [] if op.lengths is None else [position < self._length]
@@ -55,7 +59,7 @@ class RowScores:
             return seen
         starts, ends = (
             [Vec.constant(0, dtypes.I32), self._first],
-            [self._problem.k.rows, self._length, self._end],
+            [self._keys, self._length, self._end],
         )
         return _all(
             [start < end for start in starts for end in ends if start is not None and end is not None]

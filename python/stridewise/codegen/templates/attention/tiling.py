@@ -7,13 +7,26 @@ from stridewise.codegen.templates.attention.problem import AttentionProblem
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES
+from stridewise.codegen.variants import Option
+from stridewise.support.sizes import greatest
 
 _WAVES = 4
 # Wider values are shared among workgroups, each of which computes the scores again.
 _MOST_COLUMNS = 128
 
 
-def ranked_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
+def tiling_options(problem: AttentionProblem) -> list[Option[Tiling]]:
+    """Two warpgroups share each tile of keys, once there are enough workgroups to fill the chip that way."""
+    target, queries = problem.fused.builder.target, problem.q.rows
+    alone, sharing = (Option(list(_ranked_tilings(problem, warpgroups))) for warpgroups in (1, 2))
+    if alone == sharing:
+        return [alone]
+    rows = alone.ranked[0].rows
+    fills = queries > rows, problem.batch * queries >= 4 * rows * target.compute_units
+    return [sharing._replace(conditions=fills), alone]
+
+
+def _ranked_tilings(problem: AttentionProblem, warpgroups: int) -> Iterator[Tiling]:
     q, k, v, target = problem.q, problem.k, problem.v.transposed(), problem.fused.builder.target
     instruction, wgmma = (
         target.instruction(problem.operand),
@@ -26,10 +39,8 @@ def ranked_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
         and head <= _MOST_COLUMNS
         and all(can_be_copied(problem.fused, x, wgmma.operand) for x in (q, k, v))
     ):
-        # Two warpgroups share each tile of keys, once there are enough workgroups to fill the chip that way.
-        fills = q.rows > wgmma.rows and problem.batch * q.rows >= 4 * wgmma.rows * target.compute_units
-        shape = (1 + fills) * wgmma.rows, -(-v.depth // keys) * keys, (1 + fills) * _WAVES, 1
-        stages = min(-(-k.rows // keys), 4 if head <= keys else 2)
+        shape = warpgroups * wgmma.rows, -(-v.depth // keys) * keys, warpgroups * _WAVES, 1
+        stages = min(-(-greatest(k.rows) // keys), 4 if head <= keys else 2)
         yield Tiling(*shape, stages=stages, stager="async", multiplier="warpgroup")
 
     # Lanes that each hold whole rows of an instruction's operands have fewer registers for the rest.

@@ -12,6 +12,8 @@ from stridewise.codegen.templates.gemm.split import Split, splits
 from stridewise.codegen.templates.gemm.tiling import RESERVED_BYTES, shared_bytes, tilings
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Factor
+from stridewise.codegen.variants import Option, by_work
+from stridewise.support.sizes import Point
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 
 Schedule = Tiling | Split
@@ -56,11 +58,18 @@ class _Workgroup(NamedTuple):
     partial_tiles: int = 1
 
 
-def ranked_schedules(fused: FusedFunction, problem: Problem, operand: str) -> list[Schedule]:
+def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> list[Option[Schedule]]:
     target = fused.builder.target
     instruction = target.instruction(operand)
     schedules: list[Schedule] = [*tilings(fused, problem, operand), *splits(problem, instruction, target)]
-    return sorted(schedules, key=lambda schedule: _cost(schedule, problem, instruction, target))
+
+    def costs(point: Point) -> list[float]:
+        sized = problem.at(point)
+        return [_cost(schedule, sized, instruction, target) for schedule in schedules]
+
+    rows, columns, depth = problem.left.rows, problem.right.rows, problem.depth
+    elements = problem.batch * (rows * columns + (rows + columns) * depth)
+    return by_work(schedules, costs, problem.batch * rows * columns * depth, elements)
 
 
 def _cost(schedule: Schedule, problem: Problem, instruction: MatrixInstruction, target: Target) -> float:

@@ -15,6 +15,7 @@ from stridewise.codegen.templates.gemm.problems import Problem
 from stridewise.codegen.templates.gemm.tiled import TileProduct
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.tma_stager import Mbarriers, TmaStager
+from stridewise.support import sizes
 
 _CONSUMER_THREADS, _PRODUCER_THREADS = 256, 128
 
@@ -25,8 +26,9 @@ def emit_persistent(fused: FusedFunction, problem: Problem, operand: str, tiling
     # A cluster's tiles count as one.
     blocks = problem.blocks(tiling.rows * tiling.cluster, tiling.columns)
     tiles = math.prod(blocks)
-    clusters = min(target.compute_units // tiling.cluster, tiles)
-    block, thread = builder.launch(clusters * tiling.cluster, _CONSUMER_THREADS + _PRODUCER_THREADS)
+    clusters = min(target.compute_units // tiling.cluster, sizes.greatest(tiles))
+    launched = sizes.minimum(clusters, tiles) * tiling.cluster
+    block, thread = builder.launch(launched, _CONSUMER_THREADS + _PRODUCER_THREADS)
     builder.annotate(tma.kernel_attributes(tiling.cluster))
     rank, tile_threads = block % tiling.cluster, tiling.waves * target.wave_size
     product = TileProduct(fused, problem, operand, tiling, thread % tile_threads)

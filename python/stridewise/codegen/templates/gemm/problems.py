@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlir import ir
 
@@ -14,7 +14,8 @@ from stridewise.codegen.templates.window import slide
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
+from stridewise.support.strided import moves
 from stridewise.targets.target import MatrixInstruction
 
 _ELEMENTS_STORED_TOGETHER = 32
@@ -54,6 +55,14 @@ class Problem:
                     waiting.pop(0)()
         for write in waiting:
             write()
+
+    def at(self, point: sizes.Point) -> "Problem":
+        """With fixed sizes, none of them zero, for estimating its cost."""
+
+        def sized(factor: Factor) -> Factor:
+            return replace(factor, rows=max(point(factor.rows), 1), depth=max(point(factor.depth), 1))
+
+        return Problem(max(point(self.batch), 1), sized(self.left), sized(self.right), self.locate)
 
     def transposed(self) -> "Problem":
         return Problem(self.batch, self.right, self.left, lambda b, m, n: self.locate(b, n, m))
@@ -139,9 +148,11 @@ def _aligned_run(value: ir.Value, axis: int) -> int:
     """How many elements along an axis are neighbours in memory, from an offset that their number divides."""
     layout = layout_of(value)
     others = (
-        stride for a, (size, stride) in enumerate(zip(layout.shape, layout.strides)) if a != axis and size > 1
+        stride
+        for a, (size, stride) in enumerate(zip(layout.shape, layout.strides))
+        if a != axis and moves(size)
     )
-    return math.gcd(layout.shape[axis], *others) if layout.strides[axis] == 1 else 1
+    return sizes.gcd(layout.shape[axis], *others) if layout.strides[axis] == 1 else 1
 
 
 def _is_inside(value: ir.Value, axis: int, other: int) -> bool:

@@ -18,6 +18,7 @@ from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.gemm.problems import Problem
 from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
 from stridewise.codegen.templates.mainloop.tiles import GlobalTile
+from stridewise.support.sizes import greatest
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 
 _SIDES = (16, 32, 64)
@@ -54,8 +55,8 @@ def splits(problem: Problem, instruction: MatrixInstruction, target: Target) -> 
             registers = factor.registers_per_vector(width)
             step += side // size * len(lane_rows) * len(instruction.vectors(0)) * registers
         most = min((min(target.registers_for(instruction, waves), 256) * 5 // 8 - sums) // step, 6)
-        steps = -(-problem.depth // (waves * _step_depth(instruction)))
-        if most > 0 and problem.depth >= waves * _step_depth(instruction):
+        steps = -(-greatest(problem.depth) // (waves * _step_depth(instruction)))
+        if most > 0 and greatest(problem.depth) >= waves * _step_depth(instruction):
             trips = -(-steps // most)
             split = Split(rows, columns, waves, -(-steps // trips))
             if split.shared_bytes(instruction) <= _MOST_SHARED_BYTES:

@@ -11,6 +11,7 @@ from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS, Factor
 from stridewise.codegen.templates.mainloop.tma_stager import as_matrix
+from stridewise.support.sizes import divisor, greatest, is_fixed
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 from stridewise.targets.wgmma import Wgmma
 
@@ -57,12 +58,12 @@ def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Ti
     if not (target.async_copy and all(can_be_copied(fused, x, instruction.operand) for x in factors)):
         return
     if not wgmma:
-        yield from _async_tilings(through_registers, problem.k_tiles(instruction), target)
+        yield from _async_tilings(through_registers, greatest(problem.k_tiles(instruction)), target)
         return
-    yield from _warpgroup_tilings(problem.k_tiles(instruction), wgmma, target)
-    suits = problem.batch == 1 and problem.depth >= _LEAST_TMA_DEPTH
+    yield from _warpgroup_tilings(greatest(problem.k_tiles(instruction)), wgmma, target)
+    suits = problem.batch == 1 and is_fixed(problem.depth) and problem.depth >= _LEAST_TMA_DEPTH
     are_matrices = all(as_matrix(fused, x, instruction.operand) for x in factors)
-    if target.tma and suits and are_matrices and problem.right.rows % _INTERLEAVED_ROWS == 0:
+    if target.tma and suits and are_matrices and divisor(problem.right.rows) % _INTERLEAVED_ROWS == 0:
         yield from _tma_tilings(problem, wgmma, target)
 
 
@@ -70,7 +71,7 @@ def register_tilings(problem: Problem, instruction: MatrixInstruction, target: T
     """There is always one. A second stage saves a barrier in each step."""
     candidates = (Tiling(*shape, k_tiles) for shape in _SHAPES for k_tiles in (1, 2, 3, 4))
     single = [tiling for tiling in candidates if _fits(tiling, problem, instruction, target)]
-    double = [replace(x, stages=2) for x in single if x.k_tiles < problem.k_tiles(instruction)]
+    double = [replace(x, stages=2) for x in single if x.k_tiles < greatest(problem.k_tiles(instruction))]
     return single + double or [_leanest(instruction)]
 
 
@@ -106,7 +107,7 @@ def _tma_tilings(problem: Problem, wgmma: Wgmma, target: Target) -> Iterator[Til
         waves = warpgroups * wgmma.threads // target.wave_size
         tiling = Tiling(rows * warpgroups, columns, waves, 1, stager="tma", multiplier="warpgroup")
         # A cluster moves at the pace of its slower workgroup, which pays only when it goes on for long.
-        tiles = math.prod(problem.blocks(tiling.rows * cluster, columns)) * cluster
+        tiles = greatest(math.prod(problem.blocks(tiling.rows * cluster, columns))) * cluster
         if cluster == 1 or tiles > target.compute_units >= cluster:
             stages = min(_stages_that_fit(tiling, target), _MOST_TMA_STAGES)
             yield replace(tiling, stages=stages, cluster=cluster)
@@ -138,7 +139,7 @@ def _would_spill(tiling: Tiling, problem: Problem, instruction: MatrixInstructio
     threads, itemsize = tiling.waves * target.wave_size, instruction.operand.itemsize
 
     def in_flight(factor: Factor, rows: int) -> int:
-        along_k = factor.contiguous_in_k and factor.depth * itemsize % VECTOR_BYTES == 0
+        along_k = factor.contiguous_in_k and divisor(factor.depth) * itemsize % VECTOR_BYTES == 0
         # An element may take a register until it is narrowed. One that loads alone has an address too.
         each = 1 if along_k or (factor.contiguous_rows > 1 and not factor.contiguous_in_k) else 3
         # A vector of wider elements takes as many, with its address and a convolution's coordinates.

@@ -16,6 +16,7 @@ from stridewise.codegen.templates.mainloop.tiles import (
     bank_swizzle,
     hardware_swizzle,
 )
+from stridewise.support import sizes
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,13 @@ class Tiling:
 
     def lag(self, steps: int) -> int:
         """Given stages to spare, a GEMM leaves one to the wgmma that still runs from the step before."""
-        spare = self.stages > 1 if self.stager == "tma" else 4 <= self.stages < steps
+        spare = self.stages > 1 if self.stager == "tma" else 4 <= self.stages < sizes.greatest(steps)
         return int(spare and self.multiplier == "warpgroup")
 
     def ahead(self, steps: int, lag: int) -> int:
         """How many steps the threads' loads run ahead of the products."""
-        return steps if self.stages >= steps else max(self.stages - 1 - lag, 1)
+        most = sizes.greatest(steps)
+        return most if self.stages >= most else max(self.stages - 1 - lag, 1)
 
 
 class Stager(Protocol):
@@ -76,7 +78,8 @@ class MainLoop:
         self, fused: FusedFunction, tiling: Tiling, operand: str, thread: Index, steps: int, lag: int
     ) -> None:
         self.fused, self.builder, self.target = fused, fused.builder, fused.builder.target
-        self.tiling, self.thread, self.steps, self.lag = tiling, thread, steps, lag
+        # A sum of nothing takes one step, in which all is masked.
+        self.tiling, self.thread, self.steps, self.lag = tiling, thread, sizes.maximum(steps, 1), lag
         self.instruction = self.target.instruction(operand)
         self.wgmma = self.target.warpgroup_instructions[operand] if tiling.multiplier == "warpgroup" else None
 

@@ -12,6 +12,7 @@ from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.mainloop.loop import MainLoop
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, Factor, Transfer, load_factor
 from stridewise.support import dtypes
+from stridewise.support.sizes import divisor, possible
 from stridewise.targets.target import VECTOR_BYTES
 
 # Writes what was loaded to shared memory, and so waits for the loads.
@@ -62,14 +63,14 @@ class ThreadStager:
             self.loop.target.backend.scheduling_barrier()
 
     def release(self, step: Index) -> None:
-        if self.loop.tiling.stages == 1 and step.low + 1 < self.loop.steps:
+        if self.loop.tiling.stages == 1 and possible(step.low + 1 < self.loop.steps):
             self.loop.builder.barrier()
             self._copy_group(step + 1)
         for write in self._writes or self._start_loads(self._staged(step + self._ahead)):
             write()
 
     def _staged(self, step: Index) -> list[Transfer]:
-        wanted = self._transfers(step) if step.low < self.loop.steps else []
+        wanted = self._transfers(step) if possible(step.low < self.loop.steps) else []
         return [each._replace(tile=each.tile.stage(step % self.loop.tiling.stages)) for each in wanted]
 
     def _copy_group(self, step: Index) -> None:
@@ -147,7 +148,7 @@ def can_be_copied(fused: FusedFunction, factor: Factor, dtype: np.dtype) -> bool
     batch, row, vector = (Index({Variable(-100 - n, 1 << 24): 1}) for n in range(3))
     index, mask = factor.locate(batch, row, vector * width + element_number(width))
     found = fused.place_of(factor.value, index)
-    if found is None or factor.depth % width or any(bound.varies for bound in mask):
+    if found is None or divisor(factor.depth) % width or any(bound.varies for bound in mask):
         return False
     memory, offset = found
     return memory.dtype == dtype and memory.is_one_vector(offset, width)

@@ -13,7 +13,8 @@ from stridewise.codegen.templates.mainloop.loop import MainLoop
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Factor, Transfer
 from stridewise.runtime.plan import TileMap
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
+from stridewise.support.strided import moves
 
 # A tile's corner, which may lie past the edge, has 32-bit coordinates.
 _LARGEST_SIDE = 1 << 30
@@ -91,16 +92,18 @@ class TmaStager:
 
 def as_matrix(fused: FusedFunction, factor: Factor, dtype: np.dtype) -> tuple[int, int, int] | None:
     """(argument, offset, row pitch) of a factor with no batch, if it can be copied and has such a pitch."""
-    if not (can_be_copied(fused, factor, dtype) and min(factor.rows, factor.depth) > 1):
+    if not (can_be_copied(fused, factor, dtype) and moves(factor.rows) and moves(factor.depth)):
         return None
     row, k = Variable(-100, factor.rows), Variable(-101, factor.depth)
     index, mask = factor.locate(ZERO, Index({row: 1}), Index({k: 1}))
     found = fused.place_of(factor.value, index)
-    if found is None or mask or max(factor.rows, factor.depth) > _LARGEST_SIDE:
+    # Where indices are narrow, the launch has the condition that a changing side fits.
+    sides = [x for x in (factor.rows, factor.depth) if sizes.is_fixed(x) or fused.builder.has_wide_indices]
+    if found is None or mask or any(sizes.possible(side > _LARGEST_SIDE) for side in sides):
         return None
     memory, offset = found
     pitch = offset.terms.get(row, 0)
-    is_plain = offset.terms == {row: pitch, k: 1} and pitch >= factor.depth
+    is_plain = offset.terms == {row: pitch, k: 1} and sizes.known(pitch >= factor.depth)
     return (fused.builder.pointers.index(memory.pointer), offset.constant, pitch) if is_plain else None
 
 

@@ -1,0 +1,143 @@
+"""A kernel whose sizes change is compiled in a few variants. A launch takes the first that serves it.
+
+They differ in their schedules, in whether the innermost sizes are whole vectors, and in their indices' width.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from mlir.dialects import func
+
+from stridewise.dialects import module as modules
+from stridewise.dialects.tensor_type import layout_of
+from stridewise.support import sizes
+from stridewise.support.sizes import Dim, Int, Point, Truth
+
+T = TypeVar("T")
+
+_MOST_SCHEDULES = 3
+# What one more kernel must save to be worth compiling: a share of the time, on average or at the worst.
+_LEAST_MEAN_GAIN, _LEAST_WORST_GAIN = 0.04, 0.3
+_SAMPLES_IN_AN_OCTAVE = 2
+# No tensor of a sampled size has more elements than this, or than the usual sizes give it.
+_MOST_SAMPLED_ELEMENTS = 1 << 27
+_VECTOR = 8
+# Smaller tensors take no longer than a launch, however they are loaded.
+_FEWEST_ALIGNED_ELEMENTS = 1 << 18
+
+
+class Choice(NamedTuple):
+    """Which variant to compile. The default one serves all sizes at which 32-bit indices do."""
+
+    # Counted from the last of the template's options.
+    option: int = 0
+    is_aligned: bool = False
+    has_wide_indices: bool = False
+
+    @property
+    def suffix(self) -> str:
+        return (
+            f"_v{self.option}" * (self.option > 0)
+            + "_aligned" * self.is_aligned
+            + "_i64" * self.has_wide_indices
+        )
+
+
+DEFAULT = Choice()
+
+
+class Option(NamedTuple, Generic[T]):
+    """A template's schedules for some sizes, best first. Its last option has no conditions."""
+
+    ranked: Sequence[T]
+    conditions: tuple[Truth, ...] = ()
+
+
+def by_work(
+    candidates: Sequence[T], costs: Callable[[Point], Sequence[float]], work: Int, elements: Int
+) -> list[Option[T]]:
+    """Cuts the range of `work` into a few stretches, each with the candidate that suits it best.
+
+    `costs` gives every candidate's time at a point, and `elements` is the size of the largest tensor.
+    """
+    points = _samples(work, elements)
+    table = np.log([costs(point) for point in points])
+    losses = table - table.min(1, keepdims=True)
+    sums = np.vstack([np.zeros(len(candidates)), losses.cumsum(0)])
+    least = (sums[None] - sums[:, None]).min(2)
+
+    def best_cuts(count: int) -> list[tuple[int, int]]:
+        inner = itertools.combinations(range(1, len(points)), count - 1)
+        stretches = (list(itertools.pairwise([0, *cuts, len(points)])) for cuts in inner)
+        return min(stretches, key=lambda each: sum(least[pair] for pair in each))
+
+    def lost(stretches: list[tuple[int, int]]) -> np.ndarray:
+        return np.concatenate([losses[a:b, (sums[b] - sums[a]).argmin()] for a, b in stretches])
+
+    chosen = best_cuts(1)
+    for count in range(2, min(_MOST_SCHEDULES, len(points)) + 1):
+        old, new = lost(chosen), lost(finer := best_cuts(count))
+        if old.mean() - new.mean() < _LEAST_MEAN_GAIN and old.max() - new.max() < _LEAST_WORST_GAIN:
+            break
+        chosen = finer
+    options = []
+    for start, end in chosen:
+        ranked = [candidates[n] for n in np.argsort(sums[end] - sums[start], kind="stable")]
+        between = math.isqrt(points[end - 1](work) * points[end](work)) if end < len(points) else None
+        options.append(Option(ranked, () if between is None else (work <= between,)))
+    return options
+
+
+def _samples(work: Int, elements: Int) -> list[Point]:
+    """In order of work, evenly spread on a logarithmic scale. All the dimensions grow together."""
+    dims = sizes.dims_of((work, elements))
+    steps = 256 if dims else 1
+    most = max(_MOST_SAMPLED_ELEMENTS, sizes.usual(elements))
+    found: dict[int, Point] = {}
+    for step in range(steps + 1):
+        point = Point({dim.name: _part_way(dim, step / steps) for dim in dims})
+        if found and point(elements) > most:
+            break
+        found[round(math.log2(max(point(work), 1)) * _SAMPLES_IN_AN_OCTAVE)] = point
+    return [found[key] for key in sorted(found)]
+
+
+def _part_way(dim: Dim, share: float) -> int:
+    """The usual size is halfway."""
+    ends = (max(dim.least, 1), dim.usual) if share < 0.5 else (dim.usual, dim.greatest)
+    size = ends[0] * (ends[1] / ends[0]) ** (2 * share - (share >= 0.5))
+    return min(max(round(size / dim.multiple_of), 1) * dim.multiple_of, dim.greatest)
+
+
+def largest_sizes(dims: Sequence[Dim]) -> Point:
+    """Those that a program must serve. Whoever leaves a dimension unbounded can compile again."""
+    return Point({dim.name: dim.greatest if sizes.is_bounded(dim) else dim.usual for dim in dims})
+
+
+def aligned_dims(kernel: func.FuncOp) -> dict[str, Dim]:
+    """The dimensions that keep a large tensor from whole vectors, as the multiples that would not."""
+    layouts = [layout_of(value) for value in (*kernel.arguments, *modules.returned(kernel))]
+    largest = max((sizes.usual(layout.span) for layout in layouts), default=0)
+    found: dict[str, Dim] = {}
+    for layout in layouts:
+        is_large = 4 * sizes.usual(layout.span) >= largest and sizes.possible(
+            layout.span >= _FEWEST_ALIGNED_ELEMENTS
+        )
+        innermost = layout.shape[layout.order[-1]] if layout.rank else 1
+        if is_large and sizes.divisor(innermost) % _VECTOR:
+            found |= _aligning(innermost)
+    return found
+
+
+def _aligning(size: Int) -> dict[str, Dim]:
+    """A size after strided convolutions needs a greater multiple."""
+    for step, dim in itertools.product((_VECTOR, 2 * _VECTOR, 4 * _VECTOR), sizes.dims_of(size)):
+        step = math.lcm(step, dim.multiple_of)
+        if dim.greatest // step * step > max(dim.least, step):
+            aligned = {dim.name: Dim(dim.name, dim.least, dim.greatest, usual=dim.usual, multiple_of=step)}
+            if sizes.divisor(Point(aligned)(size)) % _VECTOR == 0:
+                return aligned
+    return {}
