@@ -132,10 +132,23 @@ def appearing_whole(path: Path) -> Iterator[Path]:
             file.replace(path.parent / file.name)
 
 
-def export(module: Any, feeds: Feeds, outputs: Sequence[str], path: Path, exporter: str = "dynamo") -> None:
+def export(
+    module: Any,
+    feeds: Feeds,
+    outputs: Sequence[str],
+    path: Path,
+    exporter: str = "dynamo",
+    axes: dict[int, str] | None = None,
+) -> None:
+    """`axes` names the dimensions that change, which are the same in every input."""
     import torch
 
     dynamo = exporter == "dynamo"
+    changing: dict[str, Any] = (
+        {"dynamic_shapes": ((axes,) * len(feeds),)}
+        if dynamo
+        else {"dynamic_axes": dict.fromkeys(feeds, axes)}
+    )
     torch.onnx.export(
         module,
         tuple(map(torch.from_numpy, feeds.values())),
@@ -145,6 +158,7 @@ def export(module: Any, feeds: Feeds, outputs: Sequence[str], path: Path, export
         dynamo=dynamo,
         opset_version=None if dynamo else 17,
         verbose=False,
+        **(changing if axes else {}),
     )
 
 
