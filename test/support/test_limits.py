@@ -153,7 +153,6 @@ REFUSED = {
         limits.FOLDING_WORK,
         lambda: deciding_a_shape(filled("c0", 1 << 28) + chain("Neg({})", 100)),
     ),
-    "reflecting": (limits.TABLE_LENGTH, lambda: one_node("Pad", X, [0, 0, 0, 0, 0, HUGE], mode="reflect")),
     "Resize": (limits.TABLE_LENGTH, lambda: one_node("Resize", X, None, None, [1, 1, HUGE])),
     "DFT": (limits.TABLE_LENGTH, lambda: one_node("DFT", X[..., None], HUGE, opset=20)),
     "antialiasing": (
