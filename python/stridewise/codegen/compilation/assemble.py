@@ -6,7 +6,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.codegen.compilation.library import KernelSource, compile_variants, link, variant_names
+from stridewise.codegen.compilation.library import KernelSource, compile_variants, link, variants_of
 from stridewise.codegen.kernel import CompiledKernel
 from stridewise.dialects import interpreter, memory_plan, ranges, views
 from stridewise.dialects import module as modules
@@ -51,10 +51,7 @@ def assemble_without_constants(graph: func.FuncOp, target: Target) -> tuple[Plan
     used = (graph, *(callees[call.callee.value] for call in sources))
     dims = {dim.name: dim for function in used for dim in ranges.dims_in(function)}
     buffers = _Buffers(graph, is_ranged=bool(dims))
-    variants = {
-        source: tuple(kernels[name].as_variant(name, dims) for name in variant_names(source, kernels))
-        for source in set(sources.values())
-    }
+    variants = {source: variants_of(source, kernels, dims) for source in set(sources.values())}
     launches = []
     checks: list[Check] = []
     for call, source in sources.items():

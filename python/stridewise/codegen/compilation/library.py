@@ -19,8 +19,10 @@ from stridewise.dialects import ops
 from stridewise.dialects.locations import blame
 from stridewise.dialects.op import Anchor, Compute
 from stridewise.errors import Error
+from stridewise.runtime.plan import Variant
 from stridewise.support import cache
 from stridewise.support.progress import with_progress
+from stridewise.support.sizes import Dim
 from stridewise.targets.target import Target
 
 _CACHE_KIND = "kernels"
@@ -91,10 +93,18 @@ def compile_variants(
     return kernels
 
 
-def variant_names(source: KernelSource, kernels: Mapping[str, CompiledKernel]) -> list[str]:
+def variants_of(
+    source: KernelSource, kernels: Mapping[str, CompiledKernel], dims: Mapping[str, Dim]
+) -> tuple[Variant, ...]:
     """In the order in which a launch tries them."""
-    called = _called_for(source, kernels)
-    return [name for x in called for name in ([x.name] if x == source else variant_names(x, kernels))]
+    found: list[Variant] = []
+    for each in _called_for(source, kernels):
+        found += (
+            [kernels[each.name].as_variant(each.name, dims)]
+            if each == source
+            else variants_of(each, kernels, dims)
+        )
+    return tuple(found)
 
 
 def _called_for(source: KernelSource, kernels: Mapping[str, CompiledKernel]) -> list[KernelSource]:

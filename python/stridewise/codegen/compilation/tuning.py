@@ -1,7 +1,7 @@
 """`tune=True`: times each product's best few schedules on the GPU, and remembers the fastest."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,12 +10,17 @@ from mlir.dialects import func
 from stridewise.codegen import schedules
 from stridewise.codegen.compilation.assemble import assemble, with_variants
 from stridewise.codegen.compilation.fingerprint import compiler_fingerprint
-from stridewise.codegen.compilation.library import KernelSource, compile_kernels, link
+from stridewise.codegen.compilation.library import (
+    KernelSource,
+    compile_kernels,
+    compile_variants,
+    link,
+    variants_of,
+)
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops, ranges
+from stridewise.dialects import ops
 from stridewise.dialects.op import Anchor
-from stridewise.errors import Error
-from stridewise.runtime import devices
+from stridewise.runtime import devices, sizing
 from stridewise.runtime.device import Module
 from stridewise.runtime.gpu import GpuDevice
 from stridewise.runtime.plan import Launch
@@ -33,11 +38,7 @@ _DEFAULT = "default"
 
 
 def tune_kernels(graph: func.FuncOp, target: Target) -> None:
-    """Marks the kernels of a fused graph with their fastest schedules."""
-    if ranges.dims_in(graph):
-        raise Error(
-            "tuning times kernels at one set of sizes; give every dimension a fixed size, or do not tune"
-        )
+    """Marks the kernels of a fused graph with their fastest schedules, at the usual sizes."""
     callees = modules.kernels(graph)
     alike: dict[KernelSource, list[func.FuncOp]] = {}
     for name in dict.fromkeys(call.callee.value for call in modules.calls(graph)):
@@ -93,16 +94,18 @@ def _fastest(
     locations = {
         each: functions[source].location for source in functions for each in candidates[source].values()
     }
-    kernels = compile_kernels(locations, target)
-    plan = assemble(graph, target)
-    defaults = {launch.kernel: launch for launch in plan.launches}
-    launches = {
-        source: [
-            with_variants(defaults[source.name], (kernels[each.name].as_variant(each.name, {}),))
-            for each in sources.values()
-        ]
-        for source, sources in candidates.items()
-    }
+    kernels = compile_variants(locations, target)
+    whole = assemble(graph, target)
+    dims, plan = {dim.name: dim for dim in whole.dims}, sizing.at_usual_sizes(whole)
+    defaults = {each.kernel: launch for launch in whole.launches for each in launch.every_variant}
+
+    def at_usual_sizes(source: KernelSource, rivals: Iterable[KernelSource]) -> Sequence[Launch]:
+        ranged = (with_variants(defaults[source.name], variants_of(x, kernels, dims)) for x in rivals)
+        return sizing.at_usual_sizes(replace(whole, launches=tuple(ranged))).launches
+
+    launches = {source: at_usual_sizes(source, each.values()) for source, each in candidates.items()}
+    # The usual sizes may leave a kernel nothing to do.
+    launches = {source: rivals for source, rivals in launches.items() if rivals}
 
     def load(rivals: Sequence[Launch]) -> Module:
         code_object = link({launch.kernel: kernels[launch.kernel] for launch in rivals}, target)

@@ -7,7 +7,7 @@ and the template masks it.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from mlir import ir
@@ -47,7 +47,7 @@ class FusedFunction:
         # For which sizes that option is meant.
         self.conditions: tuple[Truth, ...] = ()
         self._function = function
-        # Those that the template may use, once it has offered some. It uses the first.
+        # Those that the template may use at the usual sizes, once it has offered some. It uses the first.
         self.schedules: list[Any] = []
         self.anchors: list[Any] = [op for op in modules.body(function) if isinstance(op, Anchor)]
         self.inputs: list[ir.Value] = list(function.arguments)
@@ -132,20 +132,19 @@ class FusedFunction:
             yield
 
     def choose(self, *options: Option[T]) -> T:
-        """The best schedule by the template's own estimate, unless the anchor pins one for all sizes."""
-        if schedules.pinned(self._function) is not None:
-            options = (Option([each for option in options for each in option.ranked]),)
-        self.schedules = schedules.choose(self._function, self.option(*options), self.builder.target.name)
-        return self.schedules[0]
+        """The best schedule by the template's own estimate, unless the anchor pins one for the usual sizes."""
+        own = self.option(*options)
+        for_usual = next(each for each in options if all(usual(each.conditions)))
+        self.schedules = schedules.choose(self._function, for_usual.ranked, self.builder.target.name)
+        return self.schedules[0] if own is for_usual else own.ranked[0]
 
-    def option(self, *options: Option[T]) -> Sequence[T]:
+    def option(self, *options: Option[T]) -> Option[T]:
         """The one that this variant of the kernel is for."""
-        reached: list[Option[T]] = []
-        for each in options:
-            is_covered = reached and all(map(known, reached[-1].conditions))
-            reached += [each] if not is_covered and all(map(sizes.possible, each.conditions)) else []
-        self.option_count, (ranked, self.conditions) = len(reached), reached[-1 - self._option]
-        return ranked
+        reached = [each for each in options if all(map(sizes.possible, each.conditions))]
+        self.option_count = 1 + next(n for n, each in enumerate(reached) if all(map(known, each.conditions)))
+        own = reached[self.option_count - 1 - self._option]
+        self.conditions = own.conditions
+        return own
 
     def storage_order(self, shape: Shape, value: ir.Value | None = None) -> Shape:
         """The iteration space's axes, outermost first, in a value's memory: by default the first output's."""

@@ -100,7 +100,7 @@ class _Rows:
             return [_COST_OF_AN_OCTAVE ** abs(math.log2(threads / best)) for threads in choices]
 
         work = count if sizes.is_fixed(vectors) else vectors
-        self.threads_per_row = fused.option(*variants.by_work(choices, costs, work, layout.size))[0]
+        self.threads_per_row = fused.option(*variants.by_work(choices, costs, work, layout.size)).ranked[0]
         self._steps = -(-vectors // self.threads_per_row)
         tensors = sum(usual(layout_of(value).span >= self.length) for value in fused.inputs + fused.outputs)
         self._stays_in_registers = (
