@@ -132,7 +132,7 @@ class FusedFunction:
             yield
 
     def choose(self, *options: Option[T]) -> T:
-        """The best schedule by the template's own estimate, unless the anchor pins one for the usual sizes."""
+        """The best schedule by the template's estimate, unless the anchor pins one for the usual sizes."""
         own = self.option(*options)
         for_usual = next(each for each in options if all(usual(each.conditions)))
         self.schedules = schedules.choose(self._function, for_usual.ranked, self.builder.target.name)
