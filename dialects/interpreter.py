@@ -14,13 +14,13 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import elementwise, ops, ranges, verifier, views
+from stridewise.dialects import elementwise, loops, ops, ranges, verifier, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.op import Op
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.dialects.weight_files import Reader
 from stridewise.errors import CheckFailed, check_failure
-from stridewise.support import dtypes, forking, packing, sizes
+from stridewise.support import dtypes, forking, limits, packing, sizes
 from stridewise.support.binding import bind
 
 Known = dict[ir.Value, np.ndarray]
@@ -39,14 +39,42 @@ def interpret(function: func.FuncOp, arguments: Sequence[np.ndarray]) -> list[np
             verifier.verify(fixed)
             return interpret(same, arguments)
     known = dict(zip(function.arguments, arguments, strict=True))
-    callees = modules.kernels(function)
-    for op in modules.body(function):
+    callees, body = modules.kernels(function), modules.body(function)
+
+    def run(op: ir.OpView) -> None:
         operands = [known[operand] for operand in op.operands]
         if isinstance(op, func.CallOp):
             known.update(zip(op.results, interpret(callees[op.callee.value], operands)))
         else:
             known[op.result] = evaluate(op, operands)
+
+    phases = loops.Phases(body)
+    for phase, members in phases.in_order(body):
+        if loops.repeats(phase):
+            _run_loop(members, phases.steps[phase], known, run)
+        else:
+            for op in members:
+                run(op)
     return [known[value] for value in modules.returned(function)]
+
+
+def _run_loop(body: Sequence[ir.OpView], steps: int, known: Known, run: Callable[[Any], None]) -> None:
+    limits.ROLLED_STEPS.check(steps, "a loop has {} steps")
+    carries = {op.input: op.result for op in body if isinstance(op, ops.Carry)}
+    known.update({last: known[state.owner.input] for state, last in carries.items()})
+    stacks = (op.result for op in body if isinstance(op, ops.Stack))
+    known.update({stack: np.empty(shape_of(stack), dtype_of(stack)) for stack in stacks})
+    for step in range(steps):
+        known.update({state: known[last] for state, last in carries.items()})
+        for op in body:
+            if isinstance(op, ops.Row):
+                known[op.result] = known[op.input][step, ...]
+            elif isinstance(op, ops.Stack):
+                known[op.result][step] = known[op.input]
+            elif isinstance(op, ops.Carry):
+                known[op.result] = known[op.operands[1]]
+            elif not isinstance(op, ops.State):
+                run(op)
 
 
 def constant_value(value: ir.Value, known: Known | None = None) -> np.ndarray | None:

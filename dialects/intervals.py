@@ -117,7 +117,7 @@ def _derive(op: Op, *operands: Any) -> Interval | None:
     match op, *operands:
         case (Literal(),) if (array := folding.cheap_value(op.result)) is not None:
             return Interval(int(array.min()), int(array.max()))
-        case View() | ops.Contiguous() | ops.Cast() | ops.Concat() | ops.Pad(), *_:
+        case View() | ops.Contiguous() | ops.Cast() | ops.Concat() | ops.Pad() | ops.Row(), *_:
             return _hull(*operands)
         case (ops.Iota(),):
             return Interval(0, max(bounds(op.shape[op.axis])[1] - 1, 0))

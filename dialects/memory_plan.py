@@ -11,11 +11,10 @@ from dataclasses import dataclass, field
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise.dialects import loop_memory, ops, views
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops, views
 from stridewise.dialects.locations import LocatedError, blame
-from stridewise.dialects.op import Pointwise, View, require
-from stridewise.dialects.tensor_type import type_of
+from stridewise.dialects.op import Looping, Pointwise, View, require
 from stridewise.runtime.plan import BUFFER_ALIGNMENT, aligned
 from stridewise.support.sizes import usual
 
@@ -83,8 +82,9 @@ def lifetimes(
     """
     body, callees = modules.body(graph), modules.kernels(graph)
     calls = {op: n for n, op in enumerate(op for op in body if isinstance(op, func.CallOp))}
-    enclosing = {value: owner for value, (owner, _) in views.enclosures(body).items()}
-    last_reads = _last_reads(body, calls, enclosing)
+    enclosing = {value: place.owner for value, place in loop_memory.places(body).items()}
+    extent = loop_memory.extents(body)
+    last_reads = _last_reads(body, calls, enclosing, extent)
     returned = {views.storage(value) for value in modules.returned(graph)}
     allocations: dict[ir.Value, Allocation] = {}
 
@@ -109,9 +109,8 @@ def lifetimes(
                 continue
             if owner not in allocations:
                 spent = spent_buffer(call, result) if len(call.results) == 1 and owner == result else None
-                allocations[owner] = spent or Allocation(
-                    now, now, aligned(max(usual(type_of(owner).nbytes), 0))
-                )
+                nbytes = aligned(max(usual(loop_memory.buffer_bytes(owner)), 0))
+                allocations[owner] = spent or Allocation(extent(now, owner)[0], now, nbytes)
             allocation = allocations[owner]
             allocation.last = max(allocation.last, now, last_reads.get(owner, now))
             allocation.results.append(result)
@@ -131,16 +130,20 @@ def _is_read_only_in_place(kernel: func.FuncOp, position: int) -> bool:
 
 
 def _last_reads(
-    body: list[ir.OpView], calls: Mapping[func.CallOp, int], enclosing: Mapping[ir.Value, ir.Value]
+    body: list[ir.OpView],
+    calls: Mapping[func.CallOp, int],
+    enclosing: Mapping[ir.Value, ir.Value],
+    extent: loop_memory.Extent,
 ) -> dict[ir.Value, int]:
     """For each value that owns storage, the last launch that reads any of it."""
     last: dict[ir.Value, int] = {}
     for op in body:
-        if not isinstance(op, View) and not (isinstance(op, ops.Concat) and op.in_place):
+        if not isinstance(op, View | Looping) and not (isinstance(op, ops.Concat) and op.in_place):
             for base in map(views.storage, op.operands):
                 owner = enclosing.get(base, base)
                 # A reader that is no call yet has no place in the order, so the buffer stays to the end.
-                last[owner] = max(last.get(owner, 0), calls.get(op, len(calls)))
+                read = extent(calls[op], owner)[1] if op in calls else len(calls)
+                last[owner] = max(last.get(owner, 0), read)
     return last
 
 
@@ -160,6 +163,7 @@ def verify(graph: func.FuncOp) -> None:
             raise LocatedError(
                 call.location, f"{OFFSETS} must list a byte offset or {_RETURNED} for each result"
             )
+    loop_memory.verify(graph)
     allocations = read(graph)
     homes = {result: allocation for allocation in allocations for result in allocation.results}
     for call in calls:

@@ -266,6 +266,14 @@ class Literal(Op):
     """Dense data that is known when compiling."""
 
 
+class Looping(Op):
+    """Passes a value into a loop, from one step to the next, or out. Its operands may have any layout."""
+
+    # The loop's number. It runs after those with lower ones.
+    loop: Any
+    steps: Any
+
+
 class Compute(Op):
     """Takes operands of any layout. The result layout is declared: it says where to store."""
 

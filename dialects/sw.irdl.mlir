@@ -288,4 +288,42 @@ irdl.dialect @sw {
     irdl.results(result: %result)
     irdl.attributes {"kind" = %kind}
   }
+
+  irdl.operation @row {
+    %x = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %loop = irdl.base "#builtin.integer"
+    irdl.operands(x: %x)
+    irdl.results(result: %result)
+    irdl.attributes {"loop" = %loop}
+  }
+
+  irdl.operation @state {
+    %initial = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %loop = irdl.base "#builtin.integer"
+    %number = irdl.base "#builtin.integer"
+    %steps = irdl.any
+    irdl.operands(initial: %initial)
+    irdl.results(result: %result)
+    irdl.attributes {"loop" = %loop, "number" = %number, "steps" = %steps}
+  }
+
+  irdl.operation @carry {
+    %state = irdl.base "!builtin.tensor"
+    %value = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(state: %state, value: %value)
+    irdl.results(result: %result)
+  }
+
+  irdl.operation @stack {
+    %x = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %loop = irdl.base "#builtin.integer"
+    %steps = irdl.any
+    irdl.operands(x: %x)
+    irdl.results(result: %result)
+    irdl.attributes {"loop" = %loop, "steps" = %steps}
+  }
 }

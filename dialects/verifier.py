@@ -5,7 +5,7 @@ import collections
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import memory_plan, ops, ranges, score_functions
+from stridewise.dialects import loops, memory_plan, ops, ranges, score_functions
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.locations import blame
@@ -42,6 +42,7 @@ def verify(module: ir.Module | ir.Operation) -> None:
             attentions += [op] if isinstance(op, ops.Attention) else []
         with blame(function.location):
             sizes.require_one_range_each(ranges.dims_in(function))
+        loops.verify(function)
     for op in attentions:
         with blame(op.location):
             score_functions.verify(op)

@@ -7,7 +7,7 @@ from mlir import ir
 
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Layout, inverse
-from stridewise.dialects.op import Compute, Op, View
+from stridewise.dialects.op import Compute, Looping, Op, View
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.support import sizes
 from stridewise.support.graphs import postorder
@@ -127,7 +127,8 @@ def is_fixed(value: ir.Value) -> bool:
 def depends_on_sizes(op: Op) -> bool:
     """Whether what an op stores would differ between sizes, even if its operands were constant."""
     if not isinstance(op, Compute):
-        return False
+        # No loop is folded, whatever its number of steps.
+        return isinstance(op, Looping)
     return bool(op.changing_parameters) or not all(map(is_fixed, (op.result, *op.operands)))
 
 

@@ -5,6 +5,7 @@ import itertools
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise.dialects import loops
 from stridewise.dialects import module as modules
 from stridewise.dialects.op import Anchor
 from stridewise.dialects.tensor_type import layout_of
@@ -27,6 +28,7 @@ def attach_checks(graph: func.FuncOp) -> None:
     unshare_kernels(graph)
     callees, calls = modules.kernels(graph), modules.calls(graph)
     ready = _first_possible_places(graph)
+    phases = list(map(loops.Phases(modules.body(graph)).of, calls))
     remaining = dict(enumerate(calls))
     for position in range(len(calls)):
         call = remaining[position]
@@ -35,6 +37,7 @@ def attach_checks(graph: func.FuncOp) -> None:
         later = range(position + 1, position + _FURTHEST_MOVE)
         earlier = range(position - 1, max(ready[position] - 1, position - _FURTHEST_MOVE), -1)
         nearby = (place for place in itertools.chain(later, earlier) if place in remaining)
+        nearby = (place for place in nearby if phases[place] == phases[position])
         hosts = [place for place in nearby if _has_room(remaining[place], call, callees)]
         if hosts:
             # One that reads the same buffers finds them in its cache, or already in its registers.

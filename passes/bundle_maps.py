@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise.dialects import loops
 from stridewise.dialects import module as modules
 from stridewise.dialects.op import Anchor
 from stridewise.dialects.tensor_type import layout_of
@@ -27,6 +28,7 @@ class _Launch:
     calls: list[func.CallOp]
     ops: int
     buffers: int
+    phase: int
     is_read: bool = False
 
 
@@ -37,6 +39,7 @@ def bundle_maps(graph: func.FuncOp) -> None:
     bundles: list[_Launch] = []
     writers: dict[ir.Value, set[_Launch]] = {}
     positions = itertools.count()
+    phases = loops.Phases(modules.body(graph))
     for op in modules.body(graph):
         sources = set[_Launch]().union(*(writers.get(operand, ()) for operand in op.operands))
         # A kernel with no results only checks, and `attach-checks` finds it a place.
@@ -44,10 +47,11 @@ def bundle_maps(graph: func.FuncOp) -> None:
             for source in sources:
                 source.is_read = True
             body = modules.body(callees[op.callee.value])
-            launch = _Launch(next(positions), [op], len(body), len(op.operands) + len(op.results))
+            buffers = len(op.operands) + len(op.results)
+            launch = _Launch(next(positions), [op], len(body), buffers, phases.of(op))
             is_small = all(usual(layout_of(result).size) <= _MOST_ELEMENTS for result in op.results)
             if is_small and not any(isinstance(each, Anchor) for each in body):
-                if bundles and _takes(bundles[-1], launch, sources):
+                if bundles and bundles[-1].phase == launch.phase and _takes(bundles[-1], launch, sources):
                     launch = bundles[-1]
                 else:
                     bundles.append(launch)

@@ -5,8 +5,8 @@ import functools
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise.dialects import loops, ops
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops
 from stridewise.dialects.op import Op
 from stridewise.passes import history
 from stridewise.support.graphs import postorder
@@ -14,8 +14,11 @@ from stridewise.support.graphs import postorder
 
 def erase_dead_ops(graph: func.FuncOp) -> None:
     callees = functools.cache(lambda: modules.kernels(graph))
+    carries = functools.cache(lambda: loops.needed_carries(graph))
     for op in reversed(modules.body(graph)):
         if isinstance(op, ops.Check) or any(next(result.uses, None) is not None for result in op.results):
+            continue
+        if isinstance(op, ops.Carry) and op.result in carries():
             continue
         if not (isinstance(op, func.CallOp) and modules.checks(callees()[op.callee.value])):
             op.erase()

@@ -4,8 +4,8 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise.dialects import loops, ops, views
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
@@ -24,6 +24,7 @@ def concat_in_place(graph: func.FuncOp) -> None:
     unshare_kernels(graph)
     callees = modules.kernels(graph)
     # Last first, so that a concatenation within another one knows its layout before its own parts need it.
+    phases = loops.Phases(modules.body(graph))
     for call in reversed(modules.calls(graph)):
         kernel = callees[call.callee.value]
         kinds = set(map(type, modules.body(kernel)))
@@ -31,7 +32,7 @@ def concat_in_place(graph: func.FuncOp) -> None:
             continue
         (result,) = modules.returned(kernel)
         parts = _parts(result, layout_of(result), 0, dtype_of(result))
-        if parts is None or not _can_all_move(call, parts):
+        if parts is None or not _can_all_move(call, parts) or _belongs_to_a_loop(call, phases):
             continue
         for argument, layout, _ in parts:
             _move(call.operands[argument.arg_number], layout, call, callees)
@@ -78,6 +79,13 @@ def _can_all_move(call: func.CallOp, parts: list[Part]) -> bool:
     )
     distinct = len(set(values)) == len(values)
     return aligned and only_between_kernels and distinct and not layout_of(call.result).has_negative_stride
+
+
+def _belongs_to_a_loop(call: func.CallOp, phases: loops.Phases) -> bool:
+    """Whether a loop decides where its result lies, or it joins a step's values with others."""
+    is_stored = any(isinstance(use.owner, ops.State | ops.Carry | ops.Stack) for use in call.result.uses)
+    given = set(map(phases.of_value, call.operands))
+    return is_stored or (len(given) > 1 and loops.repeats(max(given)))
 
 
 def _move(

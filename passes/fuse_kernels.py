@@ -12,6 +12,7 @@ from stridewise.passes.attention_operands import simplify_attention_operands
 from stridewise.passes.cleanup import erase_dead_ops, erase_unused_functions
 from stridewise.passes.decompose_attention import decompose_attention
 from stridewise.passes.outline import outline
+from stridewise.passes.place_loop_values import place_loop_values
 from stridewise.passes.quantized_weights import decode_for_each_reader
 from stridewise.passes.raise_attention import raise_attention
 from stridewise.passes.rewrite import respell
@@ -29,6 +30,7 @@ def fuse_kernels(graph: func.FuncOp) -> None:
     simplify_attention_operands(graph)
     erase_dead_ops(graph)
     erase_unused_functions(graph)
+    place_loop_values(graph)
     grouping = Grouping(graph)
     for op in grouping.free_ops():
         if isinstance(op, ops.Attention):

@@ -19,7 +19,8 @@ def mark_rounding(graph: func.FuncOp) -> None:
     for op in reversed(modules.body(graph)):
         positions = {n for n, result in enumerate(op.results) if result in rounded}
         if not isinstance(op, func.CallOp):
-            rounded.update(op.operands if positions else ())
+            # What is carried may meet a jump in the next step.
+            rounded.update(op.operands if positions or isinstance(op, ops.Carry) else ())
             continue
         kernel = callees[op.callee.value]
         inside = rounded_values(kernel, positions)

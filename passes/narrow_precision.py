@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from mlir import ir
@@ -11,7 +11,7 @@ from mlir.dialects import func
 from stridewise.dialects import elementwise, folding, ops, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.locations import nodes_of
-from stridewise.dialects.op import Map, Op
+from stridewise.dialects.op import Looping, Map, Op
 from stridewise.dialects.tensor_type import TensorType, dtype_of, layout_of
 from stridewise.errors import Error
 from stridewise.passes.outline import unshare_kernels
@@ -51,6 +51,7 @@ def narrow_precision(graph: func.FuncOp, *, precision: str = "f16", keep_f32: Co
     if precision != "tf32":
         eligible = {call: kernel for call, kernel in calls.items() if not is_kept(call)}
         _narrow_buffers(eligible, _activations(calls), dtypes.BY_NAME[precision])
+        _narrow_loop_buffers(graph, eligible.values(), dtypes.BY_NAME[precision])
         for kernel in eligible.values():
             modules.update_signature(kernel)
 
@@ -69,6 +70,7 @@ def _narrow_buffers(
         for position, (operand, argument) in enumerate(zip(call.operands, kernel.arguments)):
             if (
                 isinstance(operand.owner, Op)
+                and not isinstance(operand.owner, Looping)
                 and dtype_of(operand) == dtypes.F32
                 and (_is_only_a_factor(argument) or _is_an_embedding_table(operand, argument))
             ):
@@ -92,6 +94,31 @@ def _narrow_buffers(
                 result.set_type(modules.returned(kernel)[position].type)
                 for reader, argument in arguments:
                     _widen_on_entry(reader, argument, dtype)
+
+
+def _narrow_loop_buffers(graph: func.FuncOp, kernels: Iterable[func.FuncOp], dtype: np.dtype) -> None:
+    """The states and stacks that only products read."""
+    by_name = {kernel.sym_name.value: kernel for kernel in kernels}
+    for op in modules.body(graph):
+        if not isinstance(op, ops.Carry | ops.Stack) or dtype_of(op.result) != dtypes.F32:
+            continue
+        sharing = [op.input.owner, op] if isinstance(op, ops.Carry) else [op]
+        stored = [each.operands[-1] for each in sharing]
+        uses = [use for each in sharing for use in each.result.uses if use.owner != op]
+        calls = (each.owner for each in (*stored, *uses))
+        if not all(isinstance(call, func.CallOp) and call.callee.value in by_name for call in calls):
+            continue
+        reads = [(by_name[use.owner.callee.value], use.operand_number) for use in uses]
+        rows = ops.stacked(TensorType(dtype, layout_of(op.input)), op.steps).layout
+        stays_aligned = isinstance(op, ops.Carry) or rows.matches(layout_of(op.result))
+        if stays_aligned and all(_is_only_a_factor(kernel.arguments[at]) for kernel, at in reads):
+            for value in stored:
+                writer = by_name[value.owner.callee.value]
+                _narrow_on_exit(writer, value.result_number, dtype, for_every_reader=False)
+            for value in (*stored, *(each.result for each in sharing)):
+                value.set_type(TensorType(dtype, layout_of(value)).to_mlir())
+            for kernel, at in reads:
+                _widen_on_entry(kernel, kernel.arguments[at], dtype)
 
 
 def _is_only_a_factor(value: ir.Value) -> bool:

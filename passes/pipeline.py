@@ -24,6 +24,7 @@ from stridewise.passes.mark_rounding import mark_rounding
 from stridewise.passes.merge_matmuls import merge_matmuls
 from stridewise.passes.narrow_precision import narrow_precision
 from stridewise.passes.outline import inline_kernels
+from stridewise.passes.place_loop_values import place_loop_values
 from stridewise.passes.plan_memory import plan_memory
 from stridewise.passes.preserve_output_layout import Policy, preserve_output_layout
 from stridewise.passes.prove_checks import prove_checks
@@ -79,6 +80,7 @@ PASSES = {
             eliminate_contiguous,
             split_long_rows,
             isolate_checks,
+            place_loop_values,
             fuse_layernorm,
             widen_attention,
             fuse_kernels,
@@ -103,6 +105,7 @@ def default_pipeline(
 ) -> list[Pass]:
     options: dict[str, dict[str, Any]] = {
         "preserve-output-layout": {"layout": output_layout},
+        "place-loop-values": {"precision": precision},
         "widen-attention": {"precision": precision},
         "narrow-precision": {"precision": precision, "keep_f32": keep_f32},
     }

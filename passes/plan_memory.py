@@ -4,7 +4,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import memory_plan
+from stridewise.dialects import loops, memory_plan
 from stridewise.dialects import module as modules
 from stridewise.dialects.memory_plan import Allocation
 from stridewise.dialects.tensor_type import type_of
@@ -17,6 +17,7 @@ _SMALLEST_OVERWRITTEN = 16 << 20
 
 def plan_memory(graph: func.FuncOp) -> None:
     """Gives each buffer that passes between kernels an offset in the arena."""
+    loops.sort_by_phase(graph)
     allocations = memory_plan.lifetimes(graph, _store_over)
     memory_plan.write(graph, allocations, place(allocations))
     _mark_constant_arguments(graph)

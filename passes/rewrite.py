@@ -137,7 +137,9 @@ class _Run:
         pending = dict.fromkeys(values)
         while pending:
             op = pending.popitem()[0].owner
-            if isinstance(op, Op) and op.result != heir and next(op.result.uses, None) is None:
+            # A carry also serves the next step.
+            is_plain = isinstance(op, Op) and not isinstance(op, ops.Carry)
+            if is_plain and op.result != heir and next(op.result.uses, None) is None:
                 pending.update(dict.fromkeys(op.operands))
                 history.hand_over(op, heir)
                 self._forget(op.result)

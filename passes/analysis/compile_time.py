@@ -6,7 +6,7 @@ Large ones stay ops until the program is assembled, so no intermediate copy of a
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import folding, ops, views
+from stridewise.dialects import folding, loop_memory, ops, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.op import Compute, Map, Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of
@@ -47,6 +47,8 @@ def _classify(graph: func.FuncOp) -> tuple[set[ir.Value], set[ir.Value]]:
     lengths: dict[ir.Value, int] = {}
     folded = []
     body = modules.body(graph)
+    # So does a loop, to a state's first value.
+    returned |= {op.input for op in body if isinstance(op, ops.State) and loop_memory.is_stored(op)}
     weights = folding.literal_elements(body)
     most_elements, work_left = (a + b * weights for a, b in zip(_ALLOWANCE, _ALLOWANCE_FOR_A_WEIGHT))
     for op in body:

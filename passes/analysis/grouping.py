@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from mlir import ir
 from mlir.dialects import func
 
+from stridewise.dialects import loops, ops, views
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import Compute, Map, Pointwise, View
 from stridewise.dialects.tensor_type import layout_of, shape_of
@@ -71,7 +71,9 @@ class Grouping:
         self._position: dict[ir.OpView, int] = {}
         self._known_reads: dict[Compute, dict[ir.OpView, list[int]]] = {}
         self._schedule = ScheduleGraph[ir.OpView]()
-        for op in modules.body(graph):
+        body = modules.body(graph)
+        self._phases = loops.Phases(body)
+        for op in body:
             # Each kernel gets its own copy of a size, as it does of a number.
             runs = isinstance(op, Compute) and not isinstance(op, ops.Size) and op.result not in constants
             if runs or isinstance(op, func.CallOp):
@@ -136,7 +138,7 @@ class Grouping:
         reads = self._reads(op)
         inside = [(reader, at) for reader in group.members for at in reads.get(reader, ())]
         placements = {_read_placement(group, reader, at) for reader, at in inside}
-        if len(placements) == 1 and (placement := placements.pop()):
+        if len(placements) == 1 and (placement := placements.pop()) and self._in_step(group, op):
             if not (isinstance(op, Map) or _shares_rows(group, op, placement)) or not self._join(group, op):
                 return False
             group.placed[op] = placement
@@ -148,7 +150,8 @@ class Grouping:
         affordable = (
             is_free_in_loads(op) or op.result in self._decoded if in_loads else isinstance(op, Map)
         ) and copies <= _MOST_RECOMPUTATIONS
-        if len({reader for reader, _ in inside}) < len(reads) or not affordable or not self._join(group, op):
+        is_shared = len({reader for reader, _ in inside}) < len(reads)
+        if is_shared or not affordable or not self._join(group, op, inlined=True):
             return False
         group.inlined[op] = copies
         if in_loads:
@@ -163,7 +166,14 @@ class Grouping:
                 reads.setdefault(reader, []).append(at)
         return self._known_reads[op]
 
-    def _join(self, group: Group, op: Compute) -> bool:
+    def _in_step(self, group: Group, op: Compute) -> bool:
+        return self._phases.of(op) == self._phases.of(group.seed)
+
+    def _join(self, group: Group, op: Compute, *, inlined: bool = False) -> bool:
+        # An op from before a loop may be inlined after it. Within it, only a weight's decoding is repeated.
+        may_wait = inlined and (op.result in self._decoded or not loops.repeats(self._phases.of(group.seed)))
+        if not (may_wait or self._in_step(group, op)):
+            return False
         if len(group.members) >= _MOST_OPS or not self._schedule.merge(group.seed, op):
             return False
         del self._free[op]

@@ -89,3 +89,19 @@ func.func @by_index(%keys: !keys, %order: !order, %bounds: !bounds, %rows: !rows
   %2 = "sw.segment_reduce"(%rows, %1, %bounds) {kind = "max"} : (!rows, !bounds, !bounds) -> !rows
   return
 }
+
+!row = tensor<4xf32, #sw.strides<[1]>>
+
+// CHECK-LABEL: @loop
+func.func @loop(%x: !x, %zeros: !row) -> (!row, !x) {
+  // CHECK: "sw.row"
+  %0 = "sw.row"(%x) {loop = 0} : (!x) -> !row
+  // CHECK: "sw.state"
+  %1 = "sw.state"(%zeros) {loop = 0, number = 0, steps = 2} : (!row) -> !row
+  %2 = "sw.binary"(%0, %1) {kind = "add"} : (!row, !row) -> !row
+  // CHECK: "sw.carry"
+  %3 = "sw.carry"(%1, %2) : (!row, !row) -> !row
+  // CHECK: "sw.stack"
+  %4 = "sw.stack"(%2) {loop = 0, steps = 2} : (!row) -> !x
+  return %3, %4 : !row, !x
+}

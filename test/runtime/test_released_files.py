@@ -85,6 +85,15 @@ def test_several_chips_run(double, chip):
     np.testing.assert_array_equal(y, 3 * np.arange(16))
 
 
+@pytest.mark.parametrize("steps", [0, 1, 2, 5])
+def test_loops_run(steps):
+    """A running sum of the rows of x, from `first`."""
+    first, x = np.float32([1, 2, 3, 4]), np.arange(4 * steps, dtype=np.float32).reshape(steps, 4)
+    results = sw.load(FOLDER / "loops.swx").run({"first": first, "x": x}, device="sim:check")
+    np.testing.assert_array_equal(results["sums"], first + x.cumsum(0))
+    np.testing.assert_array_equal(results["total"], first + x.sum(0))
+
+
 def test_tile_maps_reach_the_launch():
     (launch,) = sw.load(FOLDER / "tile-maps.swx").launches
     assert launch.tile_maps == (

@@ -126,7 +126,7 @@ REFUSED = {
     "a chain of branches": (limits.NESTING, lambda: nested_functions(2000, calls=1, wrap=in_a_branch)),
     "an endless loop": (limits.STEPS, lambda: model(loops((1 << 63) - 1))),
     "LSTM": (
-        limits.STEPS,
+        limits.ALL_STEPS,
         lambda: model(
             filled("w", 1, 4, 1) + "y = LSTM <hidden_size = 1> (x, w, w)", x=f"float[{HUGE}, 1, 1]"
         ),

@@ -31,8 +31,20 @@ def check_loaded(plan: Plan, shared_bytes: Mapping[int, int]) -> None:
             raise ValueError("a tile map is of no argument")
     if any(earlier >= n for n, buffer in enumerate(plan.arena) for earlier in buffer.above):
         raise ValueError("an arena buffer lies above a later one")
+    _check_loops(plan)
     if not plan.dims:
         check_sized(plan)
+
+
+def _check_loops(plan: Plan) -> None:
+    end = 0
+    for loop in plan.loops:
+        if not end <= loop.first <= len(plan.launches) - len(loop.moves):
+            raise ValueError("a loop overlaps an earlier one, or ends after the last launch")
+        end = loop.first + len(loop.moves)
+        for launch, moves in zip(plan.launches[loop.first : end], loop.moves):
+            if any(move.argument >= len(launch.arguments) for move in moves):
+                raise ValueError("a loop moves an argument that its launch lacks")
 
 
 def check_sized(plan: Plan) -> None:

@@ -18,6 +18,8 @@ from stridewise.runtime.plan import (
     Buffer,
     Check,
     Launch,
+    Loop,
+    Move,
     Output,
     Plan,
     SizeParameter,
@@ -31,9 +33,10 @@ from stridewise.support.sizes import Condition, Dim, Requirement, Size, Truth
 
 Json = dict[str, Any]
 _TILE_MAPS, _NARROW_TYPES, _CHECKS, _RANGES = "tile_maps", "narrow_types", "checks", "ranges"
-FEATURES = (_TILE_MAPS, _NARROW_TYPES, _CHECKS, _RANGES)
+_LOOPS = "loops"
+FEATURES = (_TILE_MAPS, _NARROW_TYPES, _CHECKS, _RANGES, _LOOPS)
 # Left out where they are empty, as they are in a fixed plan.
-_OF_RANGES = ("dims", "requirements", "arena", "variants", "scalars")
+_OF_RANGES = ("dims", "requirements", "arena", "loops", "variants", "scalars")
 _PARAMETER_KINDS = typing.get_args(typing.get_type_hints(SizeParameter)["kind"])
 
 
@@ -49,6 +52,7 @@ def encode(plan: Plan) -> Json:
         "dims": [{"name": dim.name, "range": size_text.spell_range(dim)} for dim in plan.dims],
         "requirements": plan.requirements,
         "arena": plan.arena,
+        "loops": plan.loops,
     }
     return _plain(header)
 
@@ -61,6 +65,7 @@ def features(plan: Plan) -> list[str]:
         _TILE_MAPS: any(each.tile_maps for launch in plan.launches for each in launch.every_variant),
         _NARROW_TYPES: any(dtypes.is_narrow(spec.dtype) for spec in specs),
         _CHECKS: bool(plan.checks),
+        _LOOPS: bool(plan.loops),
         _RANGES: bool(plan.dims) or any(launch.scalars for launch in plan.launches),
     }
     return [feature for feature, is_used in used.items() if is_used]
@@ -108,6 +113,7 @@ def decode(header: Json, code_object: bytes, constants: np.ndarray, cubin: bytes
             dims=tuple(dims.values()),
             requirements=tuple(map(read.requirement, header.get("requirements", ()))),
             arena=tuple(map(read.arena_buffer, header.get("arena", ()))),
+            loops=tuple(map(read.loop, header.get("loops", ()) if dims else ())),
         )
     except Error as error:
         raise ValueError(error) from None
@@ -156,6 +162,13 @@ class _Reader:
 
     def arena_buffer(self, entry: Json) -> ArenaBuffer:
         return ArenaBuffer(self.size(entry["nbytes"]), tuple(map(count, entry["above"])))
+
+    def loop(self, entry: Json) -> Loop:
+        moves = tuple(tuple(map(self.move, each)) for each in entry["moves"])
+        return Loop(count(entry["first"]), self.size(entry["steps"]), moves)
+
+    def move(self, entry: Json) -> Move:
+        return Move(count(entry["argument"]), self.integer(entry["nbytes"]), typed(entry["alternates"], bool))
 
     def spec(self, entry: Json) -> TensorSpec:
         shape, strides = tuple(map(self.size, entry["shape"])), tuple(map(self.integer, entry["strides"]))

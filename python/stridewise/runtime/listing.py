@@ -23,7 +23,10 @@ def listing(plan: Plan) -> str:
     lines += [f'dimension "{dim.name}": {spell_range(dim)}' for dim in plan.dims]
     lines += [f"requires {condition}, or else {reason}" for condition, reason in plan.requirements]
     lines += [f'input "{name}": {spec}' for name, spec in plan.inputs.items()]
-    for launch in plan.launches:
+    loops = {loop.first: loop for loop in plan.loops}
+    for position, launch in enumerate(plan.launches):
+        if loop := loops.get(position):
+            lines.append(f"loop of {loop.steps} steps, over the launches that follow: {len(loop.moves)}")
         lines.append(f"launch {launch.kernel}: grid {launch.grid}, block {launch.block}")
         for variant in launch.variants[1:]:
             lines.append(f"  or {variant.kernel}: grid {variant.grid}, block {variant.block}")

@@ -168,6 +168,24 @@ class Launch:
         return self.variants or (Variant(*own),)
 
 
+class Move(NamedTuple):
+    """How an argument's offset changes from one step of a loop to the next."""
+
+    argument: int
+    nbytes: Int
+    # Every other step goes back again.
+    alternates: bool
+
+
+class Loop(NamedTuple):
+    """In a ranged plan: consecutive launches that are repeated. They are given as in the first step."""
+
+    first: int
+    steps: Int
+    # For each of its launches.
+    moves: tuple[tuple[Move, ...], ...]
+
+
 class ArenaBuffer(NamedTuple):
     """In a ranged plan. It starts where the highest of some earlier ones ends."""
 
@@ -206,6 +224,7 @@ class Plan:
     requirements: tuple[Requirement, ...] = ()
     # With these, `arena_bytes` is only what the usual sizes take.
     arena: tuple[ArenaBuffer, ...] = ()
+    loops: tuple[Loop, ...] = ()
 
     @cached_property
     def sized(self) -> "LruCache[Plan]":

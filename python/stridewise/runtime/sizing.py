@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from stridewise.runtime import bounds
+from stridewise.runtime import bounds, loops
 from stridewise.runtime.plan import (
     BUFFER_ALIGNMENT,
     Argument,
@@ -45,7 +45,7 @@ def at(plan: Plan, point: Point) -> Plan:
     """The point must lie in the dimensions' ranges."""
     sizes.check(plan.requirements, point)
     sizer = _Sizer(plan, point)
-    launches = [sized for launch in plan.launches if (sized := sizer.launch(launch)).grid[0] > 0]
+    launches = loops.unrolled(list(map(sizer.launch, plan.launches)), plan.loops, point)
     fixed = dataclasses.replace(
         plan,
         inputs={name: sizer.spec(spec) for name, spec in plan.inputs.items()},
@@ -56,6 +56,7 @@ def at(plan: Plan, point: Point) -> Plan:
         dims=(),
         requirements=(),
         arena=(),
+        loops=(),
     )
     try:
         bounds.check_sized(fixed)

@@ -56,6 +56,8 @@ OPS = Limit("ops", 1 << 21, _IN_PIECES)
 NESTING = Limit("nesting", 64, "check that no function calls itself")
 STEPS = Limit("steps in a loop", 4096, _SHORTER)
 ALL_STEPS = Limit("steps in a model", 1 << 15, _SHORTER)
+# The host lists every launch of a run.
+ROLLED_STEPS = Limit("steps in a run", 1 << 18, _SHORTER)
 LIST_LENGTH = Limit("list length", 1 << 20, "check how it is computed")
 SEQUENCE_LENGTH = Limit("sequence length", 1 << 16, "use fewer parts")
 TREE_LEVELS = Limit("tree levels", 256, "check that it has no cycle")

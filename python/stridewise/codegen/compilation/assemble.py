@@ -8,18 +8,21 @@ from mlir.dialects import func
 
 from stridewise.codegen.compilation.library import KernelSource, compile_variants, link, variants_of
 from stridewise.codegen.kernel import CompiledKernel
-from stridewise.dialects import interpreter, memory_plan, ranges, views
+from stridewise.dialects import interpreter, loop_memory, loops, memory_plan, ranges, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.locations import blame, nodes_of
 from stridewise.dialects.tensor_type import dtype_of, layout_of, type_of
 from stridewise.runtime import host_arrays
+from stridewise.runtime.loops import unrolled
 from stridewise.runtime.plan import (
     ArenaBuffer,
     Argument,
     Buffer,
     Check,
     Launch,
+    Loop,
+    Move,
     Output,
     Plan,
     Space,
@@ -65,13 +68,14 @@ def assemble_without_constants(graph: func.FuncOp, target: Target) -> tuple[Plan
             "", (0, 0, 0), (0, 0, 0), tuple(arguments), 0, nodes, target.dependent_launch is not None
         )
         launches.append(with_variants(launch, variants[source]))
+    repeated = _loops(graph, buffers)
     outputs = dict(zip(modules.output_names(graph), map(buffers.output, modules.returned(graph))))
     plan = Plan(
         target=target.name,
         code_object=link(kernels, target),
         inputs=dict(zip(modules.input_names(graph), map(_spec, graph.arguments))),
         outputs=outputs,
-        launches=tuple(launches),
+        launches=tuple(launches if dims else unrolled(launches, repeated, sizes.Point({}))),
         constants=np.zeros(0, np.uint8),
         arena_bytes=graph.attributes[memory_plan.ARENA_BYTES].value,
         result_bytes=tuple(buffers.result_bytes),
@@ -79,6 +83,7 @@ def assemble_without_constants(graph: func.FuncOp, target: Target) -> tuple[Plan
         dims=tuple(dims.values()),
         requirements=tuple(ranges.requirements(graph)),
         arena=tuple(buffers.arena),
+        loops=repeated if dims else (),
     )
     stored = (pair for pair in buffers.of.items() if pair[1].space is Space.CONSTANT and pair[1].nbytes)
     return plan, {buffer.position: value for value, buffer in stored}
@@ -109,6 +114,15 @@ def compile_calls(
     )
 
 
+def _loops(graph: func.FuncOp, buffers: "_Buffers") -> tuple[Loop, ...]:
+    body, calls = modules.body(graph), modules.calls(graph)
+    phases = loops.Phases(body)
+    return tuple(
+        Loop(within.start, phases.steps[phase], tuple(buffers.moves(calls[n]) for n in within))
+        for phase, within in loop_memory.launches_of_loops(body, phases).items()
+    )
+
+
 class _Buffers:
     """Where each value that owns storage lives."""
 
@@ -118,7 +132,7 @@ class _Buffers:
         }
         self.result_bytes: list[int] = []
         self._constant_bytes = 0
-        self._enclosures = views.enclosures(modules.body(graph))
+        self._enclosures = loop_memory.places(modules.body(graph))
         self.arena: list[ArenaBuffer] = []
         numbers = self._stack_arena(graph) if is_ranged else {}
         for call in modules.calls(graph):
@@ -128,18 +142,22 @@ class _Buffers:
                     self._constant_bytes += aligned(constant_bytes(value))
             for result in call.results:
                 value, offset = self._owner(result), memory_plan.offset_of(result)
-                nbytes = type_of(value).nbytes
+                nbytes = loop_memory.buffer_bytes(value)
                 if offset is not None:
                     self.of[value] = Buffer(Space.ARENA, numbers.get(result, offset), nbytes)
                 elif value not in self.of:
                     self.of[value] = self._result(nbytes)
 
     def argument(self, value: ir.Value, *, written: bool) -> Argument:
-        owner, offset = self._enclosure(value)
+        owner, offset, *_ = self._enclosure(value)
         offset += views.first_element(value) - layout_of(value).origin
         buffer, dtype = self.of[owner], dtype_of(value)
         per_byte = packing.per_byte(dtype) if buffer.space is Space.CONSTANT else 1
         return Argument(buffer, _spec(value), written, offset * dtype.itemsize // per_byte)
+
+    def moves(self, call: func.CallOp) -> tuple[Move, ...]:
+        found = enumerate((self._enclosure(x), dtype_of(x).itemsize) for x in (*call.operands, *call.results))
+        return tuple(Move(n, at.stride * size, at.alternates) for n, (at, size) in found if at.stride != 0)
 
     def output(self, value: ir.Value) -> Output:
         if layout_of(value).is_empty:
@@ -162,12 +180,14 @@ class _Buffers:
                     above.append(n)
                     covered |= under[n] | 1 << n
             under.append(covered)
-            self.arena.append(ArenaBuffer(type_of(self._owner(new.results[0])).nbytes, tuple(above)))
+            self.arena.append(
+                ArenaBuffer(loop_memory.buffer_bytes(self._owner(new.results[0])), tuple(above))
+            )
         return {result: n for n, allocation in enumerate(allocations) for result in allocation.results}
 
-    def _enclosure(self, value: ir.Value) -> tuple[ir.Value, int]:
+    def _enclosure(self, value: ir.Value) -> loop_memory.Place:
         storage = views.storage(value)
-        return self._enclosures.get(storage, (storage, 0))
+        return self._enclosures.get(storage, loop_memory.Place(storage, 0))
 
     def _owner(self, value: ir.Value) -> ir.Value:
         return self._enclosure(value)[0]

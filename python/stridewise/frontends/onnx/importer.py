@@ -12,6 +12,7 @@ from mlir import ir
 from onnx import AttributeProto
 
 from stridewise.dialects import module as modules
+from stridewise.dialects.building import loops
 from stridewise.dialects.building.tensor import Tensor, value_of
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import View
@@ -135,12 +136,17 @@ class Importer:
                 raise Undecided("the shapes of this operator's inputs", changing)
             decoded = {name: self._decoded(attribute) for name, attribute in node.attributes.items()}
             decoded |= {name: _Subgraph(self, graph, frame) for name, graph in node.graphs.items()}
-            random_key = functools.partial(self._constants.random_key, node)
+            random_key = functools.partial(self._random_key, node)
             context = Node(opset, len(node.output), self._constants, wanted, random_key)
             results = _pick(operator.apply(self._graph, context, inputs, decoded), wanted)
         if not frame.in_definition and not (operator and operator.gives_views):
             results = [if_tensor(self._computed, result) for result in results]
         return [if_tensor(self._constants.folded, result) for result in results]
+
+    def _random_key(self, node: ResolvedNode) -> Tensor:
+        if loops.is_in_a_step(self._graph):
+            raise Error("each step needs a random key of its own")
+        return self._constants.random_key(node)
 
     def _decoded(self, attribute: AttributeProto) -> Any:
         value = schemas.plain_value(attribute)

@@ -1,4 +1,4 @@
-"""Control flow. A program is a fixed list of launches, so branches are selected and loops are unrolled."""
+"""Control flow. No data decides what is launched, so branches are selected. A fixed loop is unrolled."""
 
 import contextlib
 import itertools
@@ -12,12 +12,14 @@ from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
+from stridewise.frontends.onnx.operators import changing_steps
 from stridewise.frontends.onnx.registry import Ints, Node, Subgraph, operator
 from stridewise.frontends.onnx.scopes import ResolvedGraph
 from stridewise.frontends.onnx.tensors import dtype_for
 from stridewise.frontends.onnx.values import TensorSequence, Value, kind_of
-from stridewise.support import limits
+from stridewise.support import limits, sizes
 from stridewise.support.graphs import reachable
+from stridewise.support.sizes import Int
 
 # How long a loop without a usable trip count is followed, in the hope that its condition holds a bound.
 _MOST_STEPS_TO_A_BOUND = 256
@@ -41,7 +43,7 @@ def _condition(g: Graph, value: Value) -> Tensor:
 
 
 def _described(value: Value) -> str:
-    if isinstance(value, TensorSequence):
+    if isinstance(value, TensorSequence) and not value.head:
         return f"a sequence of {len(value.items)}"
     return f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else kind_of(value)
 
@@ -95,12 +97,15 @@ def if_(
     return list(map(dict(zip(node.used_outputs, results)).get, range(node.output_count)))
 
 
-@operator("Loop")
+@operator("Loop", ranged=True)
 def loop(
-    g: Graph, M: int | None = None, cond: Tensor | None = None, *initial: Value, body: Subgraph, node: Node
+    g: Graph, M: Int | None = None, cond: Tensor | None = None, *initial: Value, body: Subgraph, node: Node
 ) -> Iterator[Value]:
     true, count = g.constant(True), len(initial)
     goes_on = true if cond is None else _condition(g, cond)
+    if M is not None and not sizes.is_fixed(M):
+        yield from _changing_loop(g, sizes.maximum(M, 0), goes_on, initial, body, node)
+        return
     # The steps follow each other as if the loop never ended at run time, which keeps counters constant.
     # `running` is set once it may have, and from then on decides whether a step reaches `final`.
     carried, final = list(initial), list(initial)
@@ -147,6 +152,37 @@ def loop(
         yield _stacked(g, column) if rows else _no_rows(g, body, inputs_of_step(0), position)
 
 
+def _changing_loop(
+    g: Graph, steps: Int, starts: Tensor, initial: Sequence[Value], body: Subgraph, node: Node
+) -> Iterator[Value]:
+    """Every step is computed. Once the condition has failed, the carried values stay as they are."""
+    count, may_end = len(initial), False
+    counter, true = counter_and_condition(body.graph, 0)
+
+    def holds(condition: Tensor) -> bool:
+        return bool(node.constants.cheap_value(condition))
+
+    def step(carried: list[Value], rows: list[Tensor]) -> tuple[list[Value], list[Value]]:
+        nonlocal may_end
+        running, given = _condition(g, carried[0]), carried[1:]
+        with checks.only_if(g, running):
+            results = body(g.reshape(rows[0], counter.shape), g.constant(true), *given, steps_left=1)
+        require(len(results) > count, f"its body must give a condition and {count} carried values")
+        goes_on, updated = _condition(g, results[0]), results[1 : count + 1]
+        may_end = not (holds(starts) and holds(goes_on))
+        if may_end:
+            updated = [_selected(g, running, *pair) for pair in zip(updated, given)]
+        return [running & goes_on if may_end else running, *updated], results[count + 1 :]
+
+    (_, *final), stacks = changing_steps.repeat(g, steps, step, [starts, *initial], [g.iota((steps,))])
+    yield from final
+    if may_end:
+        raise sizes.Undecided(
+            "its condition decides the shape of an output, so the trip count", sizes.dims_of(steps)
+        )
+    yield from stacks
+
+
 def counter_and_condition(body: ResolvedGraph, number: int) -> tuple[np.ndarray, np.ndarray]:
     """The first two inputs of a step. As in ONNX Runtime, each is a scalar unless the body declares axes."""
     require(len(body.inputs) >= 2, "its body must take a counter and a condition")
@@ -174,7 +210,7 @@ def _stacked(g: Graph, column: Sequence[Value], axis: int = 0) -> Tensor:
 def _no_rows(g: Graph, body: Subgraph, inputs: Sequence[Value], position: int, axis: int = 0) -> Tensor:
     """What is collected from no steps. A trial step gives whatever the body does not declare of its type."""
     declared = body.graph.proto.output[position].type.tensor_type
-    sizes = [
+    given = [
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in declared.shape.dim
     ]
     try:
@@ -184,17 +220,17 @@ def _no_rows(g: Graph, body: Subgraph, inputs: Sequence[Value], position: int, a
         # The step may well be impossible, as when it would take the first of no elements.
         if not declared.elem_type:
             raise
-        row = g.broadcast(g.constant(0, dtype_for(declared.elem_type)), [size or 0 for size in sizes])
+        row = g.broadcast(g.constant(0, dtype_for(declared.elem_type)), [size or 0 for size in given])
     if not isinstance(row, Tensor):
         raise Error("only tensors can be collected from each step")
     shape = list(row.shape)
-    if len(sizes) == len(shape):
-        shape = [found if size is None else size for size, found in zip(sizes, shape)]
+    if len(given) == len(shape):
+        shape = [found if size is None else size for size, found in zip(given, shape)]
     shape.insert(arguments.axis(axis, len(shape) + 1), 0)
     return g.broadcast(g.constant(0, row.dtype), shape)
 
 
-@operator("Scan")
+@operator("Scan", ranged=True)
 def scan(
     g: Graph,
     *inputs: Tensor | None,
@@ -217,8 +253,13 @@ def scan(
     def run(tensors: list[Tensor]) -> list[Tensor]:
         axes = one_each(scan_input_axes, num_scan_inputs)
         backwards = one_each(directions or scan_input_directions, num_scan_inputs)
-        scanned = [_steps_first(g, *each) for each in zip(tensors[count:], axes, backwards)]
+        scanned = [steps_first(g, *each) for each in zip(tensors[count:], axes, backwards)]
         steps = scanned[0].shape[0]
+        positions = range(count, len(body.graph.outputs))
+        placements = [one_each(given, len(positions)) for given in (scan_output_axes, scan_output_directions)]
+        if not sizes.is_fixed([x.shape[0] for x in scanned]):
+            last, stacks = _changing_scan(g, tensors[:count], scanned, body)
+            return last + [steps_at(g, *each) for each in zip(stacks, *placements)]
         require(all(x.shape[0] == steps for x in scanned), "the scanned axes differ in length")
         require_few_steps(steps)
         state: list[Value] = list(tensors[:count])
@@ -227,8 +268,7 @@ def scan(
             results = body(*state, *(x[number] for x in scanned), steps_left=steps - number)
             state = results[:count]
             rows.append(results[count:])
-        positions = range(count, len(body.graph.outputs))
-        placements = (one_each(given, len(positions)) for given in (scan_output_axes, scan_output_directions))
+
         outputs = []
         for position, axis, reverse in zip(positions, *placements):
             if column := [row[position - count] for row in rows]:
@@ -246,6 +286,18 @@ def scan(
     return [stack(g, column) for column in zip(*(run(list(row)) for row in zip(*tensors, strict=True)))]
 
 
+def _changing_scan(
+    g: Graph, initial: Sequence[Tensor], scanned: Sequence[Tensor], body: Subgraph
+) -> tuple[list[Tensor], list[Tensor]]:
+    def step(states: list[Value], rows: list[Tensor]) -> tuple[list[Value], list[Value]]:
+        results = body(*states, *rows, steps_left=1)
+        return results[: len(states)], results[len(states) :]
+
+    steps = arguments.simplest(x.shape[0] for x in scanned if not sizes.is_fixed(x.shape[0]))
+    last, stacks = changing_steps.repeat(g, steps, step, initial, scanned)
+    return [x for x in last if isinstance(x, Tensor)], stacks
+
+
 def scan_state_count(inputs: int, scanned: int) -> int:
     require(0 < scanned <= inputs, f"it cannot scan {scanned} of {inputs} inputs")
     return inputs - scanned
@@ -258,7 +310,15 @@ def one_each(given: Ints, count: int) -> Ints:
     return given or (0,) * count
 
 
-def _steps_first(g: Graph, x: Tensor, axis: int, backwards: int) -> Tensor:
+def steps_first(g: Graph, x: Tensor, axis: int, backwards: int = 0) -> Tensor:
     axis = arguments.axis(axis, x.ndim)
     x = g.transpose(x, (axis, *(other for other in range(x.ndim) if other != axis)))
     return x[::-1] if backwards else x
+
+
+def steps_at(g: Graph, rows: Tensor, axis: int, backwards: int = 0) -> Tensor:
+    """Undoes `steps_first`."""
+    axis = arguments.axis(axis, rows.ndim)
+    return g.transpose(
+        rows[::-1] if backwards else rows, (*range(1, axis + 1), 0, *range(axis + 1, rows.ndim))
+    )

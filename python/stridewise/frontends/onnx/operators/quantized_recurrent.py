@@ -15,7 +15,7 @@ from stridewise.frontends.onnx.operators.recurrent import Recurrence, lstm
 from stridewise.frontends.onnx.registry import Node, operator
 
 
-@operator("com.microsoft.DynamicQuantizeLSTM")
+@operator("com.microsoft.DynamicQuantizeLSTM", ranged=True)
 def dynamic_quantize_lstm(
     g: Graph,
     given: Recurrence,

@@ -1,21 +1,24 @@
-"""RNN, GRU and LSTM, unrolled. One matmul projects all the inputs, and directions are a batch axis."""
+"""RNN, GRU and LSTM. One matmul projects all the inputs, and directions are a batch axis."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from stridewise.dialects.building import checks
+from stridewise.dialects.building import checks, loops
+from stridewise.dialects.building.assumptions import fitted
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph, budgets_of
-from stridewise.frontends.onnx.operators.control import require_few_steps, stack
+from stridewise.frontends.onnx.operators.control import stack
 from stridewise.frontends.onnx.operators.named_activations import Activation, named_activations
 from stridewise.frontends.onnx.registry import Node, operator
+from stridewise.support import limits, sizes
+from stridewise.support.sizes import Int
 
 # From a step's projected input and the state before it, the state after it. The hidden state comes first.
 Cell = Callable[..., Sequence[Tensor]]
-# Steps share a kernel only if their slices of the projection and the mask are equally aligned.
+# Unrolled steps share a kernel only if their slices of the projection and the mask are equally aligned.
 _ROW_MULTIPLE = 16
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -49,7 +52,9 @@ class _Layer:
             clip is None or clip > 0, f'"clip" is {clip}, but must be positive; leave it out for no clipping'
         )
         self._g, self._w, self._r, self._batch_first, self._clip = g, w, r, options.layout, clip
+        x = fitted(g, x, (None, None, w.shape[-1] if w.ndim else None))
         self._x = self._swapped(x)
+        self._unrolls = _unrolls(g, *self._x.shape[:2])
         self._backwards = _BACKWARDS[options.direction]
         self.directions, self.size = len(self._backwards), options.hidden_size or r.shape[2]
         width = gates * self.size
@@ -84,30 +89,44 @@ class _Layer:
         """The hidden states of all steps, then each part of the last state."""
         g, (steps, batch, features) = self._g, self._x.shape
         lengths, initial = self._options.sequence_lens, (self._options.initial_h, *other_states)
-        require_few_steps(steps)
-        budgets_of(g).steps.spend(steps)
+        if sizes.is_fixed(steps):
+            budgets_of(g).steps.spend(steps)
         rows = self._in_running_order([self._x] * self.directions)
         rows = g.reshape(rows, (self.directions, steps * batch, features))
         width = self._w.shape[1]
         padding = [(0, 0), (0, 0), (0, -width % _ROW_MULTIPLE)]
         weights = g.transpose(self._w, (0, 2, 1))
-        if width % _ROW_MULTIPLE:
+        if self._unrolls and width % _ROW_MULTIPLE:
             weights, bias = g.pad(weights, padding), g.pad(bias, padding)
         projected = widened(rows @ weights) + bias
         projected = g.reshape(projected, (self.directions, steps, batch, projected.shape[2]))
+        lengths = None if lengths is None else fitted(g, lengths, (batch,))
         live = self._live(lengths, node)
-        state, hidden = [self._initial(part) for part in initial], []
-        for step in range(steps):
-            updated = list(cell(projected[:, step, :, :width], *state))
-            state = updated if live is None else [g.where(live[:, step], *two) for two in zip(updated, state)]
-            hidden.append(g.cast(state[0], self._x.dtype))
-        if not steps:
-            state = [self._initial(None) for _ in state]
-        y = stack(g, hidden) if steps else g.cast(state[0], self._x.dtype)[None][:0]
+
+        def step(state: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            updated = list(cell(rows[0], *state))
+            state = updated if live is None else [g.where(rows[1], *two) for two in zip(updated, state)]
+            return state, [g.cast(state[0], self._x.dtype)]
+
+        state = [self._initial(part) for part in initial]
+        if self._unrolls:
+            hidden = []
+            for n in range(steps):
+                given = [projected[:, n, :, :width], *([] if live is None else [live[:, n]])]
+                state, row = step(state, given)
+                hidden += row
+            y = stack(g, hidden) if steps else g.cast(state[0], self._x.dtype)[None][:0]
+        else:
+            scanned = [g.transpose(x, (1, 0, 2, 3)) for x in (projected, live) if x is not None]
+            state, (y,) = loops.repeat(g, steps, step, state, scanned)
+        # As in ONNX Runtime, a sequence of no length gives zeros rather than its initial state.
         if live is not None:
             y = g.where(g.transpose(live, (1, 0, 2, 3)), y, 0)
-            # As in ONNX Runtime, a sequence of no length gives zeros rather than its initial state.
             state = [g.where(g.reshape(lengths, (batch, 1)) > 0, part, 0) for part in state]
+        elif steps == 0:
+            state = [self._initial(None) for _ in state]
+        elif not sizes.known(steps > 0):
+            state = [g.where(g.constant(steps) > 0, part, 0) for part in state]
         y = self._in_running_order([y[:, n] for n in range(self.directions)], axis=1)
         last = [self._swapped(g.cast(part, y.dtype)) for part in state]
         return [g.transpose(y, (2, 0, 1, 3)) if self._batch_first else y, *last]
@@ -117,10 +136,10 @@ class _Layer:
         steps, batch, _ = self._x.shape
         _require_shape("sequence_lens", lengths, batch)
         known = None if lengths is None else node.constants.cheap_value(lengths)
-        if lengths is None or (known is not None and (known == steps).all()):
+        if lengths is None or (known is not None and sizes.is_fixed(steps) and (known == steps).all()):
             return None
         checks.in_range(self._g, lengths, "a sequence's length", 0, steps)
-        padded = self._g.pad(lengths, [(0, -batch % _ROW_MULTIPLE)])[:, None]
+        padded = (self._g.pad(lengths, [(0, -batch % _ROW_MULTIPLE)]) if self._unrolls else lengths)[:, None]
         within = self._g.iota((steps, *padded.shape), 0, lengths.dtype) < padded
         return self._in_running_order([within] * self.directions)[:, :, :batch]
 
@@ -128,7 +147,7 @@ class _Layer:
         shape = (self.directions, self._x.shape[1], self.size)
         if given is None:
             return self._g.broadcast(widened(self._g.constant(0, self._x.dtype)), shape)
-        state = self._swapped(given)
+        state = fitted(self._g, self._swapped(given), shape)
         require(state.shape == shape, f"an initial state of shape {given.shape} does not fit")
         return widened(state)
 
@@ -146,12 +165,19 @@ class _Layer:
         return self._g.where(self._g.iota((2, 1, 1)) < 1, *(function(x) for function in functions))
 
 
-def _require_shape(name: str, x: Tensor | None, *shape: int) -> None:
+def _unrolls(g: Graph, steps: Int, batch: Int) -> bool:
+    """Unrolled steps fuse with their neighbours, but the passes have to see each one. Loops do not nest."""
+    if not sizes.is_fixed(steps):
+        return False
+    return steps <= 1 or loops.is_in_a_step(g) or (steps <= limits.STEPS.most and sizes.is_fixed(batch))
+
+
+def _require_shape(name: str, x: Tensor | None, *shape: Int) -> None:
     if x is not None:
         require(x.shape == shape, f'"{name}" must have shape {shape}, not {x.shape}')
 
 
-@operator("RNN")
+@operator("RNN", ranged=True)
 def rnn(g: Graph, given: Recurrence, *, node: Node) -> list[Tensor]:
     layer = _Layer(g, given, 1)
     (activation,) = layer.activations("Tanh")
@@ -162,7 +188,7 @@ def rnn(g: Graph, given: Recurrence, *, node: Node) -> list[Tensor]:
     return layer.run(cell, layer.input_bias + layer.hidden_bias, node)
 
 
-@operator("GRU")
+@operator("GRU", ranged=True)
 def gru(g: Graph, given: Recurrence, *, linear_before_reset: bool = False, node: Node) -> list[Tensor]:
     layer = _Layer(g, given, 3)
     gate, squash = layer.activations("Sigmoid", "Tanh")
@@ -181,7 +207,7 @@ def gru(g: Graph, given: Recurrence, *, linear_before_reset: bool = False, node:
     return layer.run(cell, bias, node)
 
 
-@operator("LSTM")
+@operator("LSTM", ranged=True)
 def lstm(
     g: Graph,
     given: Recurrence,

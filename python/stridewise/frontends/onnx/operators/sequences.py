@@ -1,4 +1,4 @@
-"""Sequences and optionals inside a graph. Their lengths are known when compiling, so they cost nothing."""
+"""Sequences and optionals inside a graph. They cost nothing, since no data decides their lengths."""
 
 import itertools
 from typing import Any
@@ -9,13 +9,13 @@ from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.control import stack
+from stridewise.frontends.onnx.operators.control import stack, steps_at, steps_first
 from stridewise.frontends.onnx.operators.views import along
 from stridewise.frontends.onnx.registry import Node, Subgraph, operator
 from stridewise.frontends.onnx.tensors import dtype_for
 from stridewise.frontends.onnx.values import EmptyOptional, TensorSequence, Value
 from stridewise.support import limits
-from stridewise.support.sizes import Int, equal
+from stridewise.support.sizes import Int, equal, is_fixed
 
 
 def _index(position: int, sequence: TensorSequence, *, past_end: bool = False) -> int:
@@ -37,11 +37,13 @@ def sequence_construct(g: Graph, *items: Tensor) -> TensorSequence:
 
 @operator("SequenceLength", ranged=True)
 def sequence_length(g: Graph, sequence: TensorSequence) -> Tensor:
-    return g.constant(len(sequence.items), "i64")
+    return g.constant(sequence.length, "i64")
 
 
 @operator("SequenceAt", ranged=True)
 def sequence_at(g: Graph, sequence: TensorSequence, position: Tensor, *, node: Node) -> Tensor:
+    if sequence.head:
+        return g.gather(sequence.stacked(g), g.reshape(position, ()), 0)
     if not node.constants.is_constant(position) and len({x.shape for x in sequence.items}) == 1:
         return g.gather(stack(g, sequence.items), g.reshape(position, ()), 0)
     return sequence.items[_index(node.constants.required_value(position, "position").item(), sequence)]
@@ -51,6 +53,8 @@ def sequence_at(g: Graph, sequence: TensorSequence, position: Tensor, *, node: N
 def sequence_insert(
     g: Graph, sequence: TensorSequence, x: Tensor, position: int | None = None
 ) -> TensorSequence:
+    if sequence.head and position is None:
+        return TensorSequence(x.dtype, (*sequence.tail, x), sequence.head)
     items = sequence.items
     # PyTorch declares every empty list as f32, whatever it goes on to hold.
     require(not items or x.dtype == sequence.dtype, f"cannot put {x.dtype} in a sequence of {sequence.dtype}")
@@ -65,7 +69,7 @@ def sequence_erase(g: Graph, sequence: TensorSequence, position: int = -1) -> Te
 
 
 def _require_length(count: Int) -> int:
-    """A sequence's length cannot change."""
+    """For a sequence whose tensors are listed."""
     limits.SEQUENCE_LENGTH.check(int(count), "the sequence would have {} tensors")
     return count
 
@@ -77,6 +81,10 @@ def split_to_sequence(
     axis = arguments.axis(axis, x.ndim)
     size = x.shape[axis]
     given: Any = 1 if split is None else node.constants.required_sizes(split, "split").tolist()
+    is_squeezed = split is None and not keepdims
+    if given == 1 and not is_fixed(size):
+        rows = steps_first(g, x, axis)
+        return TensorSequence.of_rows(rows if is_squeezed else rows[(*along(axis, slice(None)), None)])
     parts: list[slice | int]
     if isinstance(given, list):
         _require_length(len(given))
@@ -86,13 +94,21 @@ def split_to_sequence(
     else:
         assume(g, given > 0, f'"split" must be positive, not {given}')
         count = _require_length(-(-size // given))
-        is_squeezed = split is None and not keepdims
         parts = [n if is_squeezed else slice(n * given, (n + 1) * given) for n in range(count)]
     return TensorSequence(x.dtype, tuple(x[along(axis, part)] for part in parts))
 
 
 @operator("ConcatFromSequence", ranged=True)
 def concat_from_sequence(g: Graph, sequence: TensorSequence, *, axis: int, new_axis: bool = False) -> Tensor:
+    if sequence.head:
+        assume(g, sequence.length > 0, "the sequence is empty")
+        rows = sequence.stacked(g)
+        if new_axis:
+            return steps_at(g, rows, axis)
+        axis = arguments.axis(axis, rows.ndim - 1)
+        count, *shape = rows.shape
+        shape[axis] *= count
+        return g.reshape(steps_at(g, rows, axis), shape)
     require(sequence.items, "the sequence is empty")
     return stack(g, sequence.items, axis) if new_axis else g.concat(sequence.items, axis)
 
