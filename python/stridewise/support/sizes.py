@@ -132,6 +132,8 @@ def _floor_divide(a: Int, b: Int) -> Int:
         a, b = (a // common, maximum(b // common, 1))
         corners = [x // y for x in bounds(a) for y in bounds(b)]
         return _of_atom("//", (a, b), min(corners), max(corners)) if isinstance(b, Size) else a // b
+    if (exact := _made({m: f // b for m, f in _terms(a).items() if m and not f % b})) != 0:
+        return exact + (a - exact * b) // b
     if isinstance(a, Size) and a._terms[_leading(a)] < 0:
         # So -(-a // b) is one quotient, with tight bounds.
         return -((b - 1 - a) // b)
