@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from helpers.torch_checks import check, compiled, normal, torch, watching
+from helpers.torch_checks import TOLERANCES, check, compiled, normal, torch, watching
 
 F = torch.nn.functional
 
@@ -61,3 +61,20 @@ def test_logarithms_of_powers_are_whole(dtype):
         torch.tensor([base**n for n in range(count)], dtype=dtype) for base, count in ((2, 60), (10, 10))
     )
     assert_identical(lambda twos, tens: (twos.log2(), tens.log10()), twos, tens)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_spread_is_finite_where_only_the_squares_are_not(dtype):
+    x = (normal(4, 64) * torch.tensor([[1e19], [1e30], [1e-30], [1]])).to(dtype)
+    with watching():
+        got = compiled(lambda x: (x.var(1), *torch.std_mean(x, 1, correction=0)))(x)
+    want = x.double().var(1), *torch.std_mean(x.double(), 1, correction=0)
+    torch.testing.assert_close(got, [each.to(dtype) for each in want], rtol=TOLERANCES[dtype], atol=0)
+
+
+def test_a_layernorm_written_with_var_is_still_one():
+    def function(x):
+        return (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True, correction=0) + 1e-5).sqrt()
+
+    (program,) = check(function, normal(4, 64))
+    assert [launch.kernel.split("_")[0] for launch in program.launches] == ["layernorm"]

@@ -4,9 +4,9 @@ import functools
 import math
 from typing import Any
 
-from stridewise.dialects.building.tensor import Tensor, widened
+from stridewise.dialects.building.tensor import Tensor
 from stridewise.frontends.aten.descriptions import Described
-from stridewise.frontends.aten.operators.operands import axes_of
+from stridewise.frontends.aten.operators.operands import as_type, axes_of
 from stridewise.frontends.aten.registry import operator
 from stridewise.frontends.compositions import positions
 from stridewise.frontends.graph import Graph
@@ -64,18 +64,26 @@ def mean(g: Graph, x: Tensor, dims: Any = None, keep: bool = False, *, result: D
     return g.mean(x, axes_of(x, dims), keep) if x.ndim else x
 
 
-@operator("var_mean.correction")
-def variance_and_mean(
-    g: Graph, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool
+def _spread_and_mean(
+    is_root: bool, g: Graph, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool
 ) -> tuple[Tensor, Tensor]:
-    x, axes = widened(x), axes_of(x, dims)
+    """In f64, since squares and their sum can leave the range of f32 where the result does not."""
+    x, axes = g.cast(x, dtypes.F32 if x.dtype == dtypes.F16 else dtypes.F64), axes_of(x, dims)
     centre = g.mean(x, axes, keepdims=True)
-    freedom = math.prod(x.shape[a] for a in axes) - (1 if correction is None else correction)
+    freedom = g.constant(math.prod(x.shape[a] for a in axes), x.dtype)
+    if correction != 0:
+        freedom = g.maximum(freedom - as_type(g, 1 if correction is None else correction, x.dtype), 0)
     deviation = x - centre
-    spread = g.reduce("sum", deviation * deviation, axes, keepdim) / max(freedom, 0)
-    return spread, g.reshape(centre, spread.shape)
+    variance = g.reduce("sum", deviation * deviation, axes, keepdim) / freedom
+    return g.sqrt(variance) if is_root else variance, g.reshape(centre, variance.shape)
 
 
-@operator("var.correction")
-def variance(g: Graph, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool) -> Tensor:
-    return variance_and_mean(g, x, dims, correction=correction, keepdim=keepdim)[0]
+def _spread(
+    is_root: bool, g: Graph, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool
+) -> Tensor:
+    return _spread_and_mean(is_root, g, x, dims, correction=correction, keepdim=keepdim)[0]
+
+
+for _name, _is_root in (("var", False), ("std", True)):
+    operator(f"{_name}_mean.correction")(functools.partial(_spread_and_mean, _is_root))
+    operator(f"{_name}.correction")(functools.partial(_spread, _is_root))
