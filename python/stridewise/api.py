@@ -16,6 +16,7 @@ from stridewise.dialects import module as modules
 from stridewise.errors import Error, needing_memory
 from stridewise.frontends import sources
 from stridewise.frontends.copies import copy_graph
+from stridewise.frontends.graph import is_told_sizes
 from stridewise.frontends.reader import is_mlir_file, is_onnx_file, read_model
 from stridewise.passes.pipeline import Pass, default_pipeline, run_passes
 from stridewise.patterns.definition import Pattern, as_patterns
@@ -79,7 +80,8 @@ def compile(
         module = read_model(model, **binding)
         run_passes(module, pipeline(patterns, input_strides=input_strides, **options))
         plans = assemble_for_each(module, targets, tune=tune)
-        _require_shown_dims(plans[0])
+        if not is_told_sizes(model):
+            _require_shown_dims(plans[0])
         if cached:
             cached.write(plans)
     return Program(plans, model_files)

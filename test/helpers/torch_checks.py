@@ -78,13 +78,18 @@ def assert_close(got, want, tolerance=None):
         torch.testing.assert_close(x, y, rtol=allowed, atol=allowed * typical, equal_nan=True)
 
 
+def check_each(function, calls, fallbacks=(), tolerance=None, **keywords):
+    """As `check`, for one compiled function that is called with each tuple of arguments."""
+    ours_compiled = compiled(function, **keywords)
+    with torch.no_grad(), watching(*fallbacks) as programs:
+        for arguments in calls:
+            ours, theirs = pytree.tree_map(twin, arguments), pytree.tree_map(twin, arguments)
+            want, got = function(*theirs), ours_compiled(*ours)
+            assert layouts(tensors_of((ours, got))) == layouts(tensors_of((theirs, want)))
+            assert_close((ours, got), (theirs, want), tolerance)
+    return programs
+
+
 def check(function, *arguments, fallbacks=(), tolerance=None, **keywords):
     """Values, layouts, aliasing and what is left in the arguments must be eager's. Returns the programs."""
-    ours, theirs = pytree.tree_map(twin, arguments), pytree.tree_map(twin, arguments)
-    with torch.no_grad():
-        want = function(*theirs)
-        with watching(*fallbacks) as programs:
-            got = compiled(function, **keywords)(*ours)
-    assert layouts(tensors_of((ours, got))) == layouts(tensors_of((theirs, want)))
-    assert_close((ours, got), (theirs, want), tolerance)
-    return programs
+    return check_each(function, [arguments], fallbacks, tolerance, **keywords)

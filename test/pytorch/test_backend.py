@@ -94,18 +94,6 @@ def test_sizes_and_numbers_that_depend_on_values_are_not_compiled_in():
             assert_close(ours(x), function(x))
 
 
-def test_dynamic_sizes_are_compiled_on_demand_up_to_a_limit(monkeypatch):
-    def function(x):
-        return (x / x.shape[0]).view(-1)[x.shape[0] :], x.shape[0] * 2
-
-    monkeypatch.setattr("stridewise.pytorch.specialization.MOST_SPECIALIZATIONS", 2)
-    ours = compiled(function, dynamic=True)
-    with watching("2 sets of sizes") as programs:
-        for rows in (3, 5, 3, 6, 7, 5):
-            assert_close(ours(normal(rows, 4)), function(normal(rows, 4)))
-    assert len(programs) == 2
-
-
 def test_numbers_may_change_between_calls():
     def function(x, count, scale):
         return x[:count] * scale + count

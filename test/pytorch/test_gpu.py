@@ -128,3 +128,49 @@ def test_a_call_can_be_captured_in_the_callers_graph():
     x.copy_(normal(32, 32, seed=1))
     graph.replay()
     assert_close(y, function(x), 1e-4)
+
+
+def test_one_ranged_program_serves_streams_replays_and_the_callers_graphs():
+    def function(x, at):
+        return (x @ x.T / len(x) ** 0.5).softmax(0)[at] @ x
+
+    def inputs(rows, seed=0):
+        return normal(rows, 32, seed=seed).cuda(), torch.arange(rows - 1, device="cuda").flip(0)
+
+    ours, captured = compiled(function, dynamic=True), []
+    with watching() as programs:
+        # Sizes recur, and the allocator gives different ones the same addresses.
+        for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+            with torch.cuda.stream(stream):
+                for rows in (9, 10, 9, 10, 9, 10, 257, 9):
+                    assert_close(ours(*inputs(rows)), function(*inputs(rows)), 1e-4)
+        gc.collect()
+        for rows in (9, 65):  # The second has never run.
+            given, graph = inputs(rows), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                captured.append((graph, given, ours(*given)))
+    for graph, (x, at), y in captured * 2:
+        ours(*inputs(11))
+        x.neg_().add_(0.25)
+        graph.replay()
+        assert_close(y, function(x, at), 1e-4)
+    assert len(programs) == 1
+
+
+@pytest.mark.parametrize("name", ["resnet50", "bert_base"])
+def test_a_model_is_compiled_once_for_all_sizes(name):
+    torch.manual_seed(0)
+    if name == "resnet50":
+        model, _ = resnet50()
+        shapes = (2, 3, 224, 192), (5, 3, 97, 130), (4, 3, 320, 321)
+        batches = [(normal(*shape).cuda(),) for shape in shapes]
+    else:
+        model, _ = bert_base()
+        ids = [torch.randint(30000, shape).cuda() for shape in ((2, 126), (5, 17), (3, 301))]
+        batches = [(each, (torch.arange(each.shape[1]).cuda() < 12 + each % 99).long()) for each in ids]
+    ours, counts = compiled(model, dynamic=True), torch._dynamo.utils.counters["stats"]
+    counts.clear()
+    with watching() as programs:
+        for batch in batches:
+            assert_close(ours(*batch), model(*batch), 2e-3)
+    assert len(programs) == counts["unique_graphs"] < len(batches)

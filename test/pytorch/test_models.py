@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.torch_checks import check, normal, torch
+from helpers.torch_checks import check, check_each, normal, torch
 
 TEXT = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 MODELS = {
@@ -21,13 +21,28 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_no_fallback(name):
+def built(name):
     model_type = getattr(pytest.importorskip("transformers"), name)
     torch.manual_seed(0)
-    model = model_type(model_type.config_class(**MODELS[name])).eval()
+    return model_type(model_type.config_class(**MODELS[name])).eval()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_no_fallback(name):
+    model = built(name)
     inputs = {"pixel_values": normal(1, 3, 32, 32)}
     if model.main_input_name == "input_ids":
         mask = torch.arange(12) < torch.tensor([[12], [8]])
         inputs = {"input_ids": torch.randint(99, (2, 12)), "attention_mask": mask.long()}
     assert len(check(lambda inputs: model(**inputs)[0], inputs, tolerance=1e-4)) == 1
+
+
+@pytest.mark.parametrize("name", ["BertModel", "LlamaForCausalLM", "ResNetModel"])
+def test_one_program_serves_all_sizes(name):
+    model = built(name)
+    calls = [{"pixel_values": normal(*shape)} for shape in ((2, 3, 32, 24), (4, 3, 17, 41))]
+    if model.main_input_name == "input_ids":
+        ids = [torch.randint(99, shape) for shape in ((2, 12), (3, 35))]
+        calls = [{"input_ids": x, "attention_mask": (x >= 0).long().tril(7)} for x in ids]
+    each = [(inputs,) for inputs in calls]
+    assert len(check_each(lambda inputs: model(**inputs)[0], each, tolerance=1e-4, dynamic=True)) == 1

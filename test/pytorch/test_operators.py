@@ -87,7 +87,7 @@ def test_operators_that_only_gpu_graphs_hold(name):
     g = sw.Graph()
     operands = [g.constant(x.numpy()) if isinstance(x, torch.Tensor) else x for x in arguments]
     op = getattr(aten, name).default
-    g.output("y", registry.apply(registry.find(op), g, op, operands, {})[0])
+    g.output("y", registry.apply(g, op, operands, {})[0])
     reference = torch.batch_norm if "norm" in name else F.scaled_dot_product_attention
     assert_close(torch.tensor(checks.interpret(g, {})[0]), reference(*on_cpu))
 

@@ -28,6 +28,7 @@ class Graph(Builder):
         self._budgets = limits.Budgets()
         self._inputs: dict[str, None] = {}
         self._outputs: dict[str, Tensor] = {}
+        self._is_told_sizes = False
         with self._location.context, self._location:
             self._module = ir.Module.create()
             self._function = func.FuncOp("main", ([], []), ip=ir.InsertionPoint(self._module.body))
@@ -77,6 +78,15 @@ def budgets_of(g: Graph) -> limits.Budgets:
 def outputs_of(g: Graph) -> dict[str, Tensor]:
     """The graph's own table, which may be changed."""
     return g._outputs
+
+
+def promise_sizes(g: Graph) -> None:
+    """Whoever runs its program will pass the dimensions that no input's axis shows."""
+    g._is_told_sizes = True
+
+
+def is_told_sizes(model: object) -> bool:
+    return isinstance(model, Graph) and model._is_told_sizes
 
 
 @contextlib.contextmanager

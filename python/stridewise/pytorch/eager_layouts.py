@@ -1,7 +1,8 @@
 """Restores the layouts that tracing loses.
 
 AOTAutograd replaces in-place operators, and a few others, by ones whose results can have other strides. So
-Dynamo's own graph is run once for each set of sizes, and any result that differs from it is laid out anew.
+Dynamo's own graph is run once, and any result that differs from it is laid out anew. Only a graph in which
+one does is run again for other sizes.
 """
 
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -13,7 +14,8 @@ from torch import fx
 from stridewise.dialects.layout import Layout
 from stridewise.frontends.aten.descriptions import Described, describe
 from stridewise.pytorch.rehearsal import leaving_no_trace, storage_of
-from stridewise.pytorch.signature import MOST_SPECIALIZATIONS, Signature
+from stridewise.pytorch.signature import REMEMBERED_KEYS, Signature
+from stridewise.support.lru import LruCache
 
 
 class _Placed(NamedTuple):
@@ -31,20 +33,31 @@ class EagerLayouts:
         self._module, self._compiled, self._written = module, compiled, written
         self._signature = Signature(module)
         # By result, what eager gives where ours differs, and what ours was.
-        self._corrections: dict[Hashable, dict[int, tuple[_Placed, _Placed]]] = {}
+        self._corrections: LruCache[dict[int, tuple[_Placed, _Placed]]] = LruCache(REMEMBERED_KEYS)
+        # For the arguments that have needed no correction, their `_short_axes`.
+        self._faithful: set[Hashable] = set()
 
     def __call__(self, *arguments: Any) -> Any:
         key = self._signature.key(arguments)
         corrections = self._corrections.get(key)
-        if corrections is not None or len(self._corrections) >= MOST_SPECIALIZATIONS:
+        if corrections is None and (kind := self._short_axes(arguments)) in self._faithful:
+            corrections = self._corrections.put(key, {})
+        if corrections is not None:
             results = self._compiled(*arguments)
         else:
             spares = [_spare(x) if n in self._written else x for n, x in enumerate(arguments)]
             with leaving_no_trace(self._module):
                 wanted = _places(spares, self._module.forward(*spares))
             results = self._compiled(*arguments)
-            corrections = self._corrections[key] = _differences(wanted, _places(arguments, results))
+            corrections = self._corrections.put(key, _differences(wanted, _places(arguments, results)))
+            if not corrections:
+                self._faithful.add(kind)
         return _corrected(arguments, results, corrections) if corrections else results
+
+    def _short_axes(self, arguments: Sequence[Any]) -> Hashable:
+        """Which have no element or one. Two layouts that differ elsewhere may be the same there."""
+        tensors = (x for n in self._signature.open if isinstance(x := arguments[n], torch.Tensor))
+        return tuple(min(size, 2) for x in tensors for size in x.shape)
 
 
 def _spare(x: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Decides which nodes become kernels, and groups them into as few programs as the other nodes allow."""
 
 import enum
+import itertools
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -14,18 +15,17 @@ from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.aten.descriptions import Described, tensors_in
-from stridewise.frontends.aten.importer import import_node
+from stridewise.frontends.aten.importer import import_node, is_about_sizes
 from stridewise.frontends.graph import Graph
 from stridewise.pytorch.rehearsal import Rehearsal
 from stridewise.pytorch.settings import Settings
 
 aten = torch.ops.aten
-_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SYMBOLIC = (torch.Tensor, *torch.types.py_sym_types)
 
 
 class Role(enum.Enum):
-    # A size, or arithmetic on sizes: the same on every call.
+    # A size, or arithmetic on sizes: known before anything runs.
     NUMBER = enum.auto()
     # A view or a literal. Each program that reads it imports it, and PyTorch makes it if it needs it.
     FREE = enum.auto()
@@ -66,7 +66,7 @@ class _RoleFinder:
 
     def __init__(self, rehearsal: Rehearsal, settings: Settings) -> None:
         self._rehearsal, self._facts, self._settings = rehearsal, rehearsal.facts, settings
-        self._scratch = Graph()
+        self._scratch, self._numbers = Graph(), itertools.count()
         # Numbers and sizes that depend on the values in a tensor.
         self._varying: set[fx.Node] = set()
         # Dynamo may have no value for these, but a specialisation does.
@@ -92,7 +92,7 @@ class _RoleFinder:
         if node.target is operator.getitem:
             return self.roles[node.args[0]]
         results = tensors_in(self._facts[node])
-        if not results and self._is_about_sizes(node):
+        if not results and is_about_sizes(node, self._facts):
             return Role.PYTORCH if self._varying.intersection([node, *node.all_input_nodes]) else Role.NUMBER
         is_view = node in self._rehearsal.views
         try:
@@ -114,12 +114,7 @@ class _RoleFinder:
             return True
         if node.op != "call_function" or not isinstance(self._facts[node], int | float | complex):
             return False
-        return not self._is_about_sizes(node) or not self._varying.isdisjoint(node.all_input_nodes)
-
-    def _is_about_sizes(self, node: fx.Node) -> bool:
-        packet = getattr(node.target, "overloadpacket", node.target)
-        reads_tensors = tensors_in([self._facts[each] for each in node.all_input_nodes])
-        return packet in (*_SIZE_QUERIES, aten._assert_tensor_metadata) or not reads_tensors
+        return not is_about_sizes(node, self._facts) or not self._varying.isdisjoint(node.all_input_nodes)
 
     def _reads_only_literals(self, node: fx.Node) -> bool:
         return all(each in self._literals or self.roles[each] is Role.NUMBER for each in node.all_input_nodes)
@@ -153,7 +148,7 @@ class _RoleFinder:
 
     def _stand_in(self, node: fx.Node) -> Any:
         def stand_in(x: Described) -> Any:
-            return self._scratch.input(str(len(self._scratch._inputs)), x.shape, x.dtype, x.strides)
+            return self._scratch.input(str(next(self._numbers)), x.shape, x.dtype, x.strides)
 
         return pytree.tree_map_only(Described, stand_in, self._facts[node])
 

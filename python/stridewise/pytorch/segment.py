@@ -4,9 +4,10 @@ It runs on the current stream, so lifetimes and ordering are those of any PyTorc
 """
 
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,14 +16,17 @@ from stridewise import api
 from stridewise.dialects.layout import Layout
 from stridewise.errors import Error
 from stridewise.frontends.aten.descriptions import Described
+from stridewise.frontends.aten.formulas import evaluated
 from stridewise.frontends.graph import Graph
 from stridewise.pytorch.settings import Settings
-from stridewise.runtime import devices, status
+from stridewise.runtime import devices, sizing, status
 from stridewise.runtime.device import DEFAULT_STREAM, Stream
 from stridewise.runtime.gpu import GpuDevice
 from stridewise.runtime.launcher import Launcher
-from stridewise.runtime.plan import POINTER_ALIGNMENT, Output, Space, span_bytes
+from stridewise.runtime.plan import POINTER_ALIGNMENT, Output, Plan, Space, span_bytes
 from stridewise.runtime.program import executable_of, plan_of
+from stridewise.support import sizes
+from stridewise.support.sizes import Point
 from stridewise.targets import chips
 
 _log = logging.getLogger("stridewise")
@@ -44,6 +48,18 @@ def open_device(device: torch.device, target: str | None) -> Place:
     # PyTorch's ROCm builds call their GPUs "cuda" too.
     gpu = devices.open_gpu("hip" if torch.version.hip else "cuda", device.index)
     return Place(device, gpu.name, target or gpu.chip)
+
+
+class _Sized(NamedTuple):
+    """What one set of sizes makes of a segment."""
+
+    plan: Plan
+    inputs: list[Described]
+    outputs: list[tuple[Output, Described]]
+    # By result buffer, the first output that fills it. Kernels write straight into that.
+    owners: dict[int, int]
+    # The other outputs. The compiler found them to be views of other memory, where PyTorch has a copy.
+    copied: list[int]
 
 
 class Segment:
@@ -69,48 +85,56 @@ class Segment:
             if plan.checks and isinstance(self._runner, GpuDevice):
                 self._statuses = status.Statuses(self._runner, plan.checks)
         self._device, self._is_gpu = place.torch_device, place.torch_device.type != "cpu"
-        self._inputs, self._unguarded = inputs, unguarded
+        self._inputs, self._outputs, self._unguarded = inputs, outputs, unguarded
         self._on_host = [n for n, x in enumerate(inputs) if x.device != self._device]
-        self._outputs = list(zip(plan.outputs.values(), outputs))
-        # Kernels write straight into an output that is the first to fill a whole result buffer.
-        self._owners: dict[int, int] = {}
-        for n, (output, _) in enumerate(self._outputs):
-            if output.buffer.space is Space.RESULT and output.buffer.nbytes == span_bytes(output.spec):
-                self._owners.setdefault(output.buffer.position, n)
-        self._copied = sorted(set(range(len(outputs))) - set(self._owners.values()))
+        self._changing = [n for n, x in enumerate(inputs) if not sizes.is_fixed((x.shape, x.strides))]
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        inputs = self._as_compiled(tensors)
+    def at(self, point: Point) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
+        """From the inputs to the outputs, at these sizes. Raises `Refused` if it does not take them."""
+        inputs, outputs = list(self._inputs), evaluated(list(self._outputs), point)
+        for n in self._changing:
+            inputs[n] = evaluated(inputs[n], point)
+        given = {dim.name: point(dim) for dim in self._plan.dims}
+        plan = sizing.for_shapes(self._plan, [x.shape for x in inputs], given)
+        placed = list(zip(plan.outputs.values(), outputs))
+        owners: dict[int, int] = {}
+        for n, (output, _) in enumerate(placed):
+            if output.buffer.space is Space.RESULT and output.buffer.nbytes == span_bytes(output.spec):
+                owners.setdefault(output.buffer.position, n)
+        copied = sorted(set(range(len(placed))) - set(owners.values()))
+        return functools.partial(self._run, _Sized(plan, inputs, placed, owners, copied))
+
+    def _run(self, sized: _Sized, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = self._as_compiled(tensors, sized.inputs)
         addresses = list(map(torch.Tensor.data_ptr, inputs))
         if math.gcd(*addresses) % POINTER_ALIGNMENT:
             inputs = [_realigned(x) if x.data_ptr() % POINTER_ALIGNMENT else x for x in inputs]
             addresses = list(map(torch.Tensor.data_ptr, inputs))
-        outputs = [described.allocate() for _, described in self._outputs]
+        outputs = [described.allocate() for _, described in sized.outputs]
         buffers = [
-            outputs[self._owners[n]] if n in self._owners else self._bytes(nbytes)
-            for n, nbytes in enumerate(self._plan.result_bytes)
+            outputs[sized.owners[n]] if n in sized.owners else self._bytes(nbytes)
+            for n, nbytes in enumerate(sized.plan.result_bytes)
         ]
-        arena = self._bytes(self._plan.arena_bytes)
+        arena = self._bytes(sized.plan.arena_bytes)
         addresses += map(torch.Tensor.data_ptr, (*buffers, arena))
-        self._enqueue(tuple(addresses))
-        # The compiler found these to be views of other memory, where PyTorch has a copy.
-        for n in self._copied:
-            output, described = self._outputs[n]
+        self._enqueue(sized.plan, tuple(addresses))
+        for n in sized.copied:
+            output, described = sized.outputs[n]
             holders = inputs if output.buffer.space is Space.INPUT else buffers
             if not described.is_empty:
                 outputs[n].copy_(_view(holders[output.buffer.position], output, described.torch_dtype))
         return outputs
 
-    def _enqueue(self, addresses: tuple[int, ...]) -> None:
+    def _enqueue(self, plan: Plan, addresses: tuple[int, ...]) -> None:
         handle = torch.cuda.current_stream(self._device).cuda_stream if self._is_gpu else DEFAULT_STREAM
         is_captured = self._is_gpu and torch.cuda.is_current_stream_capturing()
         enqueue = self._launcher.enqueue_each if is_captured else self._launcher.enqueue
         with self._runner.current():
             if not self._plan.checks:
-                enqueue(addresses, Stream(handle))
+                enqueue(addresses, Stream(handle), plan)
                 return
             own = self._status(Stream(handle), is_captured)
-            enqueue((*addresses[:-1], own.memory.address, addresses[-1]), Stream(handle))
+            enqueue((*addresses[:-1], own.memory.address, addresses[-1]), Stream(handle), plan)
             if not self._statuses:
                 status.raise_failures([own])
 
@@ -128,12 +152,12 @@ class Segment:
         # Nothing marks the end of a run, and a server that starts a thread for each must not grow for ever.
         return self._statuses.of(log, is_idle=True)
 
-    def _as_compiled(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _as_compiled(self, tensors: Sequence[torch.Tensor], described: list[Described]) -> list[torch.Tensor]:
         inputs = list(tensors)
         for n in self._on_host:
             inputs[n] = torch.full((), inputs[n].item(), dtype=inputs[n].dtype, device=self._device)
         for n in self._unguarded:
-            given, expected = inputs[n], self._inputs[n]
+            given, expected = inputs[n], described[n]
             if (given.shape, given.dtype) != (expected.shape, expected.torch_dtype):
                 raise Error(
                     f"an operator gave {given.dtype}{list(given.shape)}, and before {expected.torch_dtype}"

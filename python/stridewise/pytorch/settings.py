@@ -40,6 +40,12 @@ class Settings:
             chips.find_target(self.target)
         self._warned_of: set[str] = set()
 
+    def warn_of_too_many(self, count: int) -> None:
+        self.warn_once(
+            f"a graph has been compiled for {count} sets of sizes,",
+            'and runs in PyTorch for any other; the "stridewise" logger says why at level INFO',
+        )
+
     def warn_once(self, subject: str, message: str) -> None:
         if subject not in self._warned_of:
             self._warned_of.add(subject)

@@ -8,6 +8,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 MOST_SPECIALIZATIONS = 64
+# How many keys are remembered. One that is forgotten needs no new compilation.
+REMEMBERED_KEYS = 256
 
 
 class Signature:
@@ -17,10 +19,13 @@ class Signature:
         inputs = module.graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val", node.meta.get("example_value")) for node in inputs]
         tensors = {n: x for n, x in enumerate(examples) if isinstance(x, torch.Tensor)}
-        self._offsets = list(tensors) if any(map(_reads_storage, module.graph.nodes)) else []
+        self.reads_storage = any(map(_reads_storage, module.graph.nodes))
+        self._offsets = list(tensors) if self.reads_storage else []
         self._open_tensors = [n for n, x in tensors.items() if free_symbols(x)]
         numbers = (int, float, *torch.types.py_sym_types)
         self._numbers = [n for n, x in enumerate(examples) if isinstance(x, numbers)]
+        # The positions of the arguments that the key looks at.
+        self.open = sorted({*self._numbers, *self._open_tensors, *self._offsets})
 
     def key(self, arguments: Sequence[Any]) -> Hashable:
         return (

@@ -1,4 +1,4 @@
-"""Compiles an ATen graph when it is called, once for each set of sizes."""
+"""Compiles an ATen graph when it is called, for all the sizes that Dynamo lets through if it can."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from stridewise.pytorch.generalization import Generalization
 from stridewise.pytorch.partition import partition
 from stridewise.pytorch.rehearsal import Rehearsal
 from stridewise.pytorch.settings import Settings
-from stridewise.pytorch.signature import MOST_SPECIALIZATIONS, Signature
-from stridewise.pytorch.stitching import stitch
+from stridewise.pytorch.signature import MOST_SPECIALIZATIONS, REMEMBERED_KEYS, Signature
+from stridewise.pytorch.stitching import Stitching
 from stridewise.support import forking
+from stridewise.support.lru import LruCache
 
 
 class SpecializingGraph:
@@ -25,7 +27,8 @@ class SpecializingGraph:
         self._signature = Signature(module)
         self._weights = [n for n in weights if isinstance(self._inputs[n].meta.get("val"), torch.Tensor)]
         self._frozen: _Frozen | None = None
-        self._specialized: dict[Hashable, Callable[..., Any]] = {}
+        self._versions: list[tuple[Generalization, Stitching]] = []
+        self._specialized: LruCache[Callable[..., Any]] = LruCache(REMEMBERED_KEYS)
         self._lock = forking.lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -36,30 +39,31 @@ class SpecializingGraph:
 
     def _specialize(self, key: Hashable, arguments: list[Any]) -> Callable[..., Any]:
         with self._lock:
-            if key in self._specialized:
-                return self._specialized[key]
-            if len(self._specialized) >= MOST_SPECIALIZATIONS:
-                self._settings.warn_once(
-                    f"a graph has been compiled for {MOST_SPECIALIZATIONS} sets of sizes,",
-                    "and runs in PyTorch for any other; pad the inputs to a few sizes",
-                )
-                return self._module.forward
-            self._specialized[key] = self._compile(arguments)
-            return self._specialized[key]
+            return self._specialized.get(key) or self._specialized.put(key, self._function_for(arguments))
 
-    def _compile(self, arguments: list[Any]) -> Callable[..., Any]:
+    def _function_for(self, arguments: list[Any]) -> Callable[..., Any]:
+        for general, stitching in self._versions:
+            if point := general.point(arguments):
+                return stitching.at(point)
+        if len(self._versions) >= MOST_SPECIALIZATIONS:
+            self._settings.warn_of_too_many(MOST_SPECIALIZATIONS)
+            return self._module.forward
         if effect := next(filter(None, map(side_effect, self._module.graph.nodes)), None):
             self._settings.warn_once(effect, "has side effects, so its whole graph runs in PyTorch")
             return self._module.forward
         if self._weights and not self._frozen:
             self._frozen = _Frozen(arguments, self._weights)
         constants = {self._inputs[n]: arguments[n] for n in (self._frozen.positions if self._frozen else ())}
-        rehearsal = Rehearsal(self._module, arguments)
-        return stitch(partition(rehearsal, self._settings), constants, self._settings)
+        parts = partition(Rehearsal(self._module, arguments), self._settings)
+        general = Generalization(parts, self._signature, arguments)
+        stitching = Stitching(parts, general.facts, constants, self._settings)
+        self._versions.append((general, stitching))
+        return stitching.at(general.rehearsed)
 
     def _thaw(self) -> None:
         with self._lock:
-            self._specialized, self._weights, self._frozen = {}, [], None
+            self._versions, self._weights, self._frozen = [], [], None
+            self._specialized = LruCache(REMEMBERED_KEYS)
         self._settings.warn_once(
             "a frozen weight", "has changed, so its graph now reads weights on every call"
         )

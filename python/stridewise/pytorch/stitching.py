@@ -4,6 +4,7 @@ Programs return only tensors that own their storage, in PyTorch's layout. PyTorc
 of those, so strides, offsets and aliasing come out as they do in eager mode.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,48 +12,69 @@ from typing import Any
 import torch
 from torch import fx
 
-from stridewise.errors import Error
-from stridewise.frontends.aten.descriptions import to_numpy
-from stridewise.frontends.aten.importer import import_node
-from stridewise.frontends.graph import Graph, at_node
-from stridewise.pytorch.partition import Partition, Role, operator_name
-from stridewise.pytorch.segment import Segment, open_device
+from stridewise.frontends.aten.formulas import evaluated
+from stridewise.pytorch.partition import Partition, Role
+from stridewise.pytorch.segments import Segments
 from stridewise.pytorch.settings import Settings
+from stridewise.support.sizes import Point
 
 
-def stitch(
-    parts: Partition, constants: Mapping[fx.Node, torch.Tensor], settings: Settings
-) -> Callable[..., Any]:
-    graph, facts = fx.Graph(), parts.rehearsal.facts
-    placeholders = parts.rehearsal.graph.find_nodes(op="placeholder")
-    copies: dict[fx.Node, Any] = {node: graph.placeholder(node.name) for node in placeholders}
+class Stitching:
+    def __init__(
+        self,
+        parts: Partition,
+        facts: Mapping[fx.Node, Any],
+        constants: Mapping[fx.Node, torch.Tensor],
+        settings: Settings,
+    ) -> None:
+        self._parts, self._facts = parts, facts
+        exported = _exported(parts)
+        # By the position of their step.
+        self._segments = {
+            n: Segments(parts, step, outputs, facts, constants, settings)
+            for n, step in enumerate(parts.steps)
+            if isinstance(step, list) and (outputs := [node for node in step if node in exported])
+        }
+        self._functions: dict[frozenset[int], tuple[Callable[..., Any], list[Any]]] = {}
 
-    def copy_of(node: fx.Node) -> Any:
-        if node not in copies:
-            copies[node] = facts[node] if parts.roles[node] is Role.NUMBER else graph.node_copy(node, copy_of)
-        return copies[node]
+    def at(self, point: Point) -> Callable[..., Any]:
+        """The graph as a function of its inputs, at these sizes. It compiles whatever they need."""
+        runs = {n: run for n, each in self._segments.items() if (run := each.at(point))}
+        if (compiled := frozenset(runs)) not in self._functions:
+            self._functions[compiled] = self._function(compiled)
+        function, numbers = self._functions[compiled]
+        return functools.partial(function, runs, evaluated(numbers, point))
 
-    exported = _exported(parts)
-    for step in parts.steps:
-        if isinstance(step, fx.Node):
-            copy_of(step)
-        elif outputs := [node for node in step if node in exported]:
-            built, inputs = _import(parts, step, outputs, constants)
-            device = open_device(parts.rehearsal.device, settings.target)
-            unguarded = [n for n, node in enumerate(inputs) if node.op != "placeholder"]
-            described = [facts[node] for node in inputs], [facts[node] for node in outputs]
-            try:
-                segment = Segment(built, *described, unguarded, device, settings)
-            except Error as error:
-                settings.warn_once("a part of the graph", f"runs in PyTorch, because {error}")
+    def _function(self, compiled: frozenset[int]) -> tuple[Callable[..., Any], list[Any]]:
+        """It takes the `compiled` steps' runs, and the values of the numbers that come with it, first."""
+        graph, parts = fx.Graph(), self._parts
+        runs, values = graph.placeholder("stridewise_runs"), graph.placeholder("stridewise_numbers")
+        placeholders = parts.rehearsal.graph.find_nodes(op="placeholder")
+        copies: dict[fx.Node, Any] = {node: graph.placeholder(node.name) for node in placeholders}
+        numbers: list[Any] = []
+
+        def item(sequence: fx.Node, position: int) -> fx.Node:
+            return graph.call_function(operator.getitem, (sequence, position))
+
+        def copy_of(node: fx.Node) -> Any:
+            if node not in copies and parts.roles[node] is Role.NUMBER:
+                copies[node] = item(values, len(numbers))
+                numbers.append(self._facts[node])
+            elif node not in copies:
+                copies[node] = graph.node_copy(node, copy_of)
+            return copies[node]
+
+        for n, step in enumerate(parts.steps):
+            if n in compiled:
+                inputs = list(map(copy_of, self._segments[n].inputs))
+                call = graph.call_method("__call__", (item(runs, n), inputs))
+                copies |= {node: item(call, k) for k, node in enumerate(self._segments[n].outputs)}
+            elif isinstance(step, fx.Node):
+                copy_of(step)
+            elif n in self._segments:
                 for node in step:
                     copy_of(node)
-                continue
-            call = graph.call_function(segment.run, (list(map(copy_of, inputs)),))
-            copies |= {
-                node: graph.call_function(operator.getitem, (call, n)) for n, node in enumerate(outputs)
-            }
-    return fx.GraphModule(parts.rehearsal.module, graph).forward
+        return fx.GraphModule(parts.rehearsal.module, graph).forward, numbers
 
 
 def _exported(parts: Partition) -> set[fx.Node]:
@@ -67,39 +89,3 @@ def _exported(parts: Partition) -> set[fx.Node]:
 def _sources(parts: Partition, node: fx.Node) -> Iterable[fx.Node]:
     for each in node.all_input_nodes:
         yield from _sources(parts, each) if parts.roles[each] is Role.FREE else [each]
-
-
-def _import(
-    parts: Partition,
-    members: list[fx.Node],
-    outputs: list[fx.Node],
-    constants: Mapping[fx.Node, torch.Tensor],
-) -> tuple[Graph, list[fx.Node]]:
-    """One program's graph, and the nodes that are its inputs."""
-    g, facts = Graph(), parts.rehearsal.facts
-    values: dict[fx.Node, Any] = {}
-    inputs: list[fx.Node] = []
-
-    def imported(node: fx.Node) -> Any:
-        source = node.args[0] if node.target is operator.getitem else node
-        with at_node(g, node.name, operator_name(source)):
-            return import_node(g, node, value_of, facts)
-
-    def value_of(node: fx.Node) -> Any:
-        if parts.roles[node] is Role.NUMBER:
-            return facts[node]
-        if node not in values:
-            if parts.roles[node] is Role.FREE:
-                values[node] = imported(node)
-            elif node in constants:
-                values[node] = g.constant(to_numpy(constants[node]))
-            else:
-                values[node] = g.input(node.name, facts[node].shape, facts[node].dtype, facts[node].strides)
-                inputs.append(node)
-        return values[node]
-
-    for node in members:
-        values[node] = imported(node)
-    for node in outputs:
-        g.output(node.name, g.contiguous(values[node], facts[node].strides))
-    return g, inputs

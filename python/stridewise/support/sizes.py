@@ -42,6 +42,13 @@ class Undecided(Error):
         return Error, self.args
 
 
+def undecided_in(error: BaseException | None) -> tuple[Dim, ...]:
+    """The dimensions behind an error, which is raised anew each time that it is told where it arose."""
+    while error is not None and not isinstance(error, Undecided):
+        error = error.__cause__ or error.__context__
+    return error.dims if error else ()
+
+
 class _Atom:
     """What a polynomial takes for a variable. Atoms are interned, so they compare by identity."""
 

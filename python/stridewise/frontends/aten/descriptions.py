@@ -44,6 +44,8 @@ class Described:
 
 def describe(value: Any) -> Any:
     """The value, with a description in place of each tensor."""
+    if isinstance(value, torch.Tensor):
+        return _describe_tensor(value)
     return pytree.tree_map_only(torch.Tensor, _describe_tensor, value)
 
 

@@ -5,21 +5,29 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
 from stridewise.dialects.building import checks
+from stridewise.dialects.building.assumptions import assume, fitted
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.aten import operators, registry  # noqa: F401 - importing operators registers them
-from stridewise.frontends.aten.decompositions import decompose
-from stridewise.frontends.aten.descriptions import Described, describe, tensors_in, to_numpy
+from stridewise.frontends.aten.decompositions import Decomposition, decompose
+from stridewise.frontends.aten.descriptions import Described, tensors_in, to_numpy
 from stridewise.frontends.compositions import cast_marking_nan
 from stridewise.frontends.graph import Graph
 
+aten = torch.ops.aten
+_SIZE_QUERIES = (
+    aten.sym_size,
+    aten.sym_stride,
+    aten.sym_numel,
+    aten.sym_storage_offset,
+    aten._assert_tensor_metadata,
+)
 # Some decompositions lead back to their own operator.
 _DEEPEST_DECOMPOSITION = 8
 
@@ -43,8 +51,7 @@ def import_node(
     described = fx.node.map_arg((node.args, node.kwargs), facts.__getitem__)
     if all(each.is_empty for each in expected):
         values = [None] * len(expected)
-    elif function := registry.find(op):
-        built = registry.apply(function, g, op, *arguments, result=result, operands=described[0])
+    elif (built := registry.apply(g, op, *arguments, result=result, operands=described[0])) is not None:
         values = [built] if wanted is None else [built[n] if n < len(built) else None for n in wanted]
     else:
         require(torch.Tag.nondeterministic_seeded not in op.tags, "it draws random numbers")
@@ -53,14 +60,19 @@ def import_node(
         # Another operator's decomposition may use it more freely, as index_fill's does index_copy.
         if not depth:
             _check_what_decomposing_would_allow(g, op, *arguments[0])
-        values = _import_module(g, decompose(op, described, wanted), tensors, depth + 1)
+        values = _import_decomposition(g, decompose(op, described, wanted), tensors, depth + 1)
     checked = [_conformed(g, value, each) for value, each in zip(values, expected, strict=True)]
     return checked[0] if wanted is None else [dict(zip(wanted, checked)).get(n) for n in range(len(result))]
 
 
+def is_about_sizes(node: fx.Node, facts: Mapping[fx.Node, Any]) -> bool:
+    """Whether it reads no tensor's values."""
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return packet in _SIZE_QUERIES or not tensors_in([facts[each] for each in node.all_input_nodes])
+
+
 def _check_what_decomposing_would_allow(g: Graph, op: torch._ops.OpOverload, *operands: Any) -> None:
     """Eager PyTorch refuses indices that these decompositions count from the end, or into the next plane."""
-    aten = torch.ops.aten
     if op.overloadpacket in (aten.index_add, aten.index_copy):
         x, dim, indices, *_ = operands
         checks.indices(g, indices, x.shape[dim] if x.ndim else 1, from_end=False)
@@ -69,11 +81,16 @@ def _check_what_decomposing_would_allow(g: Graph, op: torch._ops.OpOverload, *op
         checks.indices(g, indices, math.prod(plane), from_end=False)
 
 
-def _import_module(g: Graph, module: fx.GraphModule, inputs: list[Tensor], depth: int) -> list[Any]:
-    *body, output = module.graph.nodes
-    facts = {node: describe(node.meta.get("val")) for node in body}
-    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+def _import_decomposition(g: Graph, definition: Decomposition, inputs: list[Tensor], depth: int) -> list[Any]:
+    (*body, output), facts = definition.module.graph.nodes, definition.facts
+    for condition in definition.conditions:
+        assume(g, condition, "PyTorch decomposes it in another way")
+    values = {node: fitted(g, x, facts[node].shape) for node, x in zip(body, inputs)}
     for node in body[len(inputs) :]:
+        if isinstance(node.meta.get("val"), (int, float, *torch.types.py_sym_types)):
+            require(is_about_sizes(node, facts), f"it needs {node.target}, and it has no kernel")
+            values[node] = facts[node]
+            continue
         try:
             values[node] = import_node(g, node, values.__getitem__, facts, depth)
         except Error as error:
@@ -83,8 +100,8 @@ def _import_module(g: Graph, module: fx.GraphModule, inputs: list[Tensor], depth
 
 def _conformed(g: Graph, value: Any, expected: Described) -> Tensor:
     if expected.is_empty:
-        return g.constant(np.empty(expected.shape, expected.dtype))
+        return g.broadcast(g.constant(0, expected.dtype), expected.shape)
     value = value() if callable(value) else value
-    is_computed = isinstance(value, Tensor) and value.shape == expected.shape
-    require(is_computed, "one of its results has no kernel")
+    value = fitted(g, value, expected.shape) if isinstance(value, Tensor) else None
+    require(value is not None and value.shape == expected.shape, "one of its results has no kernel")
     return cast_marking_nan(g, value, expected.dtype)

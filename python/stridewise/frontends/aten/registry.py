@@ -3,7 +3,8 @@
 An operator's function takes the graph and then the arguments of its schema, with the defaults filled in. It
 may also ask for `result`, the description of what PyTorch returns, and `operands`, those of its arguments.
 Results are cast to PyTorch's types afterwards. One of several results may be a function, which is called
-only if that result is used, or None if it cannot be computed.
+only if that result is used, or None if it cannot be computed. A function that returns None leaves those
+arguments to the decomposition.
 """
 
 import functools
@@ -34,14 +35,15 @@ def operator(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def find(op: torch._ops.OpOverload) -> Function | None:
+def _find(op: torch._ops.OpOverload) -> Function | None:
     overload = str(op).removeprefix("aten.")
     return _OPERATORS.get(overload) or _OPERATORS.get(overload.rpartition(".")[0])
 
 
-def apply(
-    function: Function, g: Graph, op: torch._ops.OpOverload, args: Any, kwargs: Any, **facts: Any
-) -> Any:
+def apply(g: Graph, op: torch._ops.OpOverload, args: Any, kwargs: Any, **facts: Any) -> Any:
+    """None if the operator is left to its decomposition."""
+    if not (function := _find(op)):
+        return None
     positional, named = list(args), {}
     for parameter in op._schema.arguments[len(args) :]:
         value = kwargs.get(parameter.name, parameter.default_value)

@@ -21,7 +21,7 @@ from stridewise.sessions.engine import is_rehearsing
 from stridewise.sessions.stage import Stage, Step
 from stridewise.sessions.versions import Inputs, Version
 from stridewise.support import sizes
-from stridewise.support.sizes import Dim, Undecided
+from stridewise.support.sizes import Dim, Undecided, undecided_in
 
 _log = logging.getLogger("stridewise")
 _MOST_EXAMPLES = 16
@@ -80,7 +80,7 @@ class _Source(abc.ABC):
                     version = self._version(inputs, symbols, fragment)
                     break
             except Error as error:
-                dims = tuple(dim for dim in symbols.free if dim in _undecided(error)) or tuple(symbols.free)
+                dims = tuple(dim for dim in symbols.free if dim in undecided_in(error)) or tuple(symbols.free)
                 if not dims:
                     raise
                 dims = tuple(dim for dim in dims if dim.name not in symbols.changing) or dims
@@ -208,10 +208,3 @@ class HelperSource(_Source):
         for name, tensor in results.items():
             graph.output(name, tensor)
         return Fragment(graph, dict.fromkeys(results, values.TENSOR), {}, {}, dict.fromkeys(counts))
-
-
-def _undecided(error: BaseException | None) -> Sequence[Dim]:
-    """An error is raised anew each time that it is told where it arose."""
-    while error is not None and not isinstance(error, Undecided):
-        error = error.__cause__ or error.__context__
-    return error.dims if error else ()

@@ -24,7 +24,7 @@ operator("ones", "ones_like", "new_ones")(lambda g, *_, result: filled(g, 1, res
 @operator("prims.iota")
 def iota(g: Graph, length: int, *, start: float, step: float, result: Described) -> Tensor:
     exact = dtypes.F64 if dtypes.is_float(result.dtype) else dtypes.I64
-    return g.iota([length], 0, exact) * as_type(g, step, exact) + as_type(g, start, exact)
+    return g.iota(result.shape, 0, exact) * as_type(g, step, exact) + as_type(g, start, exact)
 
 
 @operator("arange")

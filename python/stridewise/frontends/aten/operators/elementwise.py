@@ -12,10 +12,12 @@ from stridewise.dialects import ops
 from stridewise.dialects.building.tensor import Tensor, build, widened
 from stridewise.frontends import compositions
 from stridewise.frontends.aten.descriptions import Described, numpy_dtype
+from stridewise.frontends.aten.formulas import Formula
 from stridewise.frontends.aten.operators.operands import as_type, promoted
 from stridewise.frontends.aten.registry import operator
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.support import dtypes
+from stridewise.support.sizes import Size
 
 _SAME_NAME = "abs sqrt exp expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf sigmoid maximum minimum"
 _KINDS = {
@@ -62,15 +64,15 @@ def apply_kind(kind: str, g: Graph, *values: Operand, result: Described) -> Tens
 
 
 def _compare(kind: str, g: Graph, x: Tensor, y: Operand, *, operands: Any) -> Tensor:
-    # The common type depends on which operands are numbers, and on which have rank 0.
-    stand_ins = (
-        torch.empty(each.shape[:1], dtype=each.torch_dtype, device="meta")
-        if isinstance(each, Described)
-        else each
-        for each in operands
-    )
-    dtype = numpy_dtype(torch.result_type(*stand_ins))
+    dtype = numpy_dtype(torch.result_type(*map(_stand_in, operands)))
     return g.elementwise(kind, as_type(g, x, dtype), as_type(g, y, dtype))
+
+
+def _stand_in(x: Any) -> Any:
+    """The common type depends on which operands are numbers, and on which have rank 0."""
+    if isinstance(x, Described):
+        return torch.empty([1] * min(len(x.shape), 1), dtype=x.torch_dtype, device="meta")
+    return 1 if isinstance(x, Size) else 1.0 if isinstance(x, Formula) else x
 
 
 def _formula(formula: Callable[..., Tensor], g: Graph, x: Tensor, *, result: Described) -> Tensor:

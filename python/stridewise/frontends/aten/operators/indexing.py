@@ -68,7 +68,7 @@ def index_put(g: Graph, x: Tensor, indices: Indices, values: Tensor, accumulate:
         value = g.reshape(values, ())
         return g.where(mask[(..., *[None] * (x.ndim - mask.ndim))], x + value if accumulate else value, x)
     order, place, merged, flat = _merge_indexed_axes(g, x, indices)
-    if math.prod(flat.shape):
+    if 0 not in flat.shape:
         _check_each(g, x, indices)
     before, after, count = merged[:place], merged[place + 1 :], math.prod(flat.shape)
     selected = (*before, *flat.shape, *after)
@@ -109,11 +109,11 @@ def scatter(g: Graph, x: Tensor, dim: int, indices: Tensor, source: Operand, *, 
         return x
     require(x.ndim == indices.ndim > 0, "it scatters at rank 0")
     axis, values = axis_of(x, dim), as_type(g, source, x.dtype)
-    values = values[tuple(map(slice, indices.shape))] if values.ndim else g.broadcast(values, indices.shape)
+    values = g.broadcast(values[tuple(map(slice, indices.shape[: values.ndim]))], indices.shape)
     checks.indices(g, indices, x.shape[axis], from_end=False)
     # PyTorch lets the indices cover only a corner. Those added here are out of range, and so ignored.
     missing = [(0, 0 if a == axis else x.shape[a] - indices.shape[a]) for a in range(x.ndim)]
-    if any(after for _, after in missing):
+    if any(after != 0 for _, after in missing):
         indices, values = g.pad(indices, missing, x.shape[axis]), g.pad(values, missing)
     return g.put_along_axis(x, indices, values, axis, _REDUCTIONS.get(reduce), checked=False)
 

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from stridewise.dialects.building import arguments
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.layout import Layout
-from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.aten.descriptions import Described
 from stridewise.frontends.aten.operators.operands import along, as_type, axes_of, axis_of
@@ -19,7 +20,7 @@ operator("expand")(lambda g, x, size, *, implicit, result: g.broadcast(x, result
 operator("repeat")(tiled)
 operator("select.int")(lambda g, x, dim, index: along(x, dim, index))
 operator("slice.Tensor")(lambda g, x, dim, start, end, step: along(x, dim, slice(start, end, step)))
-operator("unbind.int")(lambda g, x, dim: [along(x, dim, n) for n in range(x.shape[dim])])
+operator("unbind.int")(lambda g, x, dim, *, result: [along(x, dim, n) for n in range(len(result))])
 
 
 @operator("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy", "_to_copy")
@@ -78,7 +79,8 @@ def as_strided(
     if start == 0 and wanted.matches(source):
         return x
     is_solid = source.span == source.size and not source.may_overlap
-    require(is_solid and 0 <= start <= source.size - wanted.span, "it reads memory outside its operand")
+    for condition in (is_solid, start >= 0, start <= source.size - wanted.span):
+        assume(g, condition, "it reads memory outside its operand")
     steps = (positions(g, shape, axis) * stride for axis, stride in enumerate(strides))
     return g.gather(g.transpose(x, source.order), sum(steps, g.constant(start, "i64")))
 
@@ -98,14 +100,14 @@ def slice_scatter(
     g: Graph, x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
     axis, source = axis_of(x, dim), g.cast(source, x.dtype)
-    taken = range(x.shape[axis])[start:end:step]
-    if len(taken) in (0, x.shape[axis]):
-        return source if taken else x
+    first, count = arguments.run_of(slice(start, end, step), x.shape[axis]).start, source.shape[axis]
+    if count in (0, x.shape[axis]):
+        return x if count == 0 else source
     if step == 1:
-        parts = along(x, axis, slice(taken.start)), source, along(x, axis, slice(taken.stop, None))
-        return g.concat([part for part in parts if part.shape[axis]], axis)
-    past = g.iota([x.shape[axis]]) - taken.start
-    is_taken = (past >= 0) & (past < len(taken) * step) & g.equal(past % step, 0)
+        parts = along(x, axis, slice(first)), source, along(x, axis, slice(first + count, None))
+        return g.concat([part for part in parts if part.shape[axis] != 0], axis)
+    past = g.iota([x.shape[axis]]) - first
+    is_taken = (past >= 0) & (past < count * step) & g.equal(past % step, 0)
     spread = g.gather(source, g.truncate_divide(past, step), axis, checked=False)
     return g.where(g.reshape(is_taken, (-1, *[1] * (x.ndim - 1 - axis))), spread, x)
 

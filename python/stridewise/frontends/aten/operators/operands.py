@@ -7,11 +7,14 @@ import numpy as np
 
 from stridewise.dialects.building import arguments
 from stridewise.dialects.building.tensor import Tensor
+from stridewise.frontends.aten.formulas import Formula
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.support import dtypes
+from stridewise.support.sizes import Size
 
 
 def as_type(g: Graph, x: Operand, dtype: np.dtype) -> Tensor:
+    x = x.as_tensor(g) if isinstance(x, Formula) else x
     with np.errstate(over="ignore"):
         return g.cast(x, dtype) if isinstance(x, Tensor) else g.constant(x, dtype)
 
@@ -39,5 +42,7 @@ def along(x: Tensor, dim: int, key: Any) -> Tensor:
 def _is_held_by(dtype: np.dtype, x: Operand) -> bool:
     if isinstance(x, Tensor):
         return x.dtype == dtype or x.ndim > 0
+    if isinstance(x, Size | Formula):
+        return False
     with np.errstate(over="ignore"):
         return float(np.asarray(float(x), dtype)) == x

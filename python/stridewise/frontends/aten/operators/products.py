@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.builder import Builder
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.frontends.aten.operators.operands import promoted
 from stridewise.frontends.aten.registry import operator
 from stridewise.frontends.graph import Graph
+from stridewise.support.sizes import equal
 
 operator("mm.default", "bmm.default", "mv", "dot")(Graph.matmul)
 
@@ -28,7 +30,7 @@ def attention(
 ) -> tuple[Any, ...]:
     """The mask is added. The second result is each row's log-sum-exp, for a backward pass."""
     require(not dropout, "it draws random numbers")
-    require(q.ndim == k.ndim == v.ndim == 4 and k.shape[2], "its operands are not batches of heads")
+    require(q.ndim == k.ndim == v.ndim == 4 and k.shape[2] != 0, "its operands are not batches of heads")
     masks = [] if mask is None else [mask]
 
     def attend(*, log_sum_exp: bool) -> Tensor:
@@ -57,7 +59,7 @@ def cpu_attention(
 def flash_attention(
     g: Graph, q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, debug: bool, *, scale: Any
 ) -> tuple[Any, ...]:
-    require(not causal or q.shape[-2] == k.shape[-2], "its causal mask is not square")
+    assume(g, not causal or equal(q.shape[-2], k.shape[-2]), "its causal mask is not square")
     return attention(g, q, k, v, None, dropout, causal, scale)[:1]
 
 

@@ -11,6 +11,7 @@ from stridewise.frontends.compositions import mirrored, pad_or_crop, per_channel
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.pooling import PoolAxis, pool, position_of_maximum, taps_counted
 from stridewise.support import dtypes
+from stridewise.support.sizes import is_fixed
 
 Ints = Sequence[int]
 
@@ -89,6 +90,24 @@ def _average_pool(
     total = pool(g, "sum", widened(x), axes)
     divisors = divisor or taps_counted(g, axes, padding_counts, total.dtype)
     return total / divisors if dtypes.is_float(x.dtype) else g.truncate_divide(total, divisors)
+
+
+@operator("_adaptive_avg_pool2d")
+def adaptive_average_pool(g: Graph, x: Tensor, _: Ints, *, result: Described) -> Tensor | None:
+    """The decomposition has a term for each tap, and so serves only fixed sizes."""
+    if is_fixed((x.shape[-2:], result.shape[-2:])):
+        return None
+    taken, counts = widened(x), []
+    for axis in (x.ndim - 1, x.ndim - 2):
+        size, windows = x.shape[axis], result.shape[axis]
+        window = g.iota((windows, 1))
+        start = g.truncate_divide(window * size, windows)
+        end = g.truncate_divide((window + 1) * size + (windows - 1), windows)
+        place = start + g.iota((size // windows + 2,))
+        # An unchecked index that is out of range gives zero.
+        taken = g.gather(taken, g.where(place < end, place, size), axis, checked=False)
+        counts.append(end - start)
+    return g.sum(taken, (-3, -1)) / g.cast(counts[1] * g.transpose(counts[0]), taken.dtype)
 
 
 for _rank in (2, 3):
