@@ -25,7 +25,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Mul": lambda *factors: functools.reduce(operator.mul, factors),
     "Max": lambda *xs: functools.reduce(sizes.maximum, xs),
     "Min": lambda *xs: functools.reduce(sizes.minimum, xs),
-    "Abs": abs,
+    "Abs": lambda x: sizes.maximum(x, -x),
     "Identity": lambda x: x,
 }
 _DIVISIONS = {
