@@ -21,8 +21,9 @@ from stridewise.frontends.reader import is_mlir_file, is_onnx_file, read_model
 from stridewise.passes.pipeline import Pass, default_pipeline, run_passes
 from stridewise.patterns.definition import Pattern, as_patterns
 from stridewise.patterns.driver import as_pass
-from stridewise.runtime.plan import Plan, TensorSpec
-from stridewise.runtime.program import Program, plan_of
+from stridewise.runtime.copy_layouts import Copy
+from stridewise.runtime.plan import Plan
+from stridewise.runtime.program import Program
 from stridewise.support.binding import shown_by
 from stridewise.targets import chips
 from stridewise.targets.target import Target
@@ -115,10 +116,11 @@ def _require_shown_dims(plan: Plan) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def compile_copy(source: TensorSpec, lead: int, destination: TensorSpec, target: str) -> Plan:
-    """For the runtime, which converts GPU arrays with it."""
-    graph = copy_graph(source, lead, destination)
-    return plan_of(compile(graph, target=target, output_layout={"copy": destination.strides}))
+def compile_copy(copy: Copy, target: str) -> Plan:
+    """For the runtime, which converts GPU arrays with it, and knows the dimensions that no axis shows."""
+    module = read_model(copy_graph(*copy))
+    run_passes(module, pipeline(output_layout={"copy": copy.destination.strides}))
+    return assemble(modules.main_graph(module), choose_target(target))
 
 
 def require_types(**keywords: Any) -> None:

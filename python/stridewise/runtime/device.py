@@ -96,3 +96,26 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def synchronize(self, stream: Stream) -> None: ...
+
+
+class GrowingMemory:
+    """A block that follows the most that has been asked of it. Its contents do not survive growing."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.memory = _NOTHING
+
+    def reserve(self, nbytes: int) -> Memory:
+        if nbytes > (old := self.memory.nbytes) or self.memory is _NOTHING:
+            # Freeing the old one first waits for the runs that use it.
+            self.memory = _NOTHING
+            self.memory = self._device.allocate(grown(old, nbytes))
+        return self.memory
+
+
+_NOTHING = Memory(0, 0, None)
+
+
+def grown(old: int, needed: int) -> int:
+    """By a quarter at least, so that sizes that creep upwards rarely allocate."""
+    return max(needed, old + old // 4)

@@ -54,7 +54,7 @@ class Execution:
         plan = self.plan = sizing.for_shapes(
             plan, list(map(arguments.shape_of, self.sources.values())), sizes
         )
-        workspace.reserve_arena(plan.arena_bytes)
+        workspace.arena.reserve(plan.arena_bytes)
         self.destinations = {
             name: arguments.as_out(name, out[name], output.spec, device, stream)
             for name, output in plan.outputs.items()
@@ -77,7 +77,7 @@ class Execution:
         self.outputs: dict[str, Any] = {}
         for name, output in plan.outputs.items():
             if name in out and name not in written_in_place:
-                self._deliver(output, self.destinations[name], arguments.out_label(name))
+                self._deliver(name, output)
             self.outputs[name] = out[name] if name in out else self._result(output)
 
         # A result on the host has to be waited for too.
@@ -114,7 +114,8 @@ class Execution:
                 return
         memory = self._lease(slot, span_bytes(spec))
         staging, label = DeviceTensor(memory, memory.address, spec), arguments.input_label(name)
-        self._before.append(partial(self._workspace.converter.stage, source, staging, self._stream, label))
+        stage, shape = self._workspace.converter.stage, self._workspace.loaded.plan.inputs[name].shape
+        self._before.append(partial(stage, source, staging, shape, self._stream, label))
 
     def _place_results(self) -> set[str]:
         """Returns the outputs that kernels write straight into the caller's arrays."""
@@ -131,7 +132,7 @@ class Execution:
             ):
                 self.addresses[slot] = destination.start
                 in_place.add(name)
-        undefined = [self._workspace.arena]
+        undefined = [self._workspace.arena.memory]
         for position, nbytes in enumerate(plan.result_bytes):
             if (Space.RESULT, position) not in self.addresses:
                 undefined.append(self._lease((Space.RESULT, position), nbytes))
@@ -162,11 +163,13 @@ class Execution:
         origin = start + output.offset * output.spec.dtype.itemsize
         return DeviceTensor(memory, origin - origin_bytes(output.spec), output.spec)
 
-    def _deliver(self, output: Output, destination: Array, label: str) -> None:
-        result = self._tensor(output)
-        self._after.append(
-            partial(self._workspace.converter.deliver, result, destination, self._stream, label)
+    def _deliver(self, name: str, output: Output) -> None:
+        deliver, shape = (
+            self._workspace.converter.deliver,
+            self._workspace.loaded.plan.outputs[name].spec.shape,
         )
+        result, label = self._tensor(output), arguments.out_label(name)
+        self._after.append(partial(deliver, result, self.destinations[name], shape, self._stream, label))
 
     def _result(self, output: Output) -> np.ndarray | GpuArray:
         if isinstance(self._device, GpuDevice) and (self._resident or _on_device(self.sources)):

@@ -2,12 +2,13 @@
 
 import collections
 import contextlib
+import math
 import weakref
 from collections.abc import Iterator, Mapping
 
 from stridewise.errors import Error
 from stridewise.runtime.conversions import Converter
-from stridewise.runtime.device import Memory, Stream
+from stridewise.runtime.device import GrowingMemory, Memory, Stream, grown
 from stridewise.runtime.gpu import Event, GpuDevice
 from stridewise.runtime.launcher import Launcher, LoadedPlan
 from stridewise.runtime.plan import Buffer, Space
@@ -19,6 +20,7 @@ Slot = tuple[Space, int]
 STATUS: Slot = Space.STATUS, 0
 
 _SPARES_PER_SLOT = 4
+_MOST_LENT_AT_ANY_SIZE = 2
 
 
 def slot_of(buffer: Buffer) -> Slot:
@@ -31,10 +33,10 @@ class Workspace:
     def __init__(self, loaded: LoadedPlan) -> None:
         self.loaded = loaded
         self.device = device = loaded.device
-        self.arena = device.allocate(0 if loaded.plan.dims else loaded.plan.arena_bytes)
+        self.arena = GrowingMemory(device)
         self.launcher = Launcher(loaded)
         self.own_stream = device.create_stream()
-        self.converter = Converter(device)
+        self.converter = Converter(device, is_ranged=bool(loaded.plan.dims))
         plan = loaded.plan
         used = {slot_of(argument.buffer) for launch in plan.launches for argument in launch.arguments}
         slots = [(Space.INPUT, n) for n in range(len(plan.inputs))]
@@ -46,6 +48,7 @@ class Workspace:
         self._statuses: Statuses | None = None
         self._lock = forking.lock()
         self._spares: dict[Slot, collections.deque[Memory]] = {}
+        self._lent: dict[Slot, weakref.WeakSet[Memory]] = {}
         # The end of each asynchronous run, oldest first, with the caller's arrays that it uses.
         self._in_flight: collections.deque[tuple[Event, object]] = collections.deque()
         if isinstance(device, GpuDevice):
@@ -67,12 +70,6 @@ class Workspace:
                     self.device.synchronize(stream)
                 raise
 
-    def reserve_arena(self, nbytes: int) -> None:
-        if nbytes > (old := self.arena.nbytes):
-            # Freeing the old one first waits for the runs that use it.
-            self.arena = Memory(0, 0, None)
-            self.arena = self.device.allocate(_grown(old, nbytes))
-
     def leave_in_flight(self, stream: Stream, arrays: object) -> None:
         """Ends a turn without waiting. The arrays stay alive until the GPU is done with them."""
         assert isinstance(self.device, GpuDevice)
@@ -88,21 +85,15 @@ class Workspace:
         Reuse spares a run the driver's allocator, which synchronises, and keeps its addresses unchanged.
         """
         spares = self._spares.setdefault(slot, collections.deque(maxlen=_SPARES_PER_SLOT))
-        outgrown = 0
-        for _ in range(len(spares)):
-            memory = spares.pop()
-            if memory.nbytes < nbytes:
-                outgrown = memory.nbytes
-                continue
-            # An earlier consumer may still be reading, which is harmless only on this same stream.
-            if memory.consumer_streams <= {stream.handle}:
-                break
-            spares.appendleft(memory)
-        else:
-            memory = self.device.allocate(_grown(outgrown, nbytes))
+        lent = self._lent.setdefault(slot, weakref.WeakSet())
+        # A caller who keeps many small results must not keep a large buffer with each.
+        most = grown(nbytes, nbytes) if len(lent) >= _MOST_LENT_AT_ANY_SIZE else math.inf
+        memory, outgrown = _take_spare(spares, nbytes, most, stream)
+        memory = memory or self.device.allocate(grown(outgrown, nbytes))
         memory.consumer_streams.clear()
         lease = Memory(memory.address, nbytes, memory, consumer_streams=memory.consumer_streams)
         weakref.finalize(lease, _give_back, weakref.ref(spares), memory).atexit = False
+        lent.add(lease)
         return lease
 
     def in_order(self, addresses: Mapping[Slot, int]) -> tuple[int, ...]:
@@ -110,12 +101,24 @@ class Workspace:
         # An address that no kernel is given must not call for another graph.
         given = [addresses[slot] if is_used else 0 for slot, is_used in self.kernel_slots.items()]
         status = [addresses[STATUS]] if STATUS in addresses else []
-        return *given, *status, self.arena.address
+        return *given, *status, self.arena.memory.address
 
 
-def _grown(old: int, needed: int) -> int:
-    """By a quarter at least, so that sizes that creep upwards rarely allocate."""
-    return max(needed, old + old // 4)
+def _take_spare(
+    spares: collections.deque[Memory], least: int, most: float, stream: Stream
+) -> tuple[Memory | None, int]:
+    """With the size of one that was too small, if any. Those are freed."""
+    outgrown = 0
+    for _ in range(len(spares)):
+        memory = spares.pop()
+        if memory.nbytes < least:
+            outgrown = memory.nbytes
+        # An earlier consumer may still be reading, which is harmless only on this same stream.
+        elif memory.nbytes <= most and memory.consumer_streams <= {stream.handle}:
+            return memory, outgrown
+        else:
+            spares.appendleft(memory)
+    return None, outgrown
 
 
 def _give_back(spares: weakref.ref[collections.deque[Memory]], memory: Memory) -> None:

@@ -72,5 +72,5 @@ def _converted(array: GpuArray) -> GpuArray:
         memory = at.device.allocate(span_bytes(spec))
         memory.logs = at.tensor.memory.logs
         dense = DeviceTensor(memory, memory.address, spec)
-        Converter(at.device).deliver(at.share(STREAM), dense, STREAM, "a result")
+        Converter(at.device, is_ranged=False).deliver(at.share(STREAM), dense, spec.shape, STREAM, "a result")
     return GpuArray(at.device, dense, STREAM)
