@@ -61,5 +61,5 @@ def _type_name(spelled: str, context: ir.Context) -> str:
         # Only the types of values are verified, and this one is in an attribute.
         return "!tensor"
     words = (word if re.fullmatch(r"\w+", word, re.ASCII) else "N" for word in map(str, tensor.shape))
-    sizes = ("x" if is_fixed(tensor.shape) else ".").join(words) or "scalar"
+    sizes = ("x" if is_fixed(tensor.shape) else "_").join(words) or "scalar"
     return f"!{dtypes.NAMES[tensor.dtype]}_{sizes}{_SUFFIXES.get(tensor.layout.kind, '_s')}"

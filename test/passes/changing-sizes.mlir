@@ -1,7 +1,7 @@
 // RUN: stridewise-opt %s --split-input-file --record-requirements --preserve-output-layout --eliminate-contiguous --fuse-layernorm | FileCheck %s --implicit-check-not='"sw.contiguous"'
 
 // Merging batch and length is a view, so the copy before it goes. The norm takes the add before it.
-// CHECK: !f32_n.m.8 = tensor<?x?x8xf32, {dims = {m = "1..512,usual=32", n = "1..64,usual=8"}, sizes = ["n", "m", 8], strides = ["8*m", 8, 1]}>
+// CHECK: !f32_n_m_8 = tensor<?x?x8xf32, {dims = {m = "1..512,usual=32", n = "1..64,usual=8"}, sizes = ["n", "m", 8], strides = ["8*m", 8, 1]}>
 // CHECK-LABEL: func.func private @layernorm_0
 // CHECK: "sw.binary"(%arg0, %arg1) {kind = "add"}
 // CHECK-NEXT: "sw.reshape"
