@@ -16,7 +16,10 @@ import stridewise as sw
 from fuzzing import mutations, onnx_mutations, seeds
 from stridewise.cli import stages
 from stridewise.frontends.onnx import audit, model_file
+from stridewise.runtime import sizing
+from stridewise.runtime.plan import Plan
 from stridewise.support import code_object
+from stridewise.support.sizes import Point
 
 TARGET = "gfx942"
 # Of every 20 cases.
@@ -39,7 +42,10 @@ class Cases:
         self._compilable, others = seeds.onnx_models()
         self._models = self._compilable + others
         self._programs = seeds.saved_programs()
-        self._mlir_text = functools.cache(lambda n, fused: seeds.mlir_text(self._compilable[n], fused))
+        # The last model names a file of weights, so it needs a path.
+        self._fixed, self._ranged = self._compilable[:-1], seeds.ranged_graphs()
+        graphs = self._fixed + self._ranged
+        self._mlir_text = functools.cache(lambda n, fused: seeds.mlir_text(graphs[n], fused))
 
     def make(self, number: int) -> Case:
         """It depends only on the seed and the number."""
@@ -63,9 +69,11 @@ class Cases:
         return Case(".onnx", onnx_mutations.of_model(model, random, other).SerializeToString(), use)
 
     def _mlir(self, random: Random) -> bytes:
-        # The last model names a file of weights, so it needs a path.
-        numbers = random.choices(range(len(self._compilable) - 1), k=2)
-        text, other = (self._mlir_text(n, n % 2 == self._seed % 2) for n in numbers)
+        first, count = (
+            (len(self._fixed), len(self._ranged)) if random.random() < 0.3 else (0, len(self._fixed))
+        )
+        numbers = random.choices(range(first, first + count), k=2)
+        text, other = (self._mlir_text(n, (n + self._seed) % 2 == 0) for n in numbers)
         if random.random() < 0.25:
             return mutations.of_attributes(text, random).encode()
         return _changed_text(text, other, random)
@@ -127,11 +135,21 @@ def _run(session: sw.InferenceSession) -> None:
 def _load(path: Path, run: bool = False) -> None:
     program = sw.load(path)
     str(program), repr(program), pickle.dumps(program)
-    plan = program._plan
-    if plan.target.startswith("gfx"):
-        code_object.read_metadata(plan.code_object)
-    sizes = [plan.arena_bytes, *plan.result_bytes]
-    sizes += [np.prod(spec.shape, dtype=float) for spec in (*plan.inputs.values(), *program.outputs.values())]
+    for plan in program._plans:
+        if plan.target.startswith("gfx"):
+            code_object.read_metadata(plan.code_object)
+    simulated = next((plan for plan in program._plans if plan.target.startswith("gfx")), plan)
+    for size in ("usual", "least", "greatest") if plan.dims else ():
+        with refusal_allowed():
+            point = Point({dim.name: getattr(dim, size) for dim in simulated.dims})
+            _run_if_small(program, sizing.at(simulated, point), run)
+    if not plan.dims:
+        _run_if_small(program, simulated, run)
+
+
+def _run_if_small(program: sw.Program, plan: Plan, run: bool) -> None:
+    specs = *plan.inputs.values(), *(output.spec for output in plan.outputs.values())
+    sizes = [plan.arena_bytes, *plan.result_bytes, *(np.prod(spec.shape, dtype=float) for spec in specs)]
     sizes += [np.prod(launch.grid, dtype=float) * 4096 for launch in plan.launches]
     if run and max(sizes) <= _LARGEST_RUN_BYTES:
         feeds = {name: np.zeros(spec.shape, spec.dtype) for name, spec in plan.inputs.items()}

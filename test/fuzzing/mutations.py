@@ -74,6 +74,8 @@ def of_text(text: str, random: Random, other: str) -> str:
         new = random.choice(("", "1", "-1", "1.5", "true", "unit", '"a"', "[]", "f32", "i1", "index", "?"))
     elif re.fullmatch(r"-?\d+", old):
         new = str(integer(random, int(old)))
+    elif _is_expression(old) and random.random() < 0.7:
+        new = f'"{of_expression(old[1:-1], random)}"'
     elif old[0] == '"' and random.random() < 0.3:
         new = random.choice([*(json.dumps(name, ensure_ascii=False) for name in NAMES), r'"\FF"'])
     else:
@@ -81,6 +83,21 @@ def of_text(text: str, random: Random, other: str) -> str:
     # Changing every use keeps a value's type the same wherever it is spelled out.
     everywhere = random.random() < 0.4
     return "".join(new if n == at or (everywhere and t == old) else t for n, t in enumerate(tokens))
+
+
+def _is_expression(token: str) -> bool:
+    """Or a range, of the seeds' dimensions."""
+    return token[0] == '"' and bool(re.search(r"\bn\b|the width|\d\.\.\d", token))
+
+
+def of_expression(text: str, random: Random) -> str:
+    numbers = list(re.finditer(r"\d+", text))
+    if numbers and (".." in text or random.random() < 0.5):
+        at = random.choice(numbers)
+        return f"{text[: at.start()]}{integer(random, int(at[0]))}{text[at.end() :]}"
+    other = random.choice((integer(random), "n", "(n - 1)", "(3 - n)", f"({text})"))
+    forms = ("({}) + {}", "({}) - {}", "({})*{}", "({})//{}", "({})%{}", "min({}, {})", "max({}, {})")
+    return random.choice(forms).format(text, other)
 
 
 def of_attributes(text: str, random: Random) -> str:
@@ -133,6 +150,8 @@ def _change_json(root: dict, random: Random) -> None:
         owner[key] = json.loads(json.dumps(random.choice(_JSON_VALUES)))
     elif type(old) is int:
         owner[key] = integer(random, old)
+    elif type(old) is str and _is_expression(f'"{old}"') and random.random() < 0.7:
+        owner[key] = of_expression(old, random)
     else:
         similar = [each[name] for each, name in places if type(each[name]) is type(old)]
         owner[key] = json.loads(json.dumps(random.choice(similar + list(NAMES) * isinstance(old, str))))

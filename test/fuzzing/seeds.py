@@ -58,8 +58,30 @@ def _with_stored_weights() -> onnx.ModelProto:
     return model
 
 
-def mlir_text(model: onnx.ModelProto, fused: bool) -> str:
+def mlir_text(model: onnx.ModelProto | sw.Graph, fused: bool) -> str:
     return text_at("fused" if fused else IMPORTED, model, target="gfx942")
+
+
+def ranged_graphs() -> list[sw.Graph]:
+    n, m = sw.Dim("n", 1, 9), sw.Dim("the width", 0, 64, usual=8, multiple_of=4)
+    weights = np.ones((8, 8), np.float32)
+
+    def attend(g):
+        x = g.input("x", (2, n, 8))
+        return g.softmax(g.layernorm(x @ weights) @ g.transpose(x, (0, 2, 1))) @ x
+
+    def convolve(g):
+        y = g.conv(g.input("x", (n, 8, 3, m)), weights.reshape(8, 8, 1, 1), 2)
+        return g.reshape(g.pool("max", y, (2, 2)), (n, -1))
+
+    def rearrange(g):
+        x, ids = g.input("x", (n, m)), g.input("ids", (n,), "i32")
+        return g.concat([g.gather(x, ids, 0)[::-1], g.cumsum(x, 1)[1:] * n], 0)
+
+    graphs = [sw.Graph() for _ in range(3)]
+    for g, build in zip(graphs, (attend, convolve, rearrange)):
+        g.output("y", build(g))
+    return graphs
 
 
 def saved_programs() -> list[bytes]:
@@ -67,5 +89,7 @@ def saved_programs() -> list[bytes]:
     x = g.input("x", (4, 8))
     g.output("y", g.softmax(x @ np.ones((8, 8), np.float32)))
     g.output("view", x[::2, None])
-    bundles = (Bundle.of(sw.compile(g, target=target)._plan) for target in ("gfx942", "sm_90"))
+    attend, _, rearrange = ranged_graphs()
+    wanted = (g, "gfx942"), (g, "sm_90"), (attend, "gfx942"), (rearrange, "gfx942,sm_90")
+    bundles = (Bundle.of(*sw.compile(graph, target=target)._plans) for graph, target in wanted)
     return [(TESTS / "runtime" / "version-1.swx").read_bytes(), *map(file_format.to_bytes, bundles)]
