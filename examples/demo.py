@@ -49,7 +49,7 @@ def demonstrate(arguments: argparse.Namespace) -> int:
     if for_amd and unspecified and devices.find_gpu(program.target) is None:
         arguments.device = "sim"
         console.show(f"This machine has no {program.target}, so its kernels are simulated on the CPU.")
-    return checking.check(running.execute(program, given, arguments.device), arguments, keywords)
+    return checking.check(running.runner_for(program, arguments.device), arguments, keywords, given)
 
 
 def show_fusion_and_copies(model: str, keywords: Mapping[str, Any], program: Program) -> None:

@@ -13,7 +13,7 @@ class PackageAbsent(Error, ImportError):
 
 
 class NeedsSession(Error):
-    """The data decides a shape, so the model is not one program."""
+    """The model or the file is not one program, as when the data decides a shape."""
 
 
 class CheckFailed(Error):

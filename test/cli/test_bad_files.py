@@ -124,7 +124,8 @@ def test_a_bad_file(stridewise, name):
     with pytest.raises(sw.Error, match=re.escape(cause)) as refusal:
         sw.load(path) if is_program else sw.compile(path)
     assert len(str(refusal.value)) < LONGEST_MESSAGE
-    if path.suffix not in (".swx", ".mlir"):
+    # A session opens a compiled program, whatever its name.
+    if path.suffix not in (".swx", ".mlir") and name != "program.onnx":
         with pytest.raises(sw.Error, match=re.escape(cause)):
             sw.InferenceSession(path).run(None, {"x": np.zeros((2, 20), np.float32)})
     for command in ["run"] if is_program else ["read", "compile", "run", "report"]:

@@ -6,7 +6,12 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-Layout = str | tuple[int, ...]
+from stridewise.errors import Error
+from stridewise.support import size_text
+
+# A stride that is text is an expression of dimensions.
+Strides = tuple[int | str, ...]
+Layout = str | Strides
 
 COMPILE_KEYWORDS = (
     "target",
@@ -19,6 +24,9 @@ COMPILE_KEYWORDS = (
     "tune",
 )
 _LAYOUT_WORDS = ("preserve", "dense")
+# A value has no "=" but in a range's options, so a name may.
+_NAME_AND_VALUE = re.compile(r"(.+)(?<!,usual)(?<!,multiple_of)=(.*)", re.DOTALL)
+_BETWEEN_AXES = re.compile(r"x|,(?!usual=|multiple_of=)")
 
 
 class InputFile(NamedTuple):
@@ -29,7 +37,9 @@ class InputFile(NamedTuple):
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "shapes", "Every input needs a fixed shape. Repeat a flag for each name."
+        "shapes",
+        "A size is a number, or a range such as 1..512 or 32..4096,usual=640,multiple_of=32. "
+        "Repeat a flag for each name.",
     )
     add_by_name(
         group,
@@ -37,26 +47,31 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "shapes",
         "INPUT=1x3x224x224",
         _shape,
-        "an input's whole shape (default: the model's)",
+        "an input's whole shape, such as x=1..8x3x224x224 (default: the model's)",
     )
     add_by_name(
-        group, "--dim", "dims", "NAME=SIZE", _size, "the size of a symbolic dimension, such as batch_size=1"
+        group,
+        "--dim",
+        "dims",
+        "NAME=SIZE",
+        _extent,
+        "the size of a symbolic dimension, such as batch_size=1 or length=1..512",
     )
     add_by_name(
         group,
         "--input-strides",
         "input_strides",
         "INPUT=4,1",
-        _strides,
-        "an input's strides, in elements (default: dense)",
+        lambda _, text: _strides(text),
+        "an input's strides, in elements, which may name ranges, as in x=1,length (default: dense)",
     )
 
 
-def add_device_flags(group: argparse._ActionsContainer) -> None:
+def add_device_flags(group: argparse._ActionsContainer, chips: str = "a chip") -> None:
     group.add_argument(
         "--target",
         metavar="CHIP",
-        help='a chip that "stridewise targets" lists (default: the GPU found, else gfx942)',
+        help=f'{chips} that "stridewise targets" lists (default: the GPU found, else gfx942)',
     )
     group.add_argument(
         "--device",
@@ -69,7 +84,7 @@ def add_device_flags(group: argparse._ActionsContainer) -> None:
 def add_compile_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     group = parser.add_argument_group("compiling")
-    add_device_flags(group)
+    add_device_flags(group, "a chip, or several with commas between,")
     group.add_argument(
         "--precision",
         choices=("f16", "bf16", "tf32"),
@@ -113,6 +128,14 @@ def add_input_flag(parser: argparse.ArgumentParser) -> None:
         help="inputs' values, and so their shapes: a .npy, .npz or ONNX .pb file, or a folder of ONNX test "
         "data (may be repeated)",
     )
+    add_by_name(
+        parser,
+        "--at",
+        "at",
+        "NAME=SIZE",
+        lambda _, text: tuple(map(_size, text.split(","))),
+        "the size to run at, of a dimension with a range; verify and perf take several, as in length=7,64",
+    )
 
 
 def add_tolerance_flag(parser: argparse.ArgumentParser) -> None:
@@ -123,8 +146,10 @@ def add_tolerance_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_by_name(parser: Any, flag: str, dest: str, form: str, parse: Callable[[str], Any], help: str) -> None:
-    """A repeatable flag of the form NAME=VALUE, gathered into a dict."""
+def add_by_name(
+    parser: Any, flag: str, dest: str, form: str, parse: Callable[[str, str], Any], help: str
+) -> None:
+    """A repeatable flag of the form NAME=VALUE, gathered into a dict. `parse` takes both parts."""
     parser.add_argument(flag, dest=dest, action=_ByName, const=parse, metavar=form, help=help)
 
 
@@ -134,17 +159,18 @@ def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def layout(text: str) -> Layout:
-    return text if text in _LAYOUT_WORDS else _strides(text)
+    return text if text in _LAYOUT_WORDS else _integers(text)
 
 
 class _ByName(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, text: Any, option_string: str | None = None) -> None:
-        # Numbers hold no "=", so a name before them may.
-        name, equals, value = text.rpartition("=")
         try:
-            if not (name and equals):
+            if not (match := _NAME_AND_VALUE.fullmatch(text)):
                 raise ValueError(text)
-            entry = {name: self.const(value)}
+            name, value = match.groups()
+            entry = {name: self.const(name, value)}
+        except Error as error:
+            raise argparse.ArgumentError(self, str(error)) from None
         except ValueError:
             raise argparse.ArgumentError(self, f'"{text}" is not of the form {self.metavar}') from None
         earlier = getattr(namespace, self.dest) or {}
@@ -161,7 +187,8 @@ class _OutputLayout(_ByName):
         if text in _LAYOUT_WORDS:
             setattr(namespace, self.dest, text)
         else:
-            self.const, self.metavar = layout, "preserve, dense or OUTPUT=preserve|dense|4,1"
+            self.const = lambda _, value: value if value in _LAYOUT_WORDS else _strides(value)
+            self.metavar = "preserve, dense or OUTPUT=preserve|dense|4,1"
             super().__call__(parser, namespace, text)
 
 
@@ -172,15 +199,26 @@ def _input_file(text: str) -> InputFile:
     return next((split for split in splits if os.path.exists(split.path)), splits[0])  # noqa: PTH110
 
 
-def _strides(text: str) -> tuple[int, ...]:
+def _integers(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[x,]", text))) if text else ()
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    return tuple(map(_size, _strides(text)))
+def _strides(text: str) -> Strides:
+    if not re.search(r"[^-+\d\sx,]", text):
+        return _integers(text)
+    return tuple(int(each) if re.fullmatch(r"-?\d*", each) else each for each in text.split(","))
 
 
-def _size(text: str | int) -> int:
+def _shape(name: str, text: str) -> tuple[int, ...]:
+    axes = _BETWEEN_AXES.split(text) if text else ()
+    return tuple(_extent(f"{name}_axis{axis}", each) for axis, each in enumerate(axes))
+
+
+def _extent(name: str, text: str) -> int:
+    return size_text.parse_range(name, text) if ".." in text else _size(text)
+
+
+def _size(text: str) -> int:
     if int(text) < 0:
         raise ValueError(text)
     return int(text)

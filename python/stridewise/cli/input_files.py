@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import stridewise as sw
-from stridewise.cli import running
+from stridewise.cli import run_sizes
 from stridewise.cli.flags import InputFile
-from stridewise.errors import Error, quoted
+from stridewise.errors import Error, NeedsSession, quoted
 from stridewise.support import file_versions, lookalikes
 
 _NUMBERED = re.compile(r"input_([0-9]+)\.pb")
@@ -129,8 +129,11 @@ def _tensor(content: bytes, path: str) -> dict[str, np.ndarray]:
 
 
 def _input_names(model: str) -> list[str]:
-    if running.is_saved_program(model):
-        return list(sw.load(model).inputs)
+    if run_sizes.is_saved(model):
+        try:
+            return list(sw.load(model).inputs)
+        except NeedsSession:
+            return [each.name for each in sw.InferenceSession(model).get_inputs()]
     from stridewise.dialects import module as modules
     from stridewise.frontends.onnx import inputs, model_file
     from stridewise.frontends.reader import is_mlir_file, read_model

@@ -20,12 +20,14 @@ from stridewise.cli import (
     overwriting,
     perf,
     reporting,
+    run_sizes,
     running,
     self_test,
 )
 from stridewise.errors import Error, needs_session
 from stridewise.runtime import file_format
 from stridewise.runtime.program import Program, saved_form
+from stridewise.tools import sample_sizes
 
 _STAGES = ("graph", "fused", "gpu", "rocdl", "llvm", "asm", "hsaco")
 
@@ -88,12 +90,17 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.output is not None:
         _refuse_binary_to_terminal(arguments.output)
     given = input_files.read(arguments)
-    run = _execute(lambda: running.load_or_compile(arguments, given), arguments, given)
+    runner = _runner(lambda: running.load_or_compile(arguments, given), arguments, given)
+    values = run_sizes.only_point(runner.samplers(arguments, given))
+    if values:
+        console.report(f"running at {sample_sizes.spell(values)}")
+    _, outputs = runner.execute(given, values)
     if arguments.output is not None:
-        arrays.write_outputs(run.outputs, arguments.output)
+        arrays.write_outputs(outputs, arguments.output)
     if arguments.output != console.STANDARD_STREAM:
-        specs = run.program.outputs if run.program else {}
-        for name, array in run.outputs.items():
+        declared = {name: output.spec for name, output in runner.plan.outputs.items()} if runner.plan else {}
+        specs = sample_sizes.sized(declared, values)
+        for name, array in outputs.items():
             console.show(arrays.describe(name, specs.get(name), array))
 
 
@@ -107,24 +114,24 @@ def _verify(arguments: argparse.Namespace) -> int:
         arguments, keywords, given
     ):
         return console.FAILURE
-    run = _execute(lambda: running.compile_model(arguments.model, keywords), arguments, given)
-    return checking.check(run, arguments, keywords)
+    runner = _runner(lambda: running.compile_model(arguments.model, keywords), arguments, given)
+    return checking.check(runner, arguments, keywords, given)
 
 
-def _execute(
+def _runner(
     compile: Callable[[], Program], arguments: argparse.Namespace, given: Mapping[str, Any]
-) -> running.Run:
-    """In a session, if the model is not one program."""
+) -> running.Runner:
+    """A session, if the model is not one program."""
     try:
         program = compile()
     except Error as error:
         if not needs_session(error):
             raise
     else:
-        return running.execute(program, given, arguments.device)
+        return running.runner_for(program, arguments.device)
     from stridewise.cli import in_session
 
-    return in_session.execute(arguments, running.compile_keywords(arguments, given), given)
+    return in_session.runner_for(arguments, given)
 
 
 def _refuse_binary_to_terminal(path: str | None) -> None:
@@ -179,7 +186,7 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_compile_flags(compile)
     reporting.add_flags(compile)
 
-    run = command(_run, f"{source}, or a saved program (.swx)")
+    run = command(_run, f"{source}, or a saved program or session (.swx)")
     add_output(run, "an .npz file to save the outputs in")
     flags.add_input_flag(run)
     flags.add_compile_flags(run)
@@ -197,6 +204,7 @@ def _parser() -> argparse.ArgumentParser:
 
     timing = command(perf.perf, f"{source}, or a saved program (.swx)")
     timing.add_argument("--json", action="store_true", help="print the figures as JSON")
+    timing.add_argument("--sweep", action="store_true", help="time five sets of sizes, across the ranges")
     flags.add_input_flag(timing)
     flags.add_compile_flags(timing)
 

@@ -14,8 +14,8 @@ class Formatter(argparse.HelpFormatter):
 
 
 SUMMARY = """\
-An MLIR inference compiler for AMD GPUs. It turns an ONNX model into a program (.swx) for one chip and one
-set of input shapes. With no AMD GPU, programs run on a simulator."""
+An MLIR inference compiler for AMD GPUs. It turns an ONNX model into a program (.swx) for some chips, and
+for input shapes that are fixed or have ranges. With no AMD GPU, programs run on a simulator."""
 
 EPILOG = """\
 examples:
@@ -59,30 +59,37 @@ stages of --emit:
 
 examples:
   stridewise compile model.onnx --dim batch_size=1 --target gfx942 --precision f16 -o model.swx
+  stridewise compile model.onnx --dim batch_size=1..64 --target gfx942,gfx1100 -o ranged.swx
   stridewise compile model.onnx --shape x=1x3x224x224 --emit asm""",
     "run": f"""\
 {_SEEDED}
-A saved program is already compiled, so of the shape and compiling flags it takes only --device.
+A dimension with a range has the size that an input or --at gives it, or else its usual one. A saved program
+or session takes no compiling flag but --device, and --dim and --shape choose among its sizes.
 
 examples:
   stridewise run model.swx --input x=x.npy -o outputs.npz
+  stridewise run ranged.swx --dim batch_size=3
   stridewise run model.onnx --dim batch_size=1 --device sim""",
     "verify": f"""\
 An output's error is |result - reference| / |reference| in the L2 norm; integers must agree exactly. The exit
 status is 1 on a mismatch. For a .mlir model, the reference is the dialect's interpreter.
+A program with ranges is checked at its least, usual, prime and large sizes, or at those of --at.
 {_SEEDED}
 
 examples:
   stridewise verify model.onnx --input x=x.npy --precision f16
+  stridewise verify model.onnx --dim batch_size=1..4
   stridewise verify model.onnx --dim batch_size=1 --each-pass --each-kernel""",
     "perf": f"""\
 Inputs and outputs stay on the GPU, and the runs take about a second. The simulator times nothing: there, it
-lists each kernel's launches, bytes and FLOPs. A saved program takes no shape or compiling flag but --device.
+lists each kernel's launches, bytes and FLOPs. A program with ranges is timed at its usual sizes, at those of
+--at, or with --sweep across them. A saved program takes no compiling flag but --device, --dim and --shape.
 {_SEEDED}
 
 examples:
   stridewise perf model.onnx --dim batch_size=1 --precision f16
-  stridewise perf model.swx --json""",
+  stridewise perf model.swx --json
+  stridewise perf ranged.swx --at batch_size=1,8,64""",
     "report": """\
 No GPU is needed. The page is one file, which opens in a browser with no network.
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from stridewise.cli import console, input_files, running
+from stridewise.cli import console, input_files, run_sizes
 from stridewise.support import files
 
 
@@ -24,7 +24,7 @@ def _files_read(arguments: argparse.Namespace) -> Iterator[Path]:
     yield Path(arguments.model)
     yield from map(Path, getattr(arguments, "load", None) or ())
     yield from input_files.paths(getattr(arguments, "inputs", None) or ())
-    if not running.is_saved_program(arguments.model):
+    if not run_sizes.is_saved(arguments.model):
         # Imported here, since running a saved program must not load MLIR.
         from stridewise.frontends.sources import model_files
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stridewise.cli import console, flags, running
+from stridewise.tools import sample_sizes
 
 DEFAULT_PAGE = "report.html"
 
@@ -26,6 +27,7 @@ def show_report(arguments: argparse.Namespace, *, target: str | None = None, **k
     from stridewise.api import choose_target
     from stridewise.cli import stages
     from stridewise.dialects import module as modules
+    from stridewise.dialects import ranges
     from stridewise.tools.report.kernels import report_kernels
     from stridewise.tools.report.text import describe
 
@@ -34,7 +36,10 @@ def show_report(arguments: argparse.Namespace, *, target: str | None = None, **k
     chip = choose_target(target)
     module = stages.module_at("fused", arguments.model, target=chip.name, **keywords)
     reports = report_kernels(modules.main_graph(module), chip, count_accesses=arguments.count_accesses)
-    console.show("\n\n".join([f"kernels for {chip.name}: {len(reports)}", *map(describe, reports)]))
+    title = f"kernels for {chip.name}: {len(reports)}"
+    if usual := {dim.name: dim.usual for dim in ranges.dims_in(modules.main_graph(module))}:
+        title += f", with bytes, FLOPs and accesses at {sample_sizes.spell(usual)}"
+    console.show("\n\n".join([title, *map(describe, reports)]))
 
 
 def report(arguments: argparse.Namespace) -> None:
@@ -44,7 +49,8 @@ def report(arguments: argparse.Namespace) -> None:
     from stridewise.tools.report import compilation, page
 
     keywords = running.compile_keywords(arguments, {})
-    settings = {name: str(value) for name, value in flags.compile_keywords(arguments).items()}
+    resolved = {name: keywords[name] for name in flags.compile_keywords(arguments)}
+    settings = {name: str(value) for name, value in resolved.items()}
     if arguments.load:
         settings["patterns"] = ", ".join(each.name for each in keywords["patterns"])
     chip, tune = choose_target(keywords.pop("target", None)), keywords.pop("tune", False)

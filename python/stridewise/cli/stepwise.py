@@ -8,15 +8,15 @@ import numpy as np
 from mlir import ir
 
 from stridewise import api
-from stridewise.cli import arrays, console, stages
+from stridewise.cli import arrays, console, run_sizes, stages
 from stridewise.codegen.compilation.tuning import tune_kernels
-from stridewise.dialects import interpreter
+from stridewise.dialects import interpreter, ranges
 from stridewise.dialects import module as modules
 from stridewise.dialects.tensor_type import type_of
 from stridewise.passes.pipeline import run_passes
 from stridewise.runtime import host_arrays
 from stridewise.runtime.plan import TensorSpec, origin_bytes
-from stridewise.tools import debugging
+from stridewise.tools import debugging, sample_sizes
 
 _NOT_FOR_PASSES = ("target", "shapes", "dims", "tune")
 
@@ -27,7 +27,7 @@ def all_steps_agree(
     passes = api.pipeline(**{key: value for key, value in keywords.items() if key not in _NOT_FOR_PASSES})
     target = api.choose_target(keywords.get("target"))
     module = stages.module_at(stages.IMPORTED, arguments.model, **keywords)
-    feeds = _feeds(module, given)
+    feeds = _feeds(module, arguments, given)
     if arguments.each_pass:
         steps = debugging.check_each_pass(module, passes, feeds, arguments.tolerance)
         if not _report(steps, "change a result"):
@@ -52,11 +52,17 @@ def _report(steps: Iterable[debugging.Step], fault: str) -> bool:
     return True
 
 
-def _feeds(module: ir.Module, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _feeds(
+    module: ir.Module, arguments: argparse.Namespace, given: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     """The inputs as the program will see them. The interpreter itself checks and converts nothing."""
     graph = modules.main_graph(module)
     types = zip(modules.input_names(graph), map(type_of, graph.arguments))
     specs = {name: TensorSpec(each.dtype, each.shape, each.layout.strides) for name, each in types}
+    values = run_sizes.only_point(run_sizes.samplers(arguments, specs, ranges.requirements(graph), given))
+    if values:
+        console.show(f"at {sample_sizes.spell(values)}:")
+    specs = sample_sizes.sized(specs, values)
     arrays.check_inputs(specs, given)
 
     def accepted(feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

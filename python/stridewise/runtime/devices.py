@@ -131,7 +131,12 @@ def plan_for(plans: Sequence[Plan], device: Device) -> Plan | None:
 
 def choose_for_chip(chip: str, name: str | None) -> Device:
     """Where a program for this chip would run."""
-    return choose([Plan(chip, b"", {}, {}, (), np.zeros(0, np.uint8), 0, ())], name, None)
+    return choose([empty_plan(chip)], name, None)
+
+
+def empty_plan(chip: str) -> Plan:
+    """It stands in for a chip's programs when a device is chosen."""
+    return Plan(chip, b"", {}, {}, (), np.zeros(0, np.uint8), 0, ())
 
 
 def why_simulated() -> str:

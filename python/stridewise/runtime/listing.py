@@ -1,6 +1,8 @@
 """A plan as text for people to read."""
 
-from stridewise.runtime.plan import CHECK_BYTES, Buffer, Plan, Space
+from collections.abc import Sequence
+
+from stridewise.runtime.plan import CHECK_BYTES, Buffer, Plan, Space, Variant
 from stridewise.support.size_text import spell_range
 
 
@@ -27,9 +29,10 @@ def listing(plan: Plan) -> str:
     for position, launch in enumerate(plan.launches):
         if loop := loops.get(position):
             lines.append(f"loop of {loop.steps} steps, over the launches that follow: {len(loop.moves)}")
-        lines.append(f"launch {launch.kernel}: grid {launch.grid}, block {launch.block}")
-        for variant in launch.variants[1:]:
-            lines.append(f"  or {variant.kernel}: grid {variant.grid}, block {variant.block}")
+        for n, variant in enumerate(launch.every_variant):
+            serves = f", {when(variant, launch.variants)}" if launch.variants[1:] else ""
+            lead = "    or" if n else "launch"
+            lines.append(f"{lead} {variant.kernel}: grid {variant.grid}, block {variant.block}{serves}")
         for argument in launch.arguments:
             access = "writes" if argument.written else "reads "
             offset = f" from byte {argument.offset}" if argument.offset != 0 else ""
@@ -39,3 +42,10 @@ def listing(plan: Plan) -> str:
         offset = f" from element {output.offset}" if output.offset != 0 else ""
         lines.append(f'output "{name}": {output.spec}, in {place(output.buffer)}{offset}')
     return "\n".join(lines)
+
+
+def when(variant: Variant, variants: Sequence[Variant]) -> str:
+    """The sizes that it serves, in words."""
+    if not variant.conditions:
+        return "otherwise"
+    return f"{'if' if variant == variants[0] else 'else if'} {' and '.join(map(str, variant.conditions))}"

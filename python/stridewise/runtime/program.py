@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stridewise.errors import Error, quoted
+from stridewise.errors import Error, NeedsSession, quoted
 from stridewise.runtime import arguments, devices, file_format
 from stridewise.runtime.bound import BoundProgram
 from stridewise.runtime.bundle import Bundle
@@ -157,7 +157,7 @@ def saved_form(program: Program) -> Bundle:
 
 def from_bundle(bundle: Bundle, label: str) -> Program:
     if bundle.session is not None:
-        raise Error(f"{label} holds a session, not one program; open it with InferenceSession")
+        raise NeedsSession(f"{label} holds a session, not one program; open it with InferenceSession")
     return Program([member.plan for member in bundle.members])
 
 

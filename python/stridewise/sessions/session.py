@@ -228,6 +228,11 @@ class InferenceSession:
         return self._adapters.feeds(run_options)
 
 
+def running_of(session: InferenceSession) -> Running:
+    """For the commands. It is no method, since all of a session's are public."""
+    return session._running
+
+
 def _overrides(sess_options: Any) -> "Overrides | None":
     if sess_options is None:
         return None

@@ -126,6 +126,7 @@ def _disconnect_kernels(graph: func.FuncOp, feeds: Arrays) -> tuple[Arrays, list
 
     arguments = [feeds[name] for name in modules.input_names(graph)]
     modules.set_returned(graph, [*passed, *written])
+    modules.set_names(graph, modules.input_names(graph), [f"value{n}" for n in range(len(passed + written))])
     values = interpreter.interpret(graph, arguments)
     for value in passed:
         value.replace_all_uses_with(graph.entry_block.add_argument(value.type, ir.Location.unknown()))

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stridewise.runtime import stopwatch
+from stridewise.runtime import sizing, stopwatch
 from stridewise.runtime.gpu import GpuDevice
-from stridewise.runtime.program import Program, executable_of
+from stridewise.runtime.gpu_array import GpuArray
+from stridewise.runtime.plan import Plan
+from stridewise.runtime.program import Program, executable_of, plan_of
 from stridewise.runtime.stopwatch import STREAM, Operands
 from stridewise.support.progress import with_progress
+from stridewise.support.sizes import Point
 
 # Larger than any GPU's cache.
 COPY_BYTES = 512 << 20
@@ -48,10 +51,19 @@ class Performance:
     runs_per_second: float | None = None
     copy_bytes_per_second: float | None = None
     gemm_flops_per_second: dict[str, float] = field(default_factory=dict)
+    # Of each dimension that has a range.
+    sizes: dict[str, int] = field(default_factory=dict)
 
 
-def count_work(program: Program, products: Products | None) -> list[KernelFigures]:
-    counts = collections.Counter(launch.kernel for launch in program.launches)
+def at_sizes(plan: Plan, products: Products | None, sizes: Mapping[str, int]) -> tuple[Plan, Products | None]:
+    """The launches of one run, and their products."""
+    point = Point(sizes)
+    sized = products and {name: (operand, point(flops)) for name, (operand, flops) in products.items()}
+    return sizing.at(plan, point) if plan.dims else plan, sized
+
+
+def count_work(plan: Plan, products: Products | None) -> list[KernelFigures]:
+    counts = collections.Counter(launch.kernel for launch in plan.launches)
     return [
         KernelFigures(
             name,
@@ -59,26 +71,36 @@ def count_work(program: Program, products: Products | None) -> list[KernelFigure
             stopwatch.bytes_moved(launch),
             None if products is None else products[name][1] if name in products else 0,
         )
-        for name, launch in {launch.kernel: launch for launch in program.launches}.items()
+        for name, launch in {launch.kernel: launch for launch in plan.launches}.items()
     ]
 
 
 def measure(
-    program: Program, feeds: Mapping[str, np.ndarray], gpu: GpuDevice, products: Products | None
+    program: Program,
+    feeds: Mapping[str, np.ndarray],
+    gpu: GpuDevice,
+    products: Products | None,
+    sizes: dict[str, int],
+    earlier: Performance | None = None,
 ) -> Performance:
-    kernels = count_work(program, products)
-    found = Performance(gpu.name, gpu.driver.product(gpu.index), program.target, False, kernels)
+    """The program has one target. The ceilings are taken from an `earlier` measurement, if there is one."""
+    plan, products = at_sizes(plan_of(program), products, sizes)
+    kernels = count_work(plan, products)
+    found = Performance(gpu.name, gpu.driver.product(gpu.index), plan.target, False, kernels, sizes=sizes)
     with gpu.current():
-        _time_whole(found, program, feeds, gpu)
-        bandwidth = found.copy_bytes_per_second = _copy_bandwidth(gpu)
-        if products:
+        _time_whole(found, program, stopwatch.upload(gpu, feeds, plan.inputs), gpu)
+        bandwidth = (earlier and earlier.copy_bytes_per_second) or _copy_bandwidth(gpu)
+        found.copy_bytes_per_second = bandwidth
+        if earlier:
+            found.gemm_flops_per_second = earlier.gemm_flops_per_second
+        elif products:
             # Imported here, since timing a saved program must not load MLIR.
             from stridewise.tools.roofline import gemm_flops_per_second
 
             types = sorted({operand for operand, _ in products.values()})
             found.gemm_flops_per_second = {operand: gemm_flops_per_second(gpu, operand) for operand in types}
         module = executable_of(program).load(gpu).module
-        launches = {launch.kernel: launch for launch in program.launches}
+        launches = {launch.kernel: launch for launch in plan.launches}
         for kernel in with_progress(kernels, "timing"):
             assert module is not None
             launch = launches[kernel.name]
@@ -93,10 +115,7 @@ def measure(
     return found
 
 
-def _time_whole(
-    found: Performance, program: Program, feeds: Mapping[str, np.ndarray], gpu: GpuDevice
-) -> None:
-    inputs = stopwatch.upload(gpu, feeds, program.inputs)
+def _time_whole(found: Performance, program: Program, inputs: Mapping[str, GpuArray], gpu: GpuDevice) -> None:
     with program.bind(inputs, device=gpu.name, stream=STREAM.handle) as bound:
         latencies = _latencies(gpu, bound.run)
         found.runs = len(latencies)

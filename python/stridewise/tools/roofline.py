@@ -6,13 +6,13 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise import api
-from stridewise.codegen.compilation.library import KernelSource
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops
 from stridewise.dialects.op import Anchor
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.frontends.graph import Graph
 from stridewise.runtime.gpu import GpuDevice
+from stridewise.runtime.plan import Plan
 from stridewise.runtime.program import plan_of
 from stridewise.runtime.stopwatch import Operands
 from stridewise.support import dtypes
@@ -31,13 +31,15 @@ def flops_of(op: ir.OpView) -> int:
     return math.prod(shape_of(op.operands[0])) if isinstance(op, ops.Elementwise | Anchor) else 0
 
 
-def products(graph: func.FuncOp) -> dict[str, tuple[str, int]]:
-    """For each kernel with matmuls or convolutions, their operand type and their FLOPs."""
-    found = {}
-    for function in modules.kernels(graph).values():
-        if contractions := [op for op in modules.body(function) if isinstance(op, ops.Contraction)]:
+def products(graph: func.FuncOp, plan: Plan) -> dict[str, tuple[str, int]]:
+    """For each of the plan's kernels with matmuls or convolutions, their operand type and their FLOPs."""
+    found: dict[str, tuple[str, int]] = {}
+    callees = modules.kernels(graph)
+    for call, launch in zip(modules.calls(graph), plan.launches, strict=True):
+        body = modules.body(callees[call.callee.value])
+        if contractions := [op for op in body if isinstance(op, ops.Contraction)]:
             work = contractions[0].operand_name(contractions[0].input), sum(map(flops_of, contractions))
-            found[KernelSource.of(function).name] = work
+            found |= {variant.kernel: work for variant in launch.every_variant}
     return found
 
 

@@ -35,7 +35,7 @@ def declare_inputs(
 
     given, named = normalized(shapes, dims, declared)
     bound = _bind_symbols(declared, given, named)
-    bound |= _derived([symbol for symbol in symbols if symbol not in bound], bound)
+    bound |= derived_symbols([symbol for symbol in symbols if symbol not in bound], bound)
     _require_bound({name: sizes for name, sizes in declared.items() if name not in given}, bound)
     tensors = {}
     for value in values:
@@ -86,7 +86,7 @@ def _bind_symbols(
     return bound
 
 
-def _derived(symbols: Sequence[str], bound: Mapping[str, Int]) -> dict[str, Int]:
+def derived_symbols(symbols: Sequence[str], bound: Mapping[str, Int]) -> dict[str, Int]:
     """Exporters name a dimension by its expression, such as "past_length + length"."""
     others = {name: Dim(name, 0, UNBOUNDED) for name in bound if name.isidentifier()}
     derived: dict[str, Int] = {}

@@ -14,7 +14,7 @@ from mlir.dialects import func
 from stridewise.codegen.compilation.assemble import compile_calls
 from stridewise.codegen.compilation.tuning import tune_kernels
 from stridewise.codegen.kernel import CompiledKernel
-from stridewise.dialects import memory_plan
+from stridewise.dialects import memory_plan, ranges
 from stridewise.dialects import module as modules
 from stridewise.dialects.locations import Node
 from stridewise.passes.history import RECORDING, History
@@ -22,10 +22,13 @@ from stridewise.passes.outline import inline_kernels
 from stridewise.passes.pipeline import Pass, run_passes
 from stridewise.passes.set_input_strides import set_input_strides
 from stridewise.support.graphs import reachable
+from stridewise.support.size_text import spell_range
+from stridewise.support.sizes import usual
 from stridewise.targets.target import Target
 from stridewise.tools.report.assembly import main_loop, read_resources
-from stridewise.tools.report.listing import Listing, Record, Tables
+from stridewise.tools.report.listing import Listing, Record, Tables, plain
 from stridewise.tools.report.text import instruction_mix
+from stridewise.tools.report.variants import variants_by_call
 from stridewise.tools.roofline import flops_of
 
 
@@ -46,6 +49,8 @@ def gather(module: ir.Module, passes: Sequence[Pass], target: Target, *, tune: b
     kernels, copies = _kernels(graph, after, target), _copies(after, tables)
     return {
         "target": target.name,
+        "dims": [[dim.name, spell_range(dim)] for dim in ranges.dims_in(graph)],
+        "requirements": [[str(condition), reason] for condition, reason in ranges.requirements(graph)],
         "passes": [dataclasses.asdict(census) for census in history.censuses],
         "before": before.record(),
         "after": after.record(),
@@ -72,19 +77,22 @@ def _watched(each: Pass, history: History) -> Pass:
 
 
 def _kernels(graph: func.FuncOp, after: Listing, target: Target) -> list[Record]:
-    """The distinct kernels. Each launch learns which is its own."""
+    """The distinct kernels. Each launch learns which can serve it, and which does at the usual sizes."""
     sources, compiled = compile_calls(graph, target, "asm")
     functions, numbers = modules.kernels(graph), {name: n for n, name in enumerate(compiled)}
-    flops = {}
-    for launch, (call, source) in zip(after.launches, sources.items(), strict=True):
-        launch["kernel"] = numbers[source.name]
-        flops[source.name] = sum(map(flops_of, modules.body(functions[call.callee.value])))
+    variants, records = variants_by_call(graph, sources, compiled), {}
+    for launch, call in zip(after.launches, sources, strict=True):
+        launch["kernel"] = numbers[variants[call].usual.kernel]
+        launch["variants"] = [numbers[each.kernel] for each in variants[call].every]
+        flops = usual(sum(map(flops_of, modules.body(functions[call.callee.value]))))
+        for each in variants[call].every:
+            facts = {"blocks": plain(each.grid[0]), "flops": flops, "serves": variants[call].serves(each)}
+            records[each.kernel] = facts
     return [
         {
             "name": name,
-            "blocks": kernel.blocks,
             "threads": kernel.threads,
-            "flops": flops[name],
+            **records[name],
             # Unpacked only when it is looked at. As text, it would be most of the page.
             "assembly": base64.b64encode(gzip.compress(kernel.code, 6, mtime=0)).decode(),
             **(_amd_resources(kernel, target) if target.capacity else _nvidia_resources(kernel)),

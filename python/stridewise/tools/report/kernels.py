@@ -8,14 +8,15 @@ from mlir.dialects import func
 
 from stridewise.codegen.compilation.assemble import compile_calls
 from stridewise.codegen.compilation.library import link
-from stridewise.codegen.kernel import CompiledKernel
 from stridewise.dialects import module as modules
 from stridewise.dialects.tensor_type import type_of
 from stridewise.errors import Error
-from stridewise.runtime.plan import CHECK_BYTES
+from stridewise.runtime.plan import CHECK_BYTES, Variant
 from stridewise.simulator import AccessCounts, Simulator
+from stridewise.support.sizes import Int, usual
 from stridewise.targets.target import Target
 from stridewise.tools.report.assembly import Resources, main_loop, read_resources
+from stridewise.tools.report.variants import variants_by_call
 from stridewise.tools.roofline import flops_of
 
 
@@ -23,10 +24,12 @@ from stridewise.tools.roofline import flops_of
 class KernelReport:
     name: str
     launches: int
-    workgroups: int
+    workgroups: Int
+    # Which sizes it serves, in words, if it is one of several variants.
+    serves: str
     resources: Resources
     occupancy: int
-    # The sizes of one launch's buffers.
+    # Of one launch, at the usual sizes.
     bytes_read: int
     bytes_written: int
     flops: int
@@ -41,38 +44,45 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
             f"only AMD kernels can be reported on: for {target.name}, the driver makes the machine code"
         )
     sources, assembled = compile_calls(graph, target, "asm")
-    launches = collections.Counter(source.name for source in sources.values())
-    calls = {source.name: call for call, source in sources.items()}
+    variants = variants_by_call(graph, sources, assembled)
+    launches = collections.Counter(sources.values())
+    calls = {source: call for call, source in sources.items()}
     simulator = Simulator(link(compile_calls(graph, target)[1], target)) if count_accesses else None
     functions = modules.kernels(graph)
 
-    def report(name: str, call: func.CallOp) -> KernelReport:
-        kernel = assembled[name]
-        assembly = kernel.code.decode()
+    def report(variant: Variant, call: func.CallOp) -> KernelReport:
+        assembly = assembled[variant.kernel].code.decode()
         resources = read_resources(assembly)
-        read, written = ([type_of(x).nbytes for x in values] for values in (call.operands, call.results))
+        read, written = (
+            [max(usual(type_of(x).nbytes), 0) for x in values] for values in (call.operands, call.results)
+        )
         checks = modules.checks(functions[call.callee.value])
         sizes = read + written + ([len(checks) * CHECK_BYTES] if checks else [])
+        is_run = (
+            variant == variants[call].usual
+            and usual(variant.grid[0]) > 0
+            and (all(sizes) or not variant.parameters)
+        )
         return KernelReport(
-            name=name,
-            launches=launches[name],
-            workgroups=int(kernel.blocks),
+            name=variant.kernel,
+            launches=launches[sources[call]],
+            workgroups=variant.grid[0],
+            serves=variants[call].serves(variant),
             resources=resources,
             occupancy=resources.occupancy(target),
             bytes_read=sum(read),
             bytes_written=sum(written),
-            flops=sum(map(flops_of, modules.body(functions[call.callee.value]))),
+            flops=usual(sum(map(flops_of, modules.body(functions[call.callee.value])))),
             main_loop=main_loop(assembly),
-            accesses=_count_accesses(simulator, name, kernel, sizes) if simulator else None,
+            accesses=_count_accesses(simulator, variant, sizes) if simulator and is_run else None,
         )
 
-    return [report(name, call) for name, call in calls.items()]
+    return [report(variant, call) for call in calls.values() for variant in variants[call].every]
 
 
-def _count_accesses(
-    simulator: Simulator, name: str, kernel: CompiledKernel, sizes: list[int]
-) -> AccessCounts:
+def _count_accesses(simulator: Simulator, variant: Variant, sizes: list[int]) -> AccessCounts:
     # Pages of zeros take no memory until they are written.
     arrays = [np.zeros(size, np.uint8) for size in sizes]
     buffers = [(array.ctypes.data, array.nbytes) for array in arrays]
-    return simulator.count_accesses(name, (int(kernel.blocks), 1, 1), (kernel.threads, 1, 1), buffers)
+    scalars = [each.value(usual(each.size)) for each in variant.parameters]
+    return simulator.count_accesses(variant.kernel, usual(variant.grid), variant.block, buffers, scalars)

@@ -13,13 +13,20 @@ from stridewise.dialects.op import Anchor, Op, View
 from stridewise.dialects.tensor_type import TensorType, layout_of, type_of
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.history import History
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
 
 Record = dict[str, Any]
 
 _MOST_ELEMENTS_SHOWN = 8
 # The op's word and its result's type show these already.
 _IMPLIED_PARAMETERS = ("shape", "dtype", "remark")
+
+
+def plain(size: sizes.Int) -> int | str:
+    """A changing size is shown as its expression."""
+    if sizes.is_fixed(size):
+        return size
+    return f"({size})" if " " in str(size) else str(size)
 
 
 class Tables:
@@ -40,10 +47,10 @@ class Tables:
         return [
             {
                 "dtype": dtypes.NAMES[tensor.dtype],
-                "shape": tensor.shape,
-                "strides": tensor.layout.strides,
+                "shape": list(map(plain, tensor.shape)),
+                "strides": list(map(plain, tensor.layout.strides)),
                 "layout": tensor.layout.kind,
-                "bytes": tensor.nbytes,
+                "bytes": max(sizes.usual(tensor.nbytes), 0),
             }
             for tensor in self.types
         ]
@@ -133,7 +140,11 @@ def _kind(op: Op) -> str:
 
 def _parameters(op: Op) -> str:
     if isinstance(op, ops.Constant):
-        return ", ".join(map(str, op.value.flat)) if layout_of(op.result).size <= _MOST_ELEMENTS_SHOWN else ""
+        return (
+            ", ".join(map(str, op.value.flat))
+            if sizes.usual(layout_of(op.result).size) <= _MOST_ELEMENTS_SHOWN
+            else ""
+        )
     if isinstance(op, ops.Weight):
         # Reports get passed round, and the folder is nobody's business.
         return f"{Path(op.file).name} at byte {op.offset:,}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from stridewise.support.sizes import is_fixed
 from stridewise.tools.report.assembly import by_kind
 from stridewise.tools.report.kernels import KernelReport
 
@@ -11,8 +12,10 @@ _KINDS_SHOWN_BY_NAME = ("matrix", "global load", "global store", "LDS read", "LD
 
 def describe(report: KernelReport) -> str:
     used, counts = report.resources, report.accesses
-    rows = {
-        "launches": f"{report.launches}, of {report.workgroups:,} × {used.threads} threads",
+    workgroups = f"{report.workgroups:,}" if is_fixed(report.workgroups) else f"({report.workgroups})"
+    rows = {"serves": report.serves} if report.serves else {}
+    rows |= {
+        "launches": f"{report.launches}, of {workgroups} × {used.threads} threads",
         "registers": f"{used.vector_registers} vector, {used.scalar_registers} scalar, {used.spills} spilled",
         "LDS": f"{used.lds_bytes:,} bytes",
         "scratch": f"{used.scratch_bytes:,} bytes",

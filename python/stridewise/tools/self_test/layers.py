@@ -1,6 +1,6 @@
 """Small layers that between them reach every kernel template, checked against the interpreter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +12,24 @@ from stridewise.dialects import module as modules
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.frontends.graph import Graph, module_of
 from stridewise.support import dtypes
+from stridewise.support.sizes import Dim, Int, Point
 from stridewise.tools import verification
 
 # On the relative L2 error. Integers must be equal.
 _TOLERANCES = {"f16": 2e-3, "bf16": 1e-2, "f32": 1e-5, "f64": 1e-12}
 _SMALL_INTEGERS = (-100, 100)
+_N, _LENGTH = Dim("n", 1, 8), Dim("length", 1, 512)
+# The arena grows and is used again, and the sizes that recur replay a graph.
+_RANGED_SIZES = ((2, 37), (1, 1), (2, 37), (3, 136), (2, 37), (2, 37))
 
 
 @dataclass(frozen=True)
 class Layer:
     function: Callable[..., Tensor]
     dtype: str
-    shapes: tuple[tuple[int, ...], ...]
+    shapes: tuple[tuple[Int, ...], ...]
+    # Where the shapes have ranges, one program runs at each of these.
+    points: tuple[Mapping[str, int], ...] = ({},)
 
     @property
     def tolerance(self) -> float:
@@ -35,28 +41,36 @@ class Layer:
         g.output("y", self.function(g, *inputs))
         return g
 
-    def feeds(self) -> dict[str, np.ndarray]:
-        random, dtype = np.random.default_rng(0), dtypes.BY_NAME[self.dtype]
+    def feeds(self, trial: int = 0) -> dict[str, np.ndarray]:
+        point = Point(self.points[trial])
+        random, dtype = np.random.default_rng(trial), dtypes.BY_NAME[self.dtype]
 
         def draw(shape: tuple[int, ...]) -> np.ndarray:
             if dtypes.is_float(dtype):
                 return random.standard_normal(shape)
             return random.integers(*_SMALL_INTEGERS, shape)
 
-        return {f"x{n}": draw(shape).astype(dtype) for n, shape in enumerate(self.shapes)}
+        return {f"x{n}": draw(point(shape)).astype(dtype) for n, shape in enumerate(self.shapes)}
 
-    def expected(self) -> np.ndarray:
+    def expected(self, trial: int = 0) -> np.ndarray:
         module = module_of(self.graph())
-        (result,) = interpreter.interpret(modules.main_graph(module), list(self.feeds().values()))
+        (result,) = interpreter.interpret(modules.main_graph(module), list(self.feeds(trial).values()))
         return result
 
     def error(self, target: str, device: str) -> float:
-        got = api.compile(self.graph(), target=target).run(self.feeds(), device=device)["y"]
-        return verification.relative_error(got, self.expected())
+        program = api.compile(self.graph(), target=target)
+        return max(
+            verification.relative_error(program.run(self.feeds(n), device=device)["y"], self.expected(n))
+            for n in range(len(self.points))
+        )
 
 
 def layer(function: Callable[..., Tensor], dtype: str, *shapes: tuple[int, ...]) -> Layer:
     return Layer(function, dtype, shapes)
+
+
+def ranged(function: Callable[..., Tensor], dtype: str, *shapes: tuple[Int, ...]) -> Layer:
+    return Layer(function, dtype, shapes, tuple({"n": n, "length": length} for n, length in _RANGED_SIZES))
 
 
 def linear(g: Graph, x: Tensor, weight: Tensor) -> Tensor:
@@ -73,6 +87,11 @@ def conv(g: Graph, x: Tensor, weight: Tensor) -> Tensor:
 
 def attention(g: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return g.softmax(q @ g.transpose(k, (0, 2, 1)) * q.shape[-1] ** -0.5) @ v
+
+
+def _encoder(g: Graph, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    y = g.layernorm(linear(g, x, weight), scale)
+    return attention(g, y, x, x) + y
 
 
 def _functions(g: Any, x: Tensor, y: Tensor) -> Tensor:
@@ -121,4 +140,6 @@ LAYERS = {
     "attention-f16": layer(attention, "f16", (3, 197, 64), (3, 197, 64), (3, 197, 64)),
     "attention-f32": layer(attention, "f32", (2, 67, 32), (2, 131, 32), (2, 131, 32)),
     "attention-long": layer(_one_key_ahead, "f16", (1, 32, 32), (1, 4096, 32), (1, 4096, 32)),
+    "ranged-encoder": ranged(_encoder, "f16", (_N, _LENGTH, 64), (64, 64), (64,)),
+    "ranged-conv": ranged(conv, "f16", (_N, 5, _LENGTH, 16), (24, 3, 3, 16)),
 }

@@ -7,7 +7,7 @@ for (const table of [data.nodes, data.copies, data.kernels, data.buffers]) {
 }
 for (const item of [...data.nodes, ...data.copies]) Object.assign(item, { before: [], after: [] });
 for (const kernel of data.kernels)
-  Object.assign(kernel, { launches: [], stem: kernel.name.replace(/_[0-9a-f]{12}$/, "") });
+  Object.assign(kernel, { launches: [], stem: kernel.name.replace(/_[0-9a-f]{12}(?=_|$)/, "") });
 for (const node of data.nodes) node.copies = [];
 for (const copy of data.copies) for (const node of copy.nodes) data.nodes[node].copies.push(copy);
 
@@ -36,7 +36,8 @@ launches.forEach((launch, position) => {
     kernel: data.kernels[launch.kernel],
     word: data.kernels[launch.kernel].stem,
   });
-  launch.kernel.launches.push(launch);
+  launch.variants = launch.variants.map((id) => data.kernels[id]);
+  for (const kernel of launch.variants) kernel.launches.push(launch);
   launch.nodes = new Set();
 });
 for (const node of data.nodes) {

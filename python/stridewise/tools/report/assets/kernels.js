@@ -11,7 +11,9 @@ const LINE_TONES = [
   ["copy", /^\s*((global|buffer|flat|scratch)_|(ld|st)\.global|cp\.async)/],
   ["map", /^\s*(ds_|(ld|st)\.shared|(ld|st)matrix)/],
 ];
-const totalFlops = (kernel) => kernel.flops * kernel.launches.length;
+// At the usual sizes, a launch runs only one of its variants.
+const runsOf = (kernel) => kernel.launches.filter((launch) => launch.kernel === kernel).length;
+const totalFlops = (kernel) => kernel.flops * runsOf(kernel);
 
 async function unpack(base64) {
   const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
@@ -61,7 +63,7 @@ function assemblyViewer(kernel) {
 function kernelDetails(kernel) {
   const [launch] = kernel.launches;
   const resources = facts([
-    ["Grid", `${number(kernel.blocks)} × ${kernel.threads} threads`],
+    ["Grid", `${typeof kernel.blocks === "number" ? number(kernel.blocks) : kernel.blocks} × ${kernel.threads} threads`],
     [SHARED_MEMORY, size(kernel.shared)],
     [
       "Registers",
@@ -80,6 +82,11 @@ function kernelDetails(kernel) {
   return [
     h("h2", kernel.name),
     resources,
+    kernel.serves &&
+      section(
+        "Variants, of which a run takes the first that serves its sizes",
+        lines(launch.variants.map((each) => [kernelLink(each), " ", code(muted(each.serves))])),
+      ),
     section("Launches, and their ONNX nodes", h("div.launches", lines(kernel.launches.map(nodesBehind)))),
     fold(counted(launch.body.length, "fused op"), launch.body.map(bodyLine)),
     mix.length > 0 && fold("Instructions in the main loop", facts(mix)),
@@ -100,12 +107,12 @@ function kernelsView() {
     title: "Kernels",
     items: data.kernels,
     details: kernelDetails,
-    about: "Equal launches share a kernel. Figures are for one launch.",
+    about: `Equal launches share a kernel. Figures are for one launch${data.dims.length ? ", at the usual sizes" : ""}.`,
     empty: "The outputs are views of the inputs, so nothing is launched.",
     orders: {
       "First launch": null,
       "FLOPs in all": totalFlops,
-      Launches: (kernel) => kernel.launches.length,
+      Launches: runsOf,
       [SHARED_MEMORY]: (kernel) => kernel.shared,
       ...(isAmd && { Registers: (kernel) => kernel.registers }),
     },
@@ -126,7 +133,7 @@ function kernelsView() {
         wide: true,
         cell: (kernel) => code(shapeText(kernel.launches[0].results[0].type)),
       },
-      figure("Runs", 34, (kernel) => number(kernel.launches.length)),
+      figure("Runs", 34, (kernel) => number(runsOf(kernel))),
       figure("FLOPs", 52, (kernel) => flops(kernel.flops)),
       figure(SHARED_MEMORY, 60, (kernel) => size(kernel.shared)),
       isAmd

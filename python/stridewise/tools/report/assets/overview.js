@@ -19,7 +19,10 @@ function overview() {
     launches.flatMap((launch) => launch.operands).filter((value) => value.producer.kind === "constant"),
   );
   const work = sum(data.kernels, totalFlops);
-  const busiest = [...data.kernels].sort((a, b) => totalFlops(b) - totalFlops(a)).slice(0, BUSIEST_KERNELS);
+  const busiest = data.kernels
+    .filter(runsOf)
+    .sort((a, b) => totalFlops(b) - totalFlops(a))
+    .slice(0, BUSIEST_KERNELS);
   const settings = Object.entries({ target: data.target, ...data.settings });
   const step = (census, n) => {
     const figure = (key) =>
@@ -60,6 +63,13 @@ function overview() {
       "div.columns",
       h(
         "div",
+        data.dims.length > 0 &&
+          panel(
+            "Sizes that change",
+            facts(data.dims.map(([name, range]) => [h("bdi", name), code(range)])),
+            lines(data.requirements.map(([that, reason]) => ["Needs ", code(that), muted(`, or else ${reason}`)])),
+            h("p.muted", "Bytes, FLOPs and the arena are shown at the usual sizes."),
+          ),
         panel(
           "Inputs and outputs",
           table(
