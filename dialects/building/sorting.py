@@ -4,8 +4,9 @@ A scatter is turned round: its indices are sorted, and each element of the resul
 name it. So it needs no atomics, writes only its own element, and combines duplicates in their given order.
 """
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from stridewise.dialects import elementwise, ops
@@ -109,45 +110,43 @@ def _sorted_positions(g: "Builder", keys: Tensor, count: Int, descending: bool =
     # Merging is faster for a multiple of four. Positions past the end come last.
     step = 4 if greatest > span and not sizes.is_fixed(count) else 1
     kept, length = -(-count // step) * step, minimum(-(-size // step) * step, span)
-    runs = -(-size // span)
+    runs = 1 if sizes.known(size <= span) else -(-size // span)
     order = g.broadcast(g.iota((runs * length,), 0, dtypes.I32), (batch, runs * length))
     order = g.reshape(order, (batch, runs, length))
     order = build(g, ops.Sort, keys, order, count=minimum(kept, span), descending=descending, merge=False)
-    results = {span: order}
+    rounds = [order]
     while span < greatest:
         runs, length = -(-size // span), order.shape[2]
-        ways = max(ops.LONGEST_SORTED_ROW // max(sizes.bounds(length)[1], 1), 2)
+        ways = max(ops.LONGEST_SORTED_ROW // max(sizes.greatest(length), 1), 2)
         joined = 2 if ways == 2 else minimum(runs, ways)
         groups = minimum(-(-runs // ways), sizes.maximum(runs - 1, 0))
         order = g.reshape(_with_runs(g, order, groups * joined, size), (batch, groups, joined * length))
         span *= ways
         length, merge = minimum(kept, span), joined == 2
         order = build(g, ops.Sort, keys, order, count=length, descending=descending, merge=merge)
-        results[span] = order
+        rounds.append(order)
     assume(g, size <= span, "the axis to sort has grown too long; give its dimensions a range")
-    return _of_last_round(g, results, size, count)
+    return _only_run(g, rounds, count)
 
 
-def _of_last_round(g: "Builder", results: Mapping[int, Tensor], size: Int, count: Int) -> Tensor:
-    """`results` has each round's, by the greatest size for which it is the last."""
-    *earlier, (_, last) = (each for each in results.items() if sizes.possible(size <= each[0]))
-    if not earlier and last.shape[1] == 1:
-        return fitted(g, last[:, 0, :count], (None, count))
+def _only_run(g: "Builder", rounds: Sequence[Tensor], count: Int) -> Tensor:
+    """At any size, just one round leaves a single run."""
+    if rounds[-1].shape[1] == 1:
+        return fitted(g, rounds[-1][:, 0, :count], (None, count))
+    places = g.iota((count,), 0, dtypes.I32)
 
-    def first_run(order: Tensor) -> Tensor:
-        """Zeros, if there is none."""
-        flat = g.reshape(order, (order.shape[0], math.prod(order.shape[1:])))
-        return g.gather(flat, g.iota((count,), 0, dtypes.I32), 1, checked=False)
+    def run_or_zeros(order: Tensor) -> Tensor:
+        single = order[:, : 2 - minimum(order.shape[1], 2)]
+        flat = g.reshape(single, (order.shape[0], math.prod(single.shape[1:])))
+        return g.gather(flat, places, 1, checked=False)
 
-    chosen = first_run(last)
-    for most, order in reversed(earlier):
-        chosen = g.where(g.constant(size) <= most, first_run(order), chosen)
-    return chosen
+    candidates = [order for order in rounds if sizes.possible(order.shape[1] <= 1)]
+    return functools.reduce(g.maximum, map(run_or_zeros, candidates))
 
 
 def _greatest(size: Int) -> int:
-    greatest = min(sizes.bounds(size)[1], limits.POSITIONS.most)
-    if any(dim.greatest + dim.multiple_of > sizes.UNBOUNDED for dim in sizes.dims_of(size)):
+    greatest = min(sizes.greatest(size), limits.POSITIONS.most)
+    if not all(map(sizes.is_bounded, sizes.dims_of(size))):
         return min(greatest, max(_GROWTH * sizes.usual(size), _LEAST_BOUND))
     return greatest
 

@@ -149,7 +149,7 @@ class Grouping:
         in_loads = any(ops.is_factor(r, at) or r in group.feeds_contraction for r, at in inside)
         affordable = (
             is_free_in_loads(op) or op.result in self._decoded if in_loads else isinstance(op, Map)
-        ) and copies <= _MOST_RECOMPUTATIONS
+        ) and (copies <= _MOST_RECOMPUTATIONS or isinstance(op, ops.Iota))
         is_shared = len({reader for reader, _ in inside}) < len(reads)
         if is_shared or not affordable or not self._join(group, op, inlined=True):
             return False

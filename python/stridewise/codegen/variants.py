@@ -12,6 +12,7 @@ import numpy as np
 from mlir.dialects import func
 
 from stridewise.dialects import module as modules
+from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.support import sizes
 from stridewise.support.sizes import Dim, Int, Point, Truth
@@ -119,6 +120,9 @@ def largest_sizes(dims: Sequence[Dim]) -> Point:
 
 def aligned_dims(kernel: func.FuncOp) -> dict[str, Dim]:
     """The dimensions that keep a large tensor from whole vectors, as the multiples that would not."""
+    if any(isinstance(op, ops.Sort | ops.Search) for op in modules.body(kernel)):
+        # They load single elements.
+        return {}
     layouts = [layout_of(value) for value in (*kernel.arguments, *modules.returned(kernel))]
     largest = max((sizes.usual(layout.span) for layout in layouts), default=0)
     found: dict[str, Dim] = {}

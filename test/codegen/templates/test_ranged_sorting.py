@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from helpers import checks
 from helpers.checks import interpret, normal, small_integers
 from helpers.sorting import put_one_by_one, stable_argsort
 from stridewise.dialects.building.sorting import first_in_order
@@ -13,10 +14,8 @@ BATCH = sw.Dim("batch", 0, 8)
 
 
 def runner(g):
-    def run(**feeds):
-        return interpret(g, feeds)
-
-    return run
+    program = sw.compile(g, target=checks.TARGET)
+    return lambda **feeds: list(program.run(feeds, device=checks.DEVICE).values())
 
 
 @pytest.mark.parametrize(

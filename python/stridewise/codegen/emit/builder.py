@@ -191,13 +191,16 @@ class KernelBuilder:
         self._scopes = self._scopes.parents
 
     def loop(
-        self, count: int, start: Sequence[Vec], step: Callable[[Index, list[Vec]], Sequence[Vec]]
+        self, times: Index | int, start: Sequence[Vec], step: Callable[[Index, list[Vec]], Sequence[Vec]]
     ) -> list[Vec]:
         """Runs `step` on each iteration's number and the values that the one before gave."""
-        if sizes.is_fixed(count) and count <= 1:
+        times = as_index(times)
+        count = times.high
+        if not times.terms and sizes.is_fixed(count) and count <= 1:
             return list(step(as_index(0), list(start)) if count else start)
         dtype = self._index_type(0, count)
         first, stop, stride = (self.size(n, dtype).value for n in (0, count, 1))
+        stop = self.emit(times).to(dtype).value if times.terms else stop
         loop = scf.ForOp(first, stop, stride, [x.value for x in start])
 
         def as_started(values: Sequence[ir.Value]) -> list[Vec]:
@@ -209,7 +212,7 @@ class KernelBuilder:
             scf.YieldOp([new.spread(old.width).value for new, old in zip(carried, start, strict=True)])
         return as_started(loop.results)
 
-    def repeat(self, count: int, work: Callable[[Index], None]) -> None:
+    def repeat(self, count: Index | int, work: Callable[[Index], None]) -> None:
         def step(number: Index, nothing: list[Vec]) -> list[Vec]:
             work(number)
             return nothing

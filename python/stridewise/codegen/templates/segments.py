@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from mlir import ir
-from mlir.dialects import scf
+from mlir.dialects import llvm, scf
 
 from stridewise.codegen.emit.builder import KernelBuilder, element_number
 from stridewise.codegen.emit.fused import FusedFunction, combiner, identity
@@ -16,14 +16,12 @@ from stridewise.dialects.tensor_type import shape_of
 from stridewise.support import dtypes, sizes
 from stridewise.support.sizes import Int
 
-_POSITION_BITS = 31
-
 
 def emit_search(fused: FusedFunction) -> None:
     (search,), builder = fused.anchors, fused.builder
     length = shape_of(search.input)[1]
     with one_vector_of_a_row(fused, 1) as (row, at):
-        wanted, end = (in_register(builder, each) for each in (at, length))
+        wanted, end = builder.emit(at).to(dtypes.I32), builder.size(length, dtypes.I32)
 
         def is_past(middle: Vec) -> Vec:
             place = builder.variable(where(middle < end, middle, 0), length)
@@ -40,7 +38,7 @@ def emit_segment_reduce(fused: FusedFunction) -> None:
     width, combine = fused.vector_width(inner), combiner(op.kind)
     with one_vector_of_a_row(fused, width) as (row, segment, across):
         start, end = (fused.value_at(bound, (row, segment)) for bound in op.operands[1:])
-        last = in_register(builder, length)
+        last = builder.size(length, dtypes.I32)
         start, end = where(start < 0, 0, start), where(end > last, last, end)
         initial = identity(op.kind, op.input).spread(width)
         loop = scf.ForOp(start.value, end.value, Vec.constant(1, dtypes.I32).value, [initial.value])
@@ -61,20 +59,14 @@ def binary_search(builder: KernelBuilder, bounds: list[Vec], most: Int, is_past:
         further = (low < high) & is_past(middle)
         return [where(further, middle + 1, low), where(further, high, middle)]
 
-    return builder.loop(of_bit_length(most, lambda bits: bits), bounds, halve)[0]
+    return builder.loop(bit_length(builder, most), bounds, halve)[0]
 
 
-def of_bit_length(size: Int, function: Callable[[int], int]) -> Int:
-    """`function(size.bit_length())`. For a size that changes, that is a sum of steps."""
-    least, greatest = (min(max(bound, 0).bit_length(), _POSITION_BITS) for bound in sizes.bounds(size))
-    return function(least) + sum(
-        (function(bits + 1) - function(bits)) * sizes.minimum(size // (1 << bits), 1)
-        for bits in range(least, greatest)
-    )
-
-
-def in_register(builder: KernelBuilder, position: Index | Int) -> Vec:
-    return builder.emit(as_index(position)).to(dtypes.I32)
+def bit_length(builder: KernelBuilder, size: Int) -> Index:
+    if sizes.is_fixed(size):
+        return as_index(size.bit_length())
+    zeros = llvm.intr_ctlz(builder.size(size, dtypes.I32).value, False)
+    return builder.variable(32 - Vec(zeros, dtypes.I32), sizes.greatest(size).bit_length() + 1)
 
 
 @contextlib.contextmanager

@@ -4,21 +4,23 @@ Keys become unsigned integers that compare in the wanted order. A position break
 are equal, and any network gives the stable result.
 """
 
+import contextlib
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from stridewise.codegen.emit import mathlib
+from stridewise.codegen.emit.builder import KernelBuilder
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.emit.index import Index, unflatten, within
+from stridewise.codegen.emit.index import Index, Indices, as_index, unflatten
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import U32, Vec, where
 from stridewise.codegen.templates.pointwise import THREADS
 from stridewise.codegen.templates.segments import (
     binary_search,
-    in_register,
-    of_bit_length,
+    bit_length,
     one_vector_of_a_row,
 )
 from stridewise.dialects.ops import LONGEST_SORTED_ROW
@@ -49,13 +51,17 @@ def _sort_in_shared_memory(fused: FusedFunction) -> None:
     (sort,), builder = fused.anchors, fused.builder
     batch, runs, length = shape_of(sort.operands[1])
     last = sizes.maximum(sizes.minimum(length, LONGEST_SORTED_ROW) - 1, 1)
-    # A row is padded to a power of two, and a workgroup takes enough rows to give each thread a pair.
-    padded = of_bit_length(last, lambda levels: 1 << levels)
-    rows = of_bit_length(last, lambda levels: max(2 * THREADS >> levels, 1))
-    pairs = of_bit_length(last, lambda levels: max((1 << levels) // (2 * THREADS), 1))
-    steps = of_bit_length(last, lambda levels: levels * (levels + 1) // 2)
-    tile = 2 * THREADS * sizes.bounds(pairs)[1]
-    block, thread = builder.launch(-(-batch * runs // rows), THREADS)
+    tile = max(1 << sizes.greatest(last).bit_length(), 2 * THREADS)
+    # For a length that changes, the host has only a bound on a tile's rows, so some workgroups may be idle.
+    fewest = _rows_in_a_tile(last.bit_length()) if sizes.is_fixed(last) else THREADS // last
+    block, thread = builder.launch(-(-batch * runs // sizes.maximum(fewest, 1)), THREADS)
+    levels = bit_length(builder, last)
+    shift, padded = builder.emit(levels), builder.emit(_of_each(builder, levels, lambda n: 1 << n))
+    rows = builder.emit(_of_each(builder, levels, _rows_in_a_tile))
+    pairs = _of_each(builder, levels, lambda n: max((1 << n) // (2 * THREADS), 1))
+    # An idle workgroup's rows may be numbered up to four times as high as the others'.
+    wide = builder.emit(as_index(4 * batch * runs + tile)).dtype
+    first, total = builder.emit(block).to(wide) * rows.to(wide), builder.size(batch * runs, wide)
     keys, positions = (Memory.shared(builder, dtype, tile) for dtype in (_key_dtype(fused), U32))
 
     def read(slot: Index) -> _Entry:
@@ -65,10 +71,14 @@ def _sort_in_shared_memory(fused: FusedFunction) -> None:
         keys.store(slot, entry.key)
         positions.store(slot, entry.position)
 
+    def place(row: Vec) -> Indices:
+        return unflatten(builder.variable(row, batch * runs), (batch, runs))
+
     def fill(number: Index) -> None:
         slot = number * THREADS + thread
-        problem, run = unflatten(block * rows + slot // padded, (batch, runs))
-        write(slot, _entry(fused, problem, run, builder.emit(slot % padded), length))
+        row = first + (builder.emit(slot) >> shift).to(wide)
+        problem, run = place(where(row < total, row, 0))
+        write(slot, _entry(fused, problem, run, builder.emit(slot) & (padded - 1), length))
 
     def exchange(_: Index, carried: list[Vec]) -> list[Vec]:
         """Sorted runs of `half` are merged in pairs: first mirrored, then at ever shorter distances."""
@@ -84,27 +94,49 @@ def _sort_in_shared_memory(fused: FusedFunction) -> None:
             write(low, a.unless(swapped, b))
             write(high, b.unless(swapped, a))
 
-        if sizes.is_fixed(pairs):
-            for number in range(pairs):
-                order_pair(number)
-        else:
+        if pairs.terms:
             builder.repeat(pairs, order_pair)
+        else:
+            for number in range(pairs.constant):
+                order_pair(number)
         builder.barrier()
         merged = distance.equals(1)
         return [where(merged, half * 2, half), where(merged, half * 2, distance >> 1)]
 
     def drain(number: Index) -> None:
         flat = number * THREADS + thread
-        row, at = block * rows + flat // sort.count, flat % sort.count
-        with builder.only_where(within(flat, rows * sort.count) + within(row, batch * runs)):
-            position = positions.load(flat // sort.count * padded + at).to(dtypes.I32)
-            with fused.at_point(sort.result, position):
-                fused.store((*unflatten(row, (batch, runs)), at))
+        row, at = builder.emit(flat // sort.count).to(dtypes.I32), flat % sort.count
+        is_result = builder.emit(flat) < rows * builder.size(sort.count, dtypes.I32)
+        with builder.only_if(is_result & (first + row.to(wide) < total)):
+            slot = builder.variable((row << shift) + builder.emit(at).to(dtypes.I32), tile)
+            with fused.at_point(sort.result, positions.load(slot).to(dtypes.I32)):
+                fused.store((*place(first + row.to(wide)), at))
 
-    builder.repeat(2 * pairs, fill)
-    builder.barrier()
-    builder.loop(steps, [Vec.constant(1, dtypes.I32)] * 2, exchange)
-    builder.repeat(-(-rows * sort.count // THREADS), drain)
+    def results(levels: int) -> int:
+        return _rows_in_a_tile(levels) * min(sizes.greatest(sort.count), 1 << levels)
+
+    with contextlib.nullcontext() if sizes.is_fixed(last) else builder.only_if(first < total):
+        builder.repeat(2 * pairs, fill)
+        builder.barrier()
+        steps = _of_each(builder, levels, lambda n: n * (n + 1) // 2)
+        builder.loop(steps, [Vec.constant(1, dtypes.I32)] * 2, exchange)
+        builder.repeat(_of_each(builder, levels, lambda n: -(-results(n) // THREADS)), drain)
+
+
+def _rows_in_a_tile(levels: int) -> int:
+    """A row is padded to 2^levels, and a workgroup takes enough rows to give each thread a pair."""
+    return max(2 * THREADS >> levels, 1)
+
+
+def _of_each(builder: KernelBuilder, number: Index, function: Callable[[int], int]) -> Index:
+    """A function of a small number, as a table."""
+    table = {n: function(n) for n in range(number.low, number.high + 1)}
+    if len(set(table.values())) == 1:
+        return as_index(table[number.low])
+    chosen = Vec.constant(table.pop(number.low), dtypes.I32)
+    for n, value in table.items():
+        chosen = where(builder.emit(number).equals(n), value, chosen)
+    return builder.variable(chosen, max(function(number.low), *table.values()) + 1)
 
 
 def _merge(fused: FusedFunction) -> None:
@@ -113,7 +145,7 @@ def _merge(fused: FusedFunction) -> None:
     length = shape_of(sort.operands[1])[2]
     width = sizes.gcd(sort.count, _MERGED_BY_A_THREAD)
     with one_vector_of_a_row(fused, width) as (problem, run, at):
-        before, half = (in_register(builder, each) for each in (at.element(0), length // 2))
+        before, half = builder.emit(at.element(0)).to(dtypes.I32), builder.size(length // 2, dtypes.I32)
 
         def heads(first: Vec, second: Vec) -> tuple[_Entry, _Entry]:
             a = _entry(fused, problem, run, first, length // 2)
@@ -139,10 +171,10 @@ def _entry(fused: FusedFunction, problem: Index, run: Index, at: Vec, end: Int) 
     """The entry at a place in a row. A place from `end` on holds one that precedes no other."""
     (sort,), variable = fused.anchors, fused.builder.variable
     keys, order = sort.operands
-    size, exists = shape_of(keys)[1], at.to(U32) < in_register(fused.builder, end).to(U32)
+    size, exists = shape_of(keys)[1], at.to(U32) < fused.builder.size(end, U32)
     given = fused.value_at(order, (problem, run, variable(where(exists, at, 0), end)))
     position = where(exists, given, -1).to(U32)
-    has_key = position < in_register(fused.builder, size).to(U32)
+    has_key = position < fused.builder.size(size, U32)
     value = fused.value_at(keys, (problem, variable(where(has_key, position, 0).to(dtypes.I32), size)))
     key = _ordered_bits(value.to(dtype_of(keys)).widened(), _key_dtype(fused))
     return _Entry(where(has_key, ~key if sort.descending else key, np.iinfo(key.dtype).max), position)
