@@ -1,10 +1,11 @@
 """Runs the operators whose results have as many elements as the data decides.
 
-Kernels write each result at its largest, and the host reads back one number: how much of it counts.
+One program marks what is selected and counts it. The host reads that number back, and gives it as a size to
+a second program, which writes results of just that size.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from stridewise.sessions import values
 from stridewise.sessions.functions import Functions
@@ -12,20 +13,24 @@ from stridewise.sessions.values import Array, require
 
 
 def nonzero(run: Functions, attributes: Mapping[str, int], x: Array) -> list[Array]:
-    return _trimmed(run, run("counting.nonzero", {"x": x}), [1])
+    marks, count = _counted(run("counting.mark", {"x": x}))
+    return [run("counting.nonzero", marks, sizes=count)["y"]]
 
 
 def compress(run: Functions, attributes: Mapping[str, int], x: Array, condition: Array) -> list[Array]:
-    given = attributes.get("axis")
-    axis = 0 if given is None else values.axis(given, len(x.shape))
-    return _trimmed(run, run("counting.compress", {"x": x, "condition": condition}, axis=given), [axis])
+    require(len(condition.shape) == 1, f'"condition" must be a vector, not of shape {condition.shape}')
+    axis = attributes.get("axis")
+    length = math.prod(x.shape) if axis is None else x.shape[values.axis(axis, len(x.shape))]
+    reached = values.leading(condition, min(length, condition.shape[0]))
+    marks, count = _counted(run("counting.mark", {"x": reached}))
+    return [run("counting.compress", {"x": x, **marks}, sizes=count, axis=axis)["y"]]
 
 
 def unique(run: Functions, attributes: Mapping[str, int], x: Array) -> list[Array]:
-    given, is_sorted = attributes.get("axis"), bool(attributes.get("sorted", 1))
-    axis = 0 if given is None else values.axis(given, len(x.shape))
-    results = run("counting.unique", {"x": x}, axis=given, is_sorted=is_sorted)
-    return _trimmed(run, results, [axis, 0, None, 0])
+    axis, is_sorted = attributes.get("axis"), bool(attributes.get("sorted", 1))
+    marks, count = _counted(run("counting.mark_unique", {"x": x}, axis=axis))
+    results = run("counting.unique", {"x": x, **marks}, sizes=count, axis=axis, is_sorted=is_sorted)
+    return [results[name] for name in ("y", "indices", "inverse", "counts")]
 
 
 def range_(
@@ -41,7 +46,7 @@ def range_(
     return [run("counting.range_", scalars, sizes={"count": max(math.ceil(count), 0)})["y"]]
 
 
-def _trimmed(run: Functions, results: Mapping[str, Array], axes: Sequence[int | None]) -> list[Array]:
-    count = int(values.single(results["count"], "the count"))
-    arrays = [results[f"result{n}"] for n in range(len(axes))]
-    return [array if axis is None else run.leading(array, count, axis) for array, axis in zip(arrays, axes)]
+def _counted(results: dict[str, Array]) -> tuple[dict[str, Array], dict[str, int]]:
+    """The arrays and the size that the second program takes."""
+    count = int(values.single(results.pop("count"), "the count"))
+    return results, {"count": count}

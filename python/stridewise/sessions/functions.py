@@ -58,12 +58,6 @@ class Functions:
         except NeverCompiled:
             return _converted(array)
 
-    def leading(self, array: Array, count: int, axis: int = 0) -> Array:
-        """The start of an axis of a dense array, which is dense too."""
-        if axis == 0:
-            return values.leading(array, count)
-        return self("copies.leading", {"x": array}, sizes={"count": count}, axis=axis)["y"]
-
 
 def _converted(array: GpuArray) -> GpuArray:
     """As the runtime does for a program's `out`."""

@@ -23,7 +23,7 @@ _AXES = {
     "order": ("rows", "length"),
     "corners": (None, "rows", "length"),
     "candidates": ("rows", None),
-    "guess": ("rows", None),
+    "guess": ("rows", "block"),
     "kept": ("rows", "room"),
     "count": ("rows", None),
     "threshold": (None,),
@@ -71,7 +71,7 @@ def non_max_suppression(
     }
     state: dict[str, Array] = {
         "start": np.zeros((), np.int32),
-        "guess": np.ones((rows, _BLOCK), bool),
+        "guess": np.ones((rows, min(length, _BLOCK)), bool),
         "kept": np.zeros((rows, limit), np.int32),
         "count": np.zeros((rows, 1), np.int32),
     }

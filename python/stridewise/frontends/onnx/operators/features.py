@@ -156,7 +156,7 @@ def count_ngrams(
         )
         grams = np.array(pool_int64s[start:end], np.int64).reshape(-1, length)
         count = g.broadcast(0.0, (batch, len(grams)))
-        steps = range(1, min(max_skip_count + 1, sizes.bounds(size)[1]) + 1 if length > 1 else 2)
+        steps = range(1, min(max_skip_count + 1, sizes.greatest(size)) + 1 if length > 1 else 2)
         steps = steps if min_gram_length <= length <= max_gram_length else steps[:0]
         budgets_of(g).steps.spend(len(steps) * length)
         for step in steps:

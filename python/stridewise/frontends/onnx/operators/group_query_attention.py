@@ -14,7 +14,7 @@ from stridewise.frontends.onnx.operators.fused_attention import split_projection
 from stridewise.frontends.onnx.operators.rotary import at_positions, check_positions, rotated
 from stridewise.frontends.onnx.registry import operator
 from stridewise.support import limits
-from stridewise.support.sizes import Int, bounds, equal, known, maximum, possible
+from stridewise.support.sizes import Int, equal, greatest, known, maximum, possible
 
 
 @operator("com.microsoft.GroupQueryAttention", ranged=True)
@@ -113,7 +113,7 @@ def group_query_attention(
         # The op takes the queries for the last of a sequence's keys, so a mask has to hide the padding.
         masks.append(g.iota((total,), 0, "i32") < lengths)
         lengths = earlier + queries
-    farthest = min(bounds(total)[1], limits.POSITIONS.most)
+    farthest = min(greatest(total), limits.POSITIONS.most)
     sinks = g.constant(0.0) if head_sink is None and smooth_softmax == 1 else head_sink
     mixed = attend(
         g,

@@ -138,7 +138,7 @@ def with_granularity(
     axis = arguments.axis(axis, x.ndim)
     require(block_size > 0, '"block_size" cannot be negative')
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    count, block_size = -(-size // block_size), min(block_size, sizes.bounds(size)[1])
+    count, block_size = -(-size // block_size), min(block_size, sizes.greatest(size))
 
     def per_block(values: Tensor) -> Tensor:
         blocks = (*before, count, *after)

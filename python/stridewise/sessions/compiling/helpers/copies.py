@@ -2,16 +2,10 @@
 
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.views import along
-from stridewise.support.sizes import Int
 
 
 def dense(g: Graph, x: Tensor) -> dict[str, Tensor]:
     return {"y": g.contiguous(x)}
-
-
-def leading(g: Graph, x: Tensor, count: Int, axis: int) -> dict[str, Tensor]:
-    return {"y": g.contiguous(x[along(axis, slice(count))])}
 
 
 def row(g: Graph, x: Tensor, at: Tensor, axis: int) -> dict[str, Tensor]:

@@ -4,7 +4,13 @@ import numpy as np
 
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.selection import compacted, running_count, true_positions
+from stridewise.frontends.onnx.operators.selection import (
+    count_of,
+    counted,
+    running_count,
+    selected,
+    true_positions,
+)
 from stridewise.support import dtypes
 from stridewise.support.sizes import Int
 
@@ -24,7 +30,7 @@ def rank(
 ) -> dict[str, Tensor]:
     """Each row's candidates, best first: which boxes they are, and their corners."""
     batch, _, size = scores.shape
-    positions, candidates = true_positions(g, running, length), running[:, -1:]
+    positions, candidates = true_positions(g, running, length), running[:, -1, None]
     found = _from_rows(g, g.reshape(scores, running.shape), positions)
     keys = g.where(g.iota(positions.shape, 1, dtypes.I32) < candidates, found, -np.inf)
     order = _from_rows(g, positions, g.cast(g.argsort(keys, 1, descending=True), dtypes.I32))
@@ -61,17 +67,18 @@ def decide(
         before, keeps = keeps, open_to_keep & ~g.max(rivals & keeps[:, None], 2)
     settled = ~g.max(keeps ^ before)
 
-    running = running_count(g, keeps)
+    running = g.cumsum(g.cast(keeps, dtypes.I32), 1)
     added = start + _from_rows(g, true_positions(g, running, block), slots - count)
     kept = g.where(slots < count, kept, added)
-    count = g.where(settled, g.minimum(count + running[:, -1:], limit), count)
+    count = g.where(settled, g.minimum(count + running[:, -1, None], limit), count)
     start = g.where(settled, start + block, start)
     unfinished = g.max((count < limit) & (start < candidates))
     return {"start": start, "guess": keeps | settled, "kept": kept, "count": count, "unfinished": unfinished}
 
 
 def list_kept(g: Graph, order: Tensor, kept: Tensor, count: Tensor, classes: Int) -> dict[str, Tensor]:
-    flat, total = compacted(g, g.iota(kept.shape, 1, dtypes.I32) < count)
+    running = counted(g, g.iota(kept.shape, 1, dtypes.I32) < count)
+    flat, total = selected(g, running, kept.shape[0] * kept.shape[1]), count_of(g, running)
     row = g.truncate_divide(flat, kept.shape[1])
     columns = [
         g.truncate_divide(row, classes),
