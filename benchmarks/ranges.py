@@ -4,6 +4,7 @@ It reports speed and memory at each size, the cost of a size's first run, and th
 """
 
 import argparse
+import functools
 import json
 import math
 import multiprocessing
@@ -20,10 +21,11 @@ from typing import Any
 import models
 import numpy as np
 from models import Feeds
-from steps import Record
+from steps import Record, attempt
 
 import stridewise as sw
-from stridewise.runtime import sizing
+from stridewise.runtime import devices, sizing, stopwatch
+from stridewise.runtime.plan import Plan
 from stridewise.runtime.program import plan_of
 
 
@@ -42,7 +44,7 @@ def _tokens(batch: int, length: int) -> Feeds:
 
 
 def _pictures(batch: int, height: int, width: int) -> Feeds:
-    pixels = models.image(max(height, width))["pixel_values"][..., :height, :width]
+    pixels = models.image(max(height, width) // 2 * 2 + 2)["pixel_values"][..., :height, :width]
     return {"pixel_values": np.repeat(pixels, batch, 0)}
 
 
@@ -156,18 +158,29 @@ def compare(ranged: sw.Program, fixed: sw.Program, feeds: Feeds, profile: bool) 
             row[f"{kind}_ms"] = measuring.milliseconds(bound.run, 1 if min(later) > 2 else 10)
             results.append([x.float() for x in measuring.tensors(bound.run().values())])
             if profile:
-                row[f"{kind}_profile"] = measuring.profile(bound.run, sw.Program(plan))
+                row[f"{kind}_profile"] = _microseconds_by_launch(plan)
         row[f"{kind}_launches"] = len(plan.launches)
         row[f"{kind}_scratch_bytes"] = plan.arena_bytes + sum(plan.result_bytes)
         row[f"{kind}_bytes"] = row[f"{kind}_scratch_bytes"] + plan.constants.nbytes
     return row | {"difference": measuring.relative_error(*results)}
 
 
+def _microseconds_by_launch(plan: Plan) -> list[tuple[str, float]]:
+    """Each distinct one is timed apart from the others."""
+    gpu, times = devices.find_gpu(plan.target), {}
+    assert gpu
+    with gpu.current():
+        module = gpu.load(plan)
+        for launch in {launch.kernel: launch for launch in plan.launches}.values():
+            times[launch.kernel] = stopwatch.Operands(gpu, launch).seconds(module, launch) * 1e6
+    return [(launch.kernel, times[launch.kernel]) for launch in plan.launches]
+
+
 def summary(rows: list[Record]) -> str:
     lines = [
         f"{'model':11}{'sizes':17} ranged ms  fixed ms  speed  launches  memory  scratch  first run  error"
     ]
-    for row in (row for row in rows if "sizes" in row):
+    for row in (row for row in rows if "ranged_ms" in row):
         lines.append(
             f"{row['model']:10} {'x'.join(map(str, row['sizes'])):16} "
             f"{row['ranged_ms']:10.3f}{row['fixed_ms']:10.3f}"
@@ -177,12 +190,13 @@ def summary(rows: list[Record]) -> str:
             f"{row['first_extra_ms']:+8.1f} ms{row['difference']:12.1e}"
         )
     for name in dict.fromkeys(row["model"] for row in rows):
-        if speeds := [_speed(row) for row in rows if row["model"] == name and "sizes" in row]:
+        if speeds := [_speed(row) for row in rows if row["model"] == name and "ranged_ms" in row]:
             lines.append(f"{name}: speed {statistics.geometric_mean(speeds):.2f}, at worst {min(speeds):.2f}")
     for row in (row for row in rows if "ranged_seconds" in row):
         lines.append(
             "{model}: compiles in {ranged_seconds:.1f} s, fixed in {fixed_seconds:.1f} s".format(**row)
         )
+    lines += ["{model} {sizes} failed: {failure}".format(**row) for row in rows if "failure" in row]
     return "\n".join(lines)
 
 
@@ -209,10 +223,9 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[Record]:
         # Loading the weights and the kernels is not the cost of a new size.
         ranged.run(case.feeds(*(least + 1 for least, _ in case.ranges.values())))
         for sizes in case.sizes:
-            fixed = sw.load(scratch / f"{name}{sizes}.swx")
-            rows.append(
-                {"model": name, "sizes": sizes} | compare(ranged, fixed, case.feeds(*sizes), options.profile)
-            )
+            fixed, feeds = sw.load(scratch / f"{name}{sizes}.swx"), case.feeds(*sizes)
+            row = attempt(functools.partial(compare, ranged, fixed, feeds, options.profile))
+            rows.append({"model": name, "sizes": sizes} | row)
     for name in files if options.compile_time or options.only_compile_time else []:
         case = CASES[name]
         middle = {dim: max(math.isqrt(least * greatest), 2) for dim, (least, greatest) in case.ranges.items()}

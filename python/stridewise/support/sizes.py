@@ -270,7 +270,9 @@ class Dim(Size):
         middle = 1 << (math.isqrt(max(low, 1) * high) - 1).bit_length()
         self.name, self.least, self.greatest = name, low * step, high * step
         self.usual = min(max(middle if usual is None else int(usual) // step, low, 1), high) * step
-        super().__init__({(_Atom("dim", (), low, high, self).interned(),): step})
+        # With only one size to take, it is a number in any arithmetic.
+        atom = _Atom("dim", (), low, high, self).interned()
+        super().__init__({(atom,): step} if low < high else _terms(self.least))
 
     @property
     def _declaration(self) -> str:
