@@ -216,6 +216,8 @@ def _applied(kind: str, operands: Sequence[Any], dtype: np.dtype, needs: Needs) 
 def _applied_to_floats(kind: str, operands: Sequence[Any], dtype: np.dtype, needs: Needs) -> Element:
     if kind in _ROUNDINGS:
         return _converted(_ROUNDINGS[kind](operands[0]), dtypes.I64, dtype, needs)
+    if kind in ("isnan", "isinf"):
+        return False
     if kind == "negative":
         return float_sizes.negated(operands[0])
     if len(operands) != 2:
