@@ -20,7 +20,7 @@ from stridewise.sessions.stage import Stage, Step
 from stridewise.sessions.steps import NO_STEPS, Body, Node, Steps
 from stridewise.support.graphs import reachable
 
-_READS_ONLY_SHAPES = ("Shape", "Size")
+_READS_ONLY_SHAPES = ("Shape", "Size", "SequenceLength")
 # If these inputs of an operator are static, it can be part of a stage.
 _DECIDING = {
     "Compress": slice(1, 2),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from stridewise.dialects.building import arguments, checks
-from stridewise.dialects.building.assumptions import on_trial
+from stridewise.dialects.building.assumptions import assume_equal, on_trial
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
@@ -27,7 +27,9 @@ _MOST_STEPS_TO_A_BOUND = 256
 
 def stack(g: Graph, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     shapes = list(dict.fromkeys(x.shape for x in tensors))
-    require(len(shapes) == 1, f"cannot stack tensors of shapes {' and '.join(map(str, shapes[:2]))}")
+    require(shapes, "there is nothing to stack")
+    for other in shapes[1:]:
+        assume_equal(g, shapes[0], other, f"cannot stack tensors of shapes {shapes[0]} and {other}")
     axis = arguments.axis(axis, len(shapes[0]) + 1)
     return g.concat([g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis)
 

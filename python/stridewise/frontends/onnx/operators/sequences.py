@@ -81,7 +81,8 @@ def split_to_sequence(
     axis = arguments.axis(axis, x.ndim)
     size = x.shape[axis]
     given: Any = 1 if split is None else node.constants.required_sizes(split, "split").tolist()
-    is_squeezed = split is None and not keepdims
+    # ONNX ignores `keepdims` beside a `split`, but PyTorch's `unbind` needs ONNX Runtime's reading.
+    is_squeezed = given == 1 and not keepdims
     if given == 1 and not is_fixed(size):
         rows = steps_first(g, x, axis)
         return TensorSequence.of_rows(rows if is_squeezed else rows[(*along(axis, slice(None)), None)])
