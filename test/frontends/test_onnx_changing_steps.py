@@ -10,13 +10,16 @@ import stridewise as sw
 from frontends.test_onnx_recurrent import GATES, layer
 from helpers import checks
 from helpers.onnx_models import assert_same, imported_ops, normal, parse_model
+from stridewise import api
 from stridewise.dialects import interpreter, verifier
 from stridewise.dialects import module as modules
 from stridewise.frontends.graph import module_of
 from stridewise.frontends.onnx import import_model
+from stridewise.passes.pipeline import default_pipeline, run_passes
 from stridewise.runtime import sizing
 from stridewise.runtime.program import plan_of
 from stridewise.support import limits
+from stridewise.tools.debugging import check_each_kernel
 from stridewise.tools.verification import reference_outputs
 
 RANGES = {"length": (0, 512), "batch": (1, 64)}
@@ -114,6 +117,16 @@ def test_products_read_narrow_states_and_weights():
     assert [each.spec.dtype for each in program.launches[loop.first].arguments[:2]] == [np.float16] * 2
 
 
+@pytest.mark.parametrize(("steps", "kernels_of_steps"), [(0, 0), (3, 1)])
+def test_each_kernel_of_a_step_can_be_verified(steps, kernels_of_steps):
+    model, (feeds,) = changing_layer("RNN", [(steps, 2)], size=5, direction="bidirectional")
+    module = module_of(import_model(model, dims=RANGES))
+    run_passes(module, default_pipeline())
+    found = list(check_each_kernel(module, api.choose_target(checks.TARGET), feeds, checks.DEVICE))
+    assert all(each.agrees for each in found)
+    assert sum("tanh" in each.subject for each in found) == kernels_of_steps
+
+
 def test_a_quantized_layer():
     """With a batch, ONNX Runtime's ranges depend on how its threads share the rows."""
     model, all_feeds = changing_layer("LSTM", [(1, 1), (6, 1)], direction="bidirectional")
@@ -153,14 +166,22 @@ def test_a_scan_along_any_axes_in_either_direction():
     check(model, compiled(model, RANGES | {"length": (1, 512)}), SEQUENCES)
 
 
-def looping(body, carried="first", formal="float[] s", results="float[] t", after="y = Identity(last)"):
+def looping(
+    body,
+    carried="first",
+    formal="float[] s",
+    results="float[] t",
+    after="y = Identity(last)",
+    trips="count = Identity(length)",
+):
     """A Loop over the length of x. Its body gives `more` and the results."""
     names = ["last", "rows", "others"][: results.count("[")]
     return parse_model(
         f"""(float[length, batch, 3] x) => (float[] y)
                 <int64 zero = {{0}}, int64 one = {{1}}, int64[1] axis = {{0}}, float limit = {{1.5}}> {{
             shape = Shape(x)
-            count = Gather(shape, zero)
+            length = Gather(shape, zero)
+            {trips}
             first = ReduceSum<keepdims = 0>(x, axis)
             empty = SequenceEmpty()
             {", ".join(names)} = Loop<body = b (int64 i, bool c, {formal}) => (bool more, {results}) {{
@@ -182,6 +203,14 @@ def test_a_loop_that_counts_and_collects():
     run = compiled(model)
     check(model, run, SEQUENCES)
     assert run({"x": normal(0, 2, 3)})["y"].shape == (0, 2, 3)
+
+
+def test_a_trip_count_that_is_computed_in_floats():
+    """As PyTorch exports range(1, length)."""
+    model = looping(
+        GOES_ON, trips="n = Sub(length, one) f = Cast<to = 1>(n) c1 = Ceil(f) count = Cast<to = 7>(c1)"
+    )
+    check(model, interpreted(model), SEQUENCES)
 
 
 def test_a_loop_that_may_end_early_checks_only_the_steps_that_it_takes():
@@ -211,11 +240,12 @@ def test_a_loop_of_no_steps_checks_nothing_and_keeps_its_values():
 )
 def test_a_loop_reads_one_list_and_appends_to_another(reading):
     """As TorchScript exports a recurrent layer that is written out."""
-    body = """more = Identity(c) items = SplitToSequence<keepdims = 0>(x) row = SequenceAt(items, i)
+    body = """more = Identity(c) items = SplitToSequence<keepdims = 0>(x, one) row = SequenceAt(items, i)
         t = Add(s, row) once = SequenceInsert(list, t) u = SequenceInsert(once, row)"""
     formal, results = "float[] s, seq(float[]) list", "float[] t, seq(float[]) u"
     model = looping(body, "first, empty", formal, results, reading)
     check(model, interpreted(model, RANGES | {"length": (1, 512)}), SEQUENCES)
+    check(model, interpreted(model, RANGES | {"length": 5}), SEQUENCES[-1:])
 
 
 @pytest.mark.parametrize(
@@ -259,6 +289,14 @@ def test_a_session_compiles_no_more_once_the_length_has_changed():
     session = sw.InferenceSession(model.SerializeToString(), target=checks.TARGET, device=checks.DEVICE)
     names = [output.name for output in model.graph.output]
     check(model, lambda feeds: dict(zip(names, session.run(None, feeds))), all_feeds)
+    assert session.compilations <= 2
+
+
+def test_a_session_compiles_a_loop_over_a_list_whole():
+    trips = "items = SplitToSequence<keepdims = 0>(x) count = SequenceLength(items)"
+    model = looping("more = Identity(c) row = SequenceAt(items, i) t = Max(s, row)", trips=trips)
+    session = sw.InferenceSession(model.SerializeToString(), target=checks.TARGET, device=checks.DEVICE)
+    check(model, lambda feeds: {"y": session.run(None, feeds)[0]}, SEQUENCES)
     assert session.compilations <= 2
 
 

@@ -8,9 +8,10 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise.codegen.compilation.assemble import assemble
-from stridewise.dialects import interpreter
+from stridewise.dialects import interpreter, loops, ops
 from stridewise.dialects import module as modules
 from stridewise.dialects.locations import nodes_of
+from stridewise.dialects.op import Looping
 from stridewise.dialects.tensor_type import dtype_of
 from stridewise.errors import Error
 from stridewise.passes.cleanup import erase_dead_ops
@@ -100,7 +101,10 @@ def check_each_kernel(
     program = Program(assemble(graph, target))
     computed = iter(zip(program.run(inputs, device=device).values(), expected, strict=True))
     for position, (call, launch) in enumerate(zip(calls, program.launches, strict=True)):
-        error = max((relative_error(*next(computed)) for _ in call.results), default=0.0)
+        pairs = [next(computed) for _ in call.results]
+        if any(want is None for _, want in pairs):
+            continue
+        error = max((relative_error(*pair) for pair in pairs), default=0.0)
         default = max(_KERNEL_TOLERANCES[name] for name in floats_in([callees[call.callee.value]]))
         nodes = dict.fromkeys(f'"{node.name}" ({node.op_type})' for node in nodes_of(call.location))
         yield Step(
@@ -111,30 +115,50 @@ def check_each_kernel(
         )
 
 
-def _disconnect_kernels(graph: func.FuncOp, feeds: Arrays) -> tuple[Arrays, list[np.ndarray]]:
+def _disconnect_kernels(graph: func.FuncOp, feeds: Arrays) -> tuple[Arrays, list[np.ndarray | None]]:
     """Makes an output of all that kernels write, and an input of all of that which they read.
 
     Gives the interpreter's values for the new inputs and outputs. Weights stay, to be packed as usual.
+    A loop's kernels get those of its last step, and their outputs are None if it has no steps.
     """
     calls = modules.calls(graph)
     written = [result for call in calls for result in call.results]
     derived = set(written)
     for op in modules.body(graph):
-        if any(operand in derived for operand in op.operands):
+        if isinstance(op, Looping) or any(operand in derived for operand in op.operands):
             derived.update(op.results)
     passed = list(dict.fromkeys(x for call in calls for x in call.operands if x in derived))
 
     arguments = [feeds[name] for name in modules.input_names(graph)]
-    modules.set_returned(graph, [*passed, *written])
-    modules.set_names(graph, modules.input_names(graph), [f"value{n}" for n in range(len(passed + written))])
-    values = interpreter.interpret(graph, arguments)
+    values = list(_last_values(graph, [*passed, *written], arguments))
     for value in passed:
         value.replace_all_uses_with(graph.entry_block.add_argument(value.type, ir.Location.unknown()))
     modules.set_returned(graph, written)
     erase_dead_ops(graph)
-    inputs = {f"input{n}": array for n, array in enumerate([*arguments, *values[: len(passed)]])}
+    arguments += [array for array, _ in values[: len(passed)]]
+    inputs = {f"input{n}": array for n, array in enumerate(arguments)}
     modules.set_names(graph, list(inputs), [f"output{n}" for n in range(len(written))])
-    return inputs, values[len(passed) :]
+    return inputs, [array if was_computed else None for array, was_computed in values[len(passed) :]]
+
+
+def _last_values(
+    graph: func.FuncOp, values: Sequence[ir.Value], arguments: Sequence[np.ndarray]
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """Each one as the interpreter last computed it, or zeros, and whether it ever did."""
+    phases = loops.Phases(modules.body(graph))
+    found = [(value, phases.of_value(value)) for value in values]
+    with ir.InsertionPoint(modules.terminator(graph)):
+        stacks = [
+            ops.Stack.build(x, loop=phase // 2, steps=phases.steps[phase]) if loops.repeats(phase) else x
+            for x, phase in found
+        ]
+    modules.set_returned(graph, stacks)
+    modules.set_names(graph, modules.input_names(graph), [f"value{n}" for n in range(len(values))])
+    for array, (_, phase) in zip(interpreter.interpret(graph, arguments), found):
+        if not loops.repeats(phase):
+            yield array, True
+        else:
+            yield (array[-1, ...], True) if len(array) else (np.zeros(array.shape[1:], array.dtype), False)
 
 
 def floats_in(functions: Sequence[func.FuncOp]) -> set[str]:

@@ -9,7 +9,7 @@ from mlir.dialects import func
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops
 from stridewise.dialects.locations import Node, nodes_of
-from stridewise.dialects.op import Anchor, Op, View
+from stridewise.dialects.op import Anchor, Looping, Op, View
 from stridewise.dialects.tensor_type import TensorType, layout_of, type_of
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.history import History
@@ -131,7 +131,7 @@ def _record(
 
 
 def _kind(op: Op) -> str:
-    if isinstance(op, View) or (isinstance(op, ops.Concat) and op.in_place):
+    if isinstance(op, View | Looping) or (isinstance(op, ops.Concat) and op.in_place):
         return "view"
     if isinstance(op, ops.Constant):
         return "constant"
