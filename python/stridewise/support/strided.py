@@ -71,7 +71,7 @@ class Strided:
     @property
     def may_overlap(self) -> bool:
         """False if each axis steps over all that lies within it, which proves the addresses distinct."""
-        if self.is_empty or self.is_dense:
+        if self.is_empty or self.is_dense or self._is_dense_in_some_order():
             return False
         return not all(known(stride >= within) for stride, _, within in self.nesting())
 
@@ -93,6 +93,16 @@ class Strided:
             axes.append((stride, size, within))
             within += (size - 1) * stride
         return axes
+
+    def _is_dense_in_some_order(self) -> bool:
+        """It needs no bounds, so it also holds of sizes that only a requirement keeps from being negative."""
+        left = {stride: size for size, stride in self._axes() if size != 1}
+        step: Int = 1
+        for _ in range(len(self.shape) - self.shape.count(1)):
+            if step not in left:
+                return False
+            step *= left.pop(step)
+        return True
 
     def _steps_by(self, strides: Ints) -> bool:
         """A stride that is never stepped along does not count."""
