@@ -128,6 +128,8 @@ def deform_conv(
         wanted = (batch, offset_group * taps * each, *counts)
         if given is not None:
             shaped(g, given, wanted, f'"{name}" must have shape {wanted}')
+    # The same sizes, as ones that cannot be negative.
+    counts = offset.shape[2:]
     points = (batch * offset_group, *window, *counts)
     offset = g.reshape(offset, (*points[: 1 + rank], rank, *counts))
     axes = []
