@@ -102,9 +102,10 @@ def check_each_kernel(
     computed = iter(zip(program.run(inputs, device=device).values(), expected, strict=True))
     for position, (call, launch) in enumerate(zip(calls, program.launches, strict=True)):
         pairs = [next(computed) for _ in call.results]
-        if any(want is None for _, want in pairs):
+        errors = [relative_error(got, want) for got, want in pairs if want is not None]
+        if len(errors) < len(pairs):
             continue
-        error = max((relative_error(*pair) for pair in pairs), default=0.0)
+        error = max(errors, default=0.0)
         default = max(_KERNEL_TOLERANCES[name] for name in floats_in([callees[call.callee.value]]))
         nodes = dict.fromkeys(f'"{node.name}" ({node.op_type})' for node in nodes_of(call.location))
         yield Step(
