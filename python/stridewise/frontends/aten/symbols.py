@@ -19,14 +19,12 @@ from stridewise.support import sizes
 from stridewise.support.sizes import Int, Size, Truth, Undecided
 
 _SYMBOLIC = torch.types.py_sym_types
-# By the name of a class of SymPy's or of PyTorch's.
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add": lambda *terms: functools.reduce(operator.add, terms),
-    "Mul": lambda *factors: functools.reduce(operator.mul, factors),
-    "Max": lambda *xs: functools.reduce(sizes.maximum, xs),
-    "Min": lambda *xs: functools.reduce(sizes.minimum, xs),
-    "Abs": lambda x: sizes.maximum(x, -x),
-    "Identity": lambda x: x,
+# By the name of a class of SymPy's or of PyTorch's. Each takes any number of operands, two at a time.
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": sizes.maximum,
+    "Min": sizes.minimum,
 }
 _DIVISIONS = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
@@ -116,7 +114,9 @@ class Translation:
         name, operands = type(expression).__name__, tuple(map(self._of, expression.args))
         if all(isinstance(x, int | Size) for x in operands):
             if name in _ARITHMETIC:
-                return _ARITHMETIC[name](*operands)
+                return functools.reduce(_ARITHMETIC[name], operands)
+            if name == "Abs":
+                return abs(operands[0])
             if name in _DIVISIONS and sizes.usual(operands[1] > 0):
                 self.conditions.append(operands[1] > 0)
                 return _DIVISIONS[name](*operands)
@@ -138,7 +138,7 @@ def _is_size(expression: Any) -> bool:
     """Whether it is made only of what a `Size` has."""
     if isinstance(expression, int | sympy.Integer | sympy.Symbol):
         return isinstance(expression, int) or bool(expression.is_integer)
-    is_known = type(expression).__name__ in (*_ARITHMETIC, *_DIVISIONS) or _is_small_power(expression)
+    is_known = type(expression).__name__ in (*_ARITHMETIC, *_DIVISIONS, "Abs") or _is_small_power(expression)
     return is_known and all(map(_is_size, expression.args))
 
 
