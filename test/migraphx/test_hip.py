@@ -7,6 +7,7 @@ import pytest
 
 import stridewise as sw
 import stridewise.migraphx as migraphx
+from helpers import migraphx_programs
 from helpers.migraphx_programs import X, check_runs_in_gpu_memory, scaled
 from hip_double.arrays import ForeignArray, ForeignStream, read
 from hip_double.harness import under_double
@@ -15,6 +16,12 @@ from hip_double.harness import under_double
 @under_double
 def test_runs_in_gpu_memory(double):
     check_runs_in_gpu_memory()
+
+
+@under_double
+def test_dynamic_results_in_gpu_memory(double):
+    migraphx_programs.check_dynamic_results_fill_buffers_of_the_largest_size()
+    migraphx_programs.check_a_count_trims_results_in_gpu_memory()
 
 
 @under_double

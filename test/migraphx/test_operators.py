@@ -170,7 +170,8 @@ CASES = {
 
 
 def test_every_operator_has_a_case():
-    assert {name for cases in CASES.values() for name, *_ in cases} == OPERATORS.keys() - {"get_tuple_elem"}
+    elsewhere = {"get_tuple_elem", "nonzero", "nonmaxsuppression"}
+    assert {name for cases in CASES.values() for name, *_ in cases} == OPERATORS.keys() - elsewhere
 
 
 @pytest.mark.parametrize("family", CASES)

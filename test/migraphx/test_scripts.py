@@ -252,7 +252,7 @@ def add_to_a_new_program(op, count=1):
         (lambda: migraphx.quantize_int8(migraphx.program(), GPU), "does not support quantize_int8"),
         (lambda: migraphx.op("lstm"), 'does not support the operator "lstm"'),
         (lambda: migraphx.op("transpose", dims=[1, 0]), 'no attribute "dims"; it has permutation'),
-        (lambda: migraphx.shape(dyn_dims=[migraphx.shape.dynamic_dimension(1, 4)]), "ranges from 1 to 4"),
+        (lambda: migraphx.shape(dyn_dims=[migraphx.shape.dynamic_dimension(4, 1)]), "range from 4 to 1"),
         (lambda: migraphx.get_target("fpga"), 'does not support the target "fpga"'),
         (lambda: migraphx.load(__file__), "that MIGraphX itself saved cannot be read"),
         (lambda: migraphx.program().run({}), "not compiled"),

@@ -100,3 +100,11 @@ def mirrored(g: Graph, weight: Tensor) -> Tensor:
     swapped = g.transpose(weight, (0, 2, 1, *range(3, weight.ndim)))
     flipped = swapped[..., *[slice(None, None, -1)] * len(window)]
     return g.reshape(flipped, (groups * filters, channels, *window))
+
+
+def boxes_overlap(g: Graph, a: Tensor, b: Tensor, threshold: Tensor) -> Tensor:
+    """Whether their intersection over union is above the threshold. Axis 0 has a box's two corners."""
+    height, width = (g.minimum(a[n + 2], b[n + 2]) - g.maximum(a[n], b[n]) for n in (0, 1))
+    area_a, area_b = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
+    shared = height * width
+    return (height > 0) & (width > 0) & (shared / (area_a + area_b - shared) > threshold)

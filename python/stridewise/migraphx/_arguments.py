@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from stridewise.migraphx._refusals import Refusal, left_out, refusing
-from stridewise.migraphx._shapes import shape, shape_of
+from stridewise.migraphx._shapes import shape, shape_of, spec_of
 from stridewise.runtime import host_arrays, status
 from stridewise.runtime.device import DEFAULT_STREAM, Stream
 from stridewise.runtime.gpu import GpuDevice
@@ -107,40 +107,40 @@ class AtPointer(argument):
 
 
 class OnGpu(argument):
-    _device: GpuDevice
-    _tensor: DeviceTensor
+    device: GpuDevice
+    tensor: DeviceTensor
 
     def __new__(cls, device: GpuDevice, tensor: DeviceTensor) -> Self:
         self = object.__new__(cls)
-        self._device, self._tensor = device, tensor
+        self.device, self.tensor = device, tensor
         return self
 
     def get_shape(self) -> shape:
-        return shape_of(self._tensor.spec)
+        return shape_of(self.tensor.spec)
 
     def data_ptr(self) -> int:
-        return self._tensor.start + origin_bytes(self._tensor.spec)
+        return self.tensor.start + origin_bytes(self.tensor.spec)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("an argument on the GPU cannot reach the host without a copy")
-        with refusing(), self._device.current():
+        with refusing(), self.device.current():
             # The stream that wrote it may be gone by now.
-            status.wait_for(self._device, self._tensor.memory.logs)
-            values = self._tensor.download(self._device, Stream(DEFAULT_STREAM))
+            status.wait_for(self.device, self.tensor.memory.logs)
+            values = self.tensor.download(self.device, Stream(DEFAULT_STREAM))
         return np.atleast_1d(np.asarray(values, dtype))
 
 
 def argument_from_pointer(shape: shape, address: int) -> argument:
     """The caller keeps the memory alive."""
-    if address <= 0 and shape.elements():
+    if address <= 0 and spec_of(shape).size:
         raise Refusal(f"{address} is not the address of an argument")
-    return AtPointer(shape._spec, address)
+    return AtPointer(spec_of(shape), address)
 
 
 def generate_argument(s: shape, seed: int = 0) -> argument:
     """Floats are multiples of 1/16 from -1 up to 1, and integers are below 10."""
-    dtype, count = s._spec.dtype, s._spec.span
+    dtype, count = spec_of(s).dtype, spec_of(s).span
     random = np.random.default_rng(seed)
     if dtypes.is_float(dtypes.wider(dtype)):
         values = random.integers(-16, 16, count, np.int8) / np.float32(16)
@@ -150,7 +150,7 @@ def generate_argument(s: shape, seed: int = 0) -> argument:
 
 
 def fill_argument(s: shape, value: float) -> argument:
-    return _over(np.full(s._spec.span, value, s._spec.dtype), s)
+    return _over(np.full(spec_of(s).span, value, spec_of(s).dtype), s)
 
 
 def create_argument(s: shape, values: Sequence[float]) -> argument:
@@ -162,4 +162,4 @@ def create_argument(s: shape, values: Sequence[float]) -> argument:
 
 
 def _over(storage: np.ndarray, s: shape) -> argument:
-    return argument(host_arrays.view(storage.view(np.uint8), s._spec, origin_bytes(s._spec)))
+    return argument(host_arrays.view(storage.view(np.uint8), spec_of(s), origin_bytes(spec_of(s))))

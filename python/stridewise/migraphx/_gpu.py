@@ -4,7 +4,7 @@ import numpy as np
 
 from stridewise.migraphx._arguments import AtPointer, OnGpu, argument, fill_argument
 from stridewise.migraphx._refusals import refusing, unsupported
-from stridewise.migraphx._shapes import shape
+from stridewise.migraphx._shapes import shape, spec_of
 from stridewise.runtime import devices, host_arrays, status
 from stridewise.runtime.device import DEFAULT_STREAM, Device, Memory, Stream
 from stridewise.runtime.gpu import GpuDevice
@@ -22,7 +22,7 @@ def to_gpu(arg: argument, host: bool = False) -> argument:
     source, device = argument(arg), _default_device()
     if not isinstance(device, GpuDevice):
         return _copy(source)
-    spec = source.get_shape()._spec
+    spec = spec_of(source.get_shape())
     image = host_arrays.pack(np.asarray(source), spec, "the argument")
     with device.current():
         memory = device.place_constants(image, Stream(DEFAULT_STREAM))
@@ -49,7 +49,7 @@ def located(pointer: AtPointer, device: Device) -> argument:
     """Takes the pointer to be into this device's memory."""
     if not isinstance(device, GpuDevice):
         return argument(np.asarray(pointer))
-    spec = pointer.get_shape()._spec
+    spec = spec_of(pointer.get_shape())
     start = pointer.data_ptr() - origin_bytes(spec)
     return OnGpu(device, DeviceTensor(Memory(start, span_bytes(spec), None), start, spec))
 

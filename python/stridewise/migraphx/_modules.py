@@ -12,8 +12,9 @@ from stridewise.errors import Error
 from stridewise.migraphx import _operators
 from stridewise.migraphx._arguments import argument
 from stridewise.migraphx._operators import OPERATORS, TAKE_SCALARS
+from stridewise.migraphx._ranges import Symbols
 from stridewise.migraphx._refusals import Refusal, left_out, refusing, unsupported
-from stridewise.migraphx._shapes import braced, is_rank_zero, shape, shape_of
+from stridewise.migraphx._shapes import braced, is_rank_zero, shape, shape_of, spec_of
 
 if TYPE_CHECKING:
     from stridewise import Graph
@@ -105,8 +106,11 @@ class module:
     def add_parameter(self, name: str, shape: shape) -> instruction_ref:
         if self._name != "main":
             raise unsupported("parameters of submodules", "use the main module's instructions there")
-        lens, strides = ((), ()) if is_rank_zero(shape) else (shape.lens(), shape.strides())
-        return self._parameter(name, shape, self._graph().input(name, lens, shape._spec.dtype, strides))
+        if shape.dynamic():
+            lens, strides = Symbols().shape(name, shape.dyn_dims(), []), None
+        else:
+            lens, strides = ([], []) if is_rank_zero(shape) else (shape.lens(), shape.strides())
+        return self._parameter(name, shape, self._graph().input(name, lens, spec_of(shape).dtype, strides))
 
     @refusing()
     def add_literal(self, data: Any) -> instruction_ref:
@@ -201,10 +205,12 @@ class module:
         return self._instructions[-1]
 
     def _values_of(self, args: Sequence[instruction_ref]) -> list[Any]:
+        from stridewise.dialects.building.tensor import builder_of
+
         for each in args:
             if not isinstance(each, instruction_ref) or each._value is None:
                 raise Refusal("each of `args` must come from add_parameter, add_literal or add_instruction")
-            if any(tensor._graph is not self._graph() for tensor in tensors_in(each._value)):
+            if any(builder_of(tensor) is not self._graph() for tensor in tensors_in(each._value)):
                 raise Refusal(f"the {each.name()} instruction in `args` belongs to another program")
         return [each._value for each in args]
 
@@ -228,11 +234,16 @@ def _select(
     graph: "Graph", values: Sequence[Any], branches: Sequence[module], known: Known
 ) -> tuple[Any, ...]:
     """Both branches are computed."""
+    from stridewise.dialects.building.assumptions import assume_equal
+
     (condition,), (chosen, other) = values, branches
     condition = graph.cast(graph.reshape(condition, ()), "bool")
     pairs = list(zip(chosen._as_branch(condition, known), other._as_branch(~condition, known), strict=True))
-    if any((x.dtype, shape_of(x).lens()) != (y.dtype, shape_of(y).lens()) for x, y in pairs):
-        raise Error("the two branches must return the same types and lens")
+    misfit = "the two branches must return the same types and lens"
+    for x, y in pairs:
+        if x.dtype != y.dtype:
+            raise Error(misfit)
+        assume_equal(graph, x.shape or (1,), y.shape or (1,), misfit)
     return tuple(graph.where(condition, x, y) for x, y in pairs)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from stridewise.errors import Error
 from stridewise.migraphx._refusals import unsupported
-from stridewise.migraphx._shapes import STATIC_SHAPES, Enumeration, dtype_for, ordered_strides, type_t
+from stridewise.migraphx._shapes import Enumeration, dtype_for, ordered_strides, type_t
 from stridewise.support import dtypes
 
 if TYPE_CHECKING:
@@ -141,9 +141,6 @@ OPERATORS |= {
     "scalar": lambda g, x, *, scalar_bcst_dims=(): g.broadcast(g.reshape(x, ()), scalar_bcst_dims),
     "flatten": lambda g, x, *, axis=1: g.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))),
     "reshape": lambda g, x, *, dims=(): g.reshape(x, [n or x.shape[axis] for axis, n in enumerate(dims)]),
-    "squeeze": lambda g, x, *, axes=(): g.reshape(
-        x, np.broadcast_to(0, x.shape).squeeze(tuple(axes) or None).shape
-    ),
     "step": lambda g, x, *, axes=(), steps=(): _sliced(x, axes, [slice(None, None, step) for step in steps]),
     "reverse": lambda g, x, *, axes=(): g.contiguous(_sliced(x, axes, [slice(None, None, -1)] * len(axes))),
     "concat": lambda g, *parts, axis=0: g.concat(parts, axis),
@@ -160,27 +157,40 @@ OPERATORS["reshape_lazy"] = OPERATORS["reshape"]
 def _multibroadcast(
     g: Graph, x: Tensor, *like: Tensor, out_lens: Ints = (), out_dyn_dims: Any = ()
 ) -> Tensor:
-    if out_dyn_dims:
-        raise unsupported("out_dyn_dims", STATIC_SHAPES)
-    return g.broadcast(x, np.broadcast_shapes(x.shape, *(y.shape for y in like)) if like else out_lens)
+    """`out_dyn_dims` only describes what the other inputs decide."""
+    from stridewise.dialects.building.arguments import broadcast_shape
+
+    if out_dyn_dims and not like:
+        raise Error("out_dyn_dims does not say which size a run has; give an input to broadcast against")
+    return g.broadcast(x, broadcast_shape(each.shape for each in (x, *like)) if like else out_lens)
 
 
 @_operator
 def _broadcast(
     g: Graph, x: Tensor, *like: Tensor, axis: int = 0, out_lens: Ints = (), out_dyn_dims: Any = ()
 ) -> Tensor:
+    from stridewise.dialects.building.assumptions import assume_equal
+
     lens = like[0].shape if like else tuple(out_lens)
-    if lens[axis : axis + x.ndim] != x.shape:
-        raise Error(f"lens {list(x.shape)} are not those of {list(lens)} from axis {axis}")
-    aligned = g.reshape(x, x.shape + (1,) * (len(lens) - axis - x.ndim))
-    return _multibroadcast(g, aligned, out_lens=lens, out_dyn_dims=out_dyn_dims)
+    misfit = f"lens {list(x.shape)} are not those of {list(lens)} from axis {axis}"
+    assume_equal(g, lens[axis : axis + x.ndim], x.shape, misfit)
+    return g.broadcast(g.reshape(x, x.shape + (1,) * (len(lens) - axis - x.ndim)), lens)
+
+
+@_operator
+def _squeeze(g: Graph, x: Tensor, *, axes: Ints = ()) -> Tensor:
+    """Without `axes`, a dynamic axis stays."""
+    dropped = {range(x.ndim)[axis] for axis in axes} or {a for a, size in enumerate(x.shape) if size == 1}
+    return g.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @_operator
 def _unsqueeze(g: Graph, x: Tensor, *, axes: Ints = (), steps: Ints = ()) -> Tensor:
     if any(step != 1 for step in steps):
         raise unsupported("steps", "use reshape")
-    return g.reshape(x, np.expand_dims(np.broadcast_to(0, x.shape), tuple(axes)).shape if x.ndim else (1,))
+    # NumPy says where the new axes go, and the old ones are marked by their length of 0.
+    marks, old = np.expand_dims(np.empty([0] * x.ndim), tuple(axes)).shape if x.ndim else (1,), iter(x.shape)
+    return g.reshape(x, [mark or next(old) for mark in marks])
 
 
 @_operator
@@ -215,10 +225,9 @@ def _pad(g: Graph, x: Tensor, *, mode: int | str = 0, pads: Ints = (), value: fl
     kind: Any = _member(pad_mode, mode).name.removesuffix("_pad")
     if kind == "constant":
         return g.pad(x, widths, value)
-    for axis, width in enumerate(widths):
-        if any(width):
-            x = g.gather(x, np.pad(np.arange(x.shape[axis]), width, kind), axis)
-    return x
+    from stridewise.frontends.onnx.operators.movement import pad
+
+    return pad(g, x, tuple(pads), mode=kind)
 
 
 @_operator
@@ -284,11 +293,17 @@ def _pooling(
     lp_order: int = 2,
     dyn_global: bool = False,
 ) -> Tensor:
+    from stridewise.dialects.building.assumptions import assume
     from stridewise.frontends.pooling import PoolAxis, pool, taps_counted
 
+    kind, wide = _member(pooling_mode, mode), _summable(g, x)
     if dyn_global:
-        lengths = x.shape[2:]
-        padding, stride, dilations = ([fill] * len(lengths) for fill in (0, 1, 1))
+        space = range(2, x.ndim)
+        if kind is pooling_mode.lpnorm:
+            return g.cast(g.sum(abs(wide) ** lp_order, space, True) ** (1 / lp_order), x.dtype)
+        return (
+            g.max(x, space, True) if kind is pooling_mode.max else g.cast(g.mean(wide, space, True), x.dtype)
+        )
     widths = _window_padding(x, padding, padding_mode)
     axes = []
     for size, taps, step, gap, (low, high) in zip(
@@ -296,16 +311,46 @@ def _pooling(
     ):
         slack = low + size + high - (taps - 1) * gap - 1
         steps = -(-slack // step) if ceil_mode else slack // step
-        if steps < 0:
-            raise Error(f"a window of {list(lengths)} does not fit an input of shape {x.shape}; pad it more")
+        assume(
+            g,
+            steps >= 0,
+            f"a window of {list(lengths)} does not fit an input of shape {x.shape}; pad it more",
+        )
         axes.append(PoolAxis(size, taps, step, gap, low, high, steps + 1))
-    kind = _member(pooling_mode, mode)
     if kind is pooling_mode.max:
         return pool(g, "max", x, axes)
-    wide = _summable(g, x)
     if kind is pooling_mode.lpnorm:
         return g.cast(pool(g, "sum", abs(wide) ** lp_order, axes) ** (1 / lp_order), x.dtype)
     return g.cast(pool(g, "sum", wide, axes) / taps_counted(g, axes, count_include_pad, wide.dtype), x.dtype)
+
+
+@_operator
+def _nonzero(g: Graph, x: Tensor) -> Tensor:
+    from stridewise.migraphx._selection import nonzero
+
+    return nonzero(g, x)
+
+
+@_operator
+def _nonmaxsuppression(
+    g: Graph,
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: bool = False,
+    use_dyn_output: bool = False,
+) -> Tensor:
+    """Unlike in ONNX, a score may equal the threshold, and a threshold that is not positive is none."""
+    from stridewise.migraphx._selection import suppressed
+
+    least = None if score_threshold is None else g.reshape(score_threshold, ())
+    passes = None if least is None else (scores >= least) | (least <= 0)
+    return suppressed(
+        g, boxes, scores, most, iou_threshold, passes, centered=center_point_box, trims=use_dyn_output
+    )
 
 
 def _window_padding(x: Tensor, padding: Ints, mode: int | str) -> list[tuple[int, int]]:

@@ -9,8 +9,9 @@ from typing import Any
 from stridewise.errors import Error, needing_compiler
 from stridewise.migraphx._modules import LITERAL, listed_op
 from stridewise.migraphx._programs import program
+from stridewise.migraphx._ranges import Symbols, checked, dynamic_dimension
 from stridewise.migraphx._refusals import Refusal, refusing
-from stridewise.migraphx._shapes import dynamic_dimension, fixed_size, shape_of
+from stridewise.migraphx._shapes import shape_of
 
 Lens = Mapping[str, Sequence[int]]
 Ranges = Mapping[str, Sequence[dynamic_dimension]]
@@ -30,10 +31,11 @@ def parse_onnx(
     use_debug_symbols: bool = False,
 ) -> program:
     """An unknown operator is always refused, by name. Loops are cut short only by a limit that is given."""
-    named = {name: fixed_size(dimension) for name, dimension in (dim_params or {}).items()}
     default = _default_size(default_dim_value, default_dyn_dim_value)
     lens = _input_lens(map_input_dims, map_dyn_input_dims)
-    return _parse(filename, None, lens, named, default, (max_loop_iterations, limit_max_iterations))
+    return _parse(
+        filename, None, lens, dim_params or {}, default, (max_loop_iterations, limit_max_iterations)
+    )
 
 
 def parse_onnx_buffer(
@@ -60,49 +62,56 @@ def get_onnx_operators() -> list[str]:
     return support.operator_names()
 
 
-def _default_size(size: int, dimension: dynamic_dimension | None) -> int:
-    other = 1 if dimension is None else fixed_size(dimension)
-    if size and other not in (1, size):
+def _default_size(size: int, dimension: dynamic_dimension | None) -> dynamic_dimension:
+    other = _fixed(1) if dimension is None else checked(dimension)
+    if size and other not in (_fixed(1), _fixed(size)):
         raise Refusal(f"default_dim_value is {size}, but default_dyn_dim_value is {other}; give only one")
-    return size or other
+    return _fixed(size) if size else other
 
 
-def _input_lens(lens: Lens | None, ranges: Ranges | None) -> Lens:
+def _input_lens(lens: Lens | None, ranges: Ranges | None) -> Ranges:
     if twice := (lens or {}).keys() & (ranges or {}).keys():
         raise Refusal(f'input "{min(twice)}" is in both map_input_dims and map_dyn_input_dims; keep one')
-    return {**(lens or {}), **{name: list(map(fixed_size, each)) for name, each in (ranges or {}).items()}}
+    return {**{name: list(map(_fixed, each)) for name, each in (lens or {}).items()}, **(ranges or {})}
+
+
+def _fixed(size: int) -> dynamic_dimension:
+    return dynamic_dimension(size, size)
 
 
 @refusing()
 def _parse(
     source: Any,
     data_beside: Path | None,
-    lens: Lens,
-    named: Mapping[str, int],
-    default: int,
+    lens: Ranges,
+    named: Mapping[str, dynamic_dimension],
+    default: dynamic_dimension,
     loop_limits: tuple[int | None, int | None] = (None, None),
 ) -> program:
     with needing_compiler():
         from stridewise.frontends.onnx import importer, inputs, model_file, snapshot
         from stridewise.migraphx._loop_limits import limit_loops
+        from stridewise.migraphx._selection import PARSED
 
     model, path = snapshot.load(source, data_beside)
     declared = {value.name: value.type.tensor_type for value in inputs.run_time_inputs(model.graph)}
     for name in lens.keys() - declared.keys():
         warnings.warn(f'map_input_dims names "{name}", but the inputs are {list(declared)}', stacklevel=4)
-    shapes = {}
+    shapes, symbols = {}, Symbols()
     for name, tensor in declared.items():
         if name not in lens and not tensor.HasField("shape"):
             raise Error(f'input "{name}" has no shape in the model; give it one in map_input_dims')
         sizes = [
-            named.get(d.dim_param, d.dim_value if d.dim_value > 0 else default) for d in tensor.shape.dim
+            named.get(d.dim_param, _fixed(d.dim_value) if d.dim_value > 0 else default)
+            for d in tensor.shape.dim
         ]
-        is_scalar = tensor.HasField("shape") and not sizes and list(lens.get(name, ())) == [1]
-        shapes[name] = () if is_scalar else lens.get(name, sizes)
+        is_scalar = tensor.HasField("shape") and not sizes and list(lens.get(name, ())) == [_fixed(1)]
+        names = [d.dim_param.strip("?") for d in tensor.shape.dim]
+        shapes[name] = [] if is_scalar else symbols.shape(name, list(lens.get(name, sizes)), names)
         # MIGraphX lets a given shape override even the sizes that the model fixes.
         tensor.ClearField("shape")
     limit_loops(model, *loop_limits)
-    graph = importer.import_model(snapshot.Model(model, path), shapes=shapes)
+    graph = importer.import_model(snapshot.Model(model, path), shapes=shapes, operators=PARSED)
     result = _as_program(graph, [value.name for value in model.graph.output])
     result._files = model_file.files_of(model, path)
     return result

@@ -6,18 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 import stridewise as sw
-from stridewise.migraphx._arguments import AtPointer, OnGpu, argument
-from stridewise.migraphx._gpu import located
+from stridewise.migraphx import _running
+from stridewise.migraphx._arguments import argument
 from stridewise.migraphx._listing import list_plan
 from stridewise.migraphx._modules import instruction_ref, module, tensors_in
 from stridewise.migraphx._refusals import Refusal, left_out, refusing, unsupported
-from stridewise.migraphx._shapes import shape, shape_of
+from stridewise.migraphx._running import COUNT, OUTPUT_PARAMETER, has_output_parameters, results_of
+from stridewise.migraphx._shapes import shape, shape_of, spec_of
 from stridewise.runtime import arguments, devices
-from stridewise.runtime.device import DEFAULT_STREAM, Device, Stream
-from stridewise.runtime.gpu_array import GpuArray, residence_of
+from stridewise.runtime.device import DEFAULT_STREAM
 from stridewise.runtime.plan import TensorSpec
 from stridewise.runtime.program import executable_of, plan_of
 from stridewise.support.strided import dense_strides
@@ -25,7 +23,6 @@ from stridewise.support.strided import dense_strides
 if TYPE_CHECKING:
     from stridewise import Graph, Tensor
 
-_OUTPUT_PARAMETER = "main:#output_"
 _SIMULATED_CHIP = "gfx942"
 
 
@@ -100,22 +97,8 @@ class program:
         """Only a program compiled with `offload_copy=False` returns before its work is done."""
         if self._compiled is None:
             raise Refusal('the program is not compiled; call compile(get_target("gpu")) first')
-        compiled, inputs, outputs = self._compiled, self._compiled.inputs, self._compiled.outputs
-        resident = _has_output_parameters(compiled)
-        device = executable_of(compiled).device(devices.requested_name(self._device), None)
-        queue = arguments.as_stream(stream or DEFAULT_STREAM)
-
-        def arrays(specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
-            return {
-                name: _array(params[name], spec, device if resident else None, queue)
-                for name, spec in specs.items()
-                if name in params
-            }
-
-        feeds, out = arrays(inputs), arrays(outputs) if resident else {}
-        arguments.check_names(plan_of(compiled), feeds, out)
-        results = executable_of(compiled).run(feeds, out, device, queue, resident=resident).values()
-        return list(map(_as_argument, results))
+        device = executable_of(self._compiled).device(devices.requested_name(self._device), None)
+        return _running.run(self._compiled, params, device, arguments.as_stream(stream or DEFAULT_STREAM))
 
     def sort(self) -> "program":
         """Instructions are always in an order that they can run in."""
@@ -145,7 +128,13 @@ class program:
         if not tensors:
             raise Refusal("the program computes nothing; add instructions to get_main_module()")
         names = self._output_names.get(tuple(returned)) or _numbered(len(tensors))
-        graph._outputs = dict(zip(names, tensors))
+        # Imported here, since a saved program runs without the compiler.
+        from stridewise.frontends.graph import outputs_of
+
+        outputs = outputs_of(graph)
+        counts = {name: x for name, x in outputs.items() if name.startswith(COUNT)}
+        outputs.clear()
+        outputs.update(zip(names, tensors), **counts)
         with warnings.catch_warnings():
             # Some of the kept nodes are folded away.
             warnings.filterwarnings("ignore", "keep_f32")
@@ -154,7 +143,6 @@ class program:
     def _kept(self) -> set[str]:
         if self._precision is None or "all" in self._narrowed:
             return set()
-        # Imported here, since a saved program runs without the compiler.
         from stridewise.migraphx._narrowing import nodes_outside
 
         return nodes_outside(self._open_graph(), self._narrowed)
@@ -162,10 +150,8 @@ class program:
     def _adopt(self, compiled: sw.Program) -> None:
         main = self.get_main_module()
         returned = main._returned()
-        parameters = list(compiled.outputs) if _has_output_parameters(compiled) else []
-        list_plan(
-            main, plan_of(compiled), parameters, returned if len(returned) == len(compiled.outputs) else []
-        )
+        plan = plan_of(compiled)
+        list_plan(main, plan, returned if len(returned) == len(results_of(plan)) else [])
         self._compiled, self._modules, self._graph, self._output_names = compiled, {"main": main}, None, {}
 
     def print(self) -> None:
@@ -190,19 +176,19 @@ def _narrow(prog: program, precision: str, ins_names: Sequence[str]) -> None:
     prog._narrowed.update([ins_names] if isinstance(ins_names, str) else ins_names)
 
 
-def _has_output_parameters(compiled: sw.Program) -> bool:
-    """The outputs' names are the only record of `offload_copy`, so that a plain .swx file keeps it."""
-    return all(name.startswith(_OUTPUT_PARAMETER) for name in plan_of(compiled).outputs)
-
-
 def _with_output_parameters(compiled: sw.Program, wanted: bool) -> sw.Program:
-    if _has_output_parameters(compiled) == wanted:
+    if has_output_parameters(plan_of(compiled)) == wanted:
         return compiled
-    outputs = plan_of(compiled).outputs.values()
+    results = list(results_of(plan_of(compiled)))
     # MIGraphX pads the later numbers, so that the names sort.
-    parameters = [f"{_OUTPUT_PARAMETER}{n if n < 10 else f':{n:05}'}" for n in range(len(outputs))]
-    names = parameters if wanted else _numbered(len(outputs))
-    return sw.Program(dataclasses.replace(plan_of(compiled), outputs=dict(zip(names, outputs))))
+    parameters = [f"{OUTPUT_PARAMETER}{n if n < 10 else f':{n:05}'}" for n in range(len(results))]
+    names = dict(zip(results, parameters if wanted else _numbered(len(results))))
+    return sw.Program(
+        [
+            dataclasses.replace(plan, outputs={names.get(name, name): x for name, x in plan.outputs.items()})
+            for plan in executable_of(compiled).plans
+        ]
+    )
 
 
 def _numbered(count: int) -> list[str]:
@@ -211,24 +197,5 @@ def _numbered(count: int) -> list[str]:
 
 def _as_returned(s: shape) -> shape:
     """A view that runs backwards is returned dense."""
-    dense = TensorSpec(s._spec.dtype, s._spec.shape, dense_strides(s.lens()))
-    return shape_of(dense) if min(s.strides()) < 0 else s
-
-
-def _as_argument(result: np.ndarray | GpuArray) -> argument:
-    if isinstance(result, np.ndarray):
-        return argument(result)
-    return OnGpu(residence_of(result).device, residence_of(result).tensor)
-
-
-def _array(value: Any, spec: TensorSpec, pointers_into: Device | None, stream: Stream) -> Any:
-    """What `Program.run` takes for a parameter. Ordering GPU work is up to the caller, as in MIGraphX."""
-    given = argument(value)
-    if isinstance(given, AtPointer) and pointers_into is not None:
-        given = located(given, pointers_into)
-    is_scalar = not spec.shape and given.get_shape().lens() == [1]
-    if not isinstance(given, OnGpu):
-        return np.asarray(given).reshape(()) if is_scalar else np.asarray(given)
-    tensor = given._tensor
-    layout = TensorSpec(tensor.spec.dtype, (), ()) if is_scalar else tensor.spec
-    return GpuArray(given._device, dataclasses.replace(tensor, spec=layout), stream)
+    spec = spec_of(s)
+    return shape_of(TensorSpec(spec.dtype, spec.shape, dense_strides(spec.shape))) if spec.origin else s

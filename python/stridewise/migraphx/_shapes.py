@@ -3,14 +3,15 @@
 import enum
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from stridewise.migraphx._ranges import checked, dynamic_dimension, range_of
 from stridewise.migraphx._refusals import Refusal, unsupported
 from stridewise.runtime.plan import TensorSpec, span_bytes
 from stridewise.support import dtypes
+from stridewise.support.sizes import is_fixed
 from stridewise.support.strided import dense_strides
 
 # In the order of MIGraphX's enumeration: each type's name there, its C++ name, and ours.
@@ -34,7 +35,6 @@ _TYPES = (
     ("fp8e5m2fnuz_type", "migraphx::fp8::fp8e5m2fnuz", "f8e5m2fnuz"),
 )
 _NUMBERS = {ours: number for number, (_, _, ours) in enumerate(_TYPES)}
-STATIC_SHAPES = "compile a program for each size, or use stridewise.InferenceSession"
 
 
 class Enumeration(enum.IntEnum):
@@ -52,24 +52,8 @@ def dtype_for(type: str | int) -> np.dtype:
     raise unsupported(f"the type {type!r}", f"use one of {', '.join(type_t.__members__)}")
 
 
-@dataclass
-class dynamic_dimension:
-    min: int = 0
-    max: int = 0
-    optimals: set[int] = field(default_factory=set)
-
-    def is_fixed(self) -> bool:
-        return self.min == self.max
-
-
-def fixed_size(dimension: dynamic_dimension) -> int:
-    if not dimension.is_fixed():
-        raise unsupported(f"a dimension that ranges from {dimension.min} to {dimension.max}", STATIC_SHAPES)
-    return dimension.min
-
-
 class shape:
-    """A scalar has `lens` [1] and `strides` [0]."""
+    """A scalar has `lens` [1] and `strides` [0]. A dynamic shape has neither, but has `dyn_dims`."""
 
     type_t = type_t
     dynamic_dimension = dynamic_dimension
@@ -83,10 +67,13 @@ class shape:
         permutation: Sequence[int] | None = None,
         dyn_dims: Sequence[Any] | None = None,
     ) -> None:
-        sizes = _sizes(lens if dyn_dims is None else map(fixed_size, dyn_dims), "lens")
+        ranges = list(map(checked, dyn_dims or ()))
+        self._ranges = [] if all(each.is_fixed() for each in ranges) else ranges
+        sizes = _sizes(lens if dyn_dims is None else [each.max for each in ranges], "lens")
         steps = ordered_strides(sizes, permutation) if strides is None else _sizes(strides, "strides")
         if len(steps) != len(sizes):
             raise Refusal(f"strides {braced(steps)} do not have one entry for each of lens {braced(sizes)}")
+        # Of a dynamic shape, at its largest.
         self._spec = TensorSpec(dtype_for(type), sizes or (1,), steps or (0,))
 
     def type(self) -> Any:
@@ -99,60 +86,79 @@ class shape:
         return self._spec.dtype.itemsize
 
     def lens(self) -> list[int]:
-        return list(self._spec.shape)
+        return list(self._static("lens").shape)
 
     def strides(self) -> list[int]:
-        return list(self._spec.strides)
+        return list(self._static("strides").strides)
 
     def ndim(self) -> int:
         return len(self._spec.shape)
 
     def elements(self) -> int:
-        return self._spec.size
+        return self._static("elements").size
 
     def bytes(self) -> int:
         return span_bytes(self._spec)
 
     def packed(self) -> bool:
-        return self._spec.is_gapless and self._spec.span == self._spec.size
+        return not self._ranges and self._spec.is_gapless and self._spec.span == self._spec.size
 
     def transposed(self) -> bool:
         moving = [stride for stride in self._spec.strides if stride]
         return moving != sorted(moving, reverse=True)
 
     def broadcasted(self) -> bool:
-        return 0 in self._spec.strides
+        return not self._ranges and 0 in self._spec.strides
 
     def standard(self) -> bool:
-        return self._spec.is_dense
+        return not self._ranges and self._spec.is_dense
 
     def scalar(self) -> bool:
-        return not any(self._spec.strides)
+        return not self._ranges and not any(self._spec.strides)
 
     def dynamic(self) -> bool:
-        return False
+        return bool(self._ranges)
 
     def dyn_dims(self) -> list[Any]:
-        raise Refusal(f"the shape {self} is static, so it has no dyn_dims; use lens")
+        if not self._ranges:
+            raise Refusal(f"the shape {self} is static, so it has no dyn_dims; use lens")
+        return list(self._ranges)
+
+    def _static(self, wanted: str) -> TensorSpec:
+        if self._ranges:
+            raise Refusal(f"the shape {self} has no {wanted}; use dyn_dims")
+        return self._spec
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, shape) and self._spec == other._spec
+        return isinstance(other, shape) and (self._spec, self._ranges) == (other._spec, other._ranges)
 
     def __repr__(self) -> str:
         spec, name = self._spec, dtypes.NAMES[self._spec.dtype]
         label = self.type_string() if name in _NUMBERS else name
+        if self._ranges:
+            return f"dynamic, {label}, {braced(self._ranges)}"
         return f"{label}, {braced(spec.shape)}, {braced(spec.strides)}"
 
 
 def shape_of(tensor: Any) -> shape:
     """For anything with a dtype, a shape, and strides in elements."""
-    result = shape()
-    result._spec = TensorSpec(tensor.dtype, tensor.shape or (1,), tensor.strides or (0,))
+    result, lens, strides = shape(), tensor.shape, tensor.strides
+    if not is_fixed(lens):
+        result._ranges = list(map(range_of, lens))
+        lens = tuple(each.max for each in result._ranges)
+    if not is_fixed((tensor.shape, strides)):
+        strides = dense_strides(lens)
+    result._spec = TensorSpec(tensor.dtype, lens or (1,), strides or (0,))
     return result
 
 
+def spec_of(s: shape) -> TensorSpec:
+    """For a dynamic shape, the dense one that has room for any of its sizes."""
+    return s._spec
+
+
 def is_rank_zero(s: shape) -> bool:
-    return (s.lens(), s.strides()) == ([1], [0])
+    return not s.dynamic() and (s.lens(), s.strides()) == ([1], [0])
 
 
 def ordered_strides(lens: Sequence[int], permutation: Sequence[int] | None) -> tuple[int, ...]:

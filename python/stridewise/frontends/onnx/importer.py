@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -22,7 +22,7 @@ from stridewise.frontends.graph import Graph, at_node, budgets_of, module_of
 from stridewise.frontends.onnx import model_file, schemas, scopes, snapshot, strings, support, tensors
 from stridewise.frontends.onnx.constants import Constants
 from stridewise.frontends.onnx.inputs import Shapes, declare_inputs
-from stridewise.frontends.onnx.registry import OPERATORS, Node
+from stridewise.frontends.onnx.registry import OPERATORS, Node, Operator
 from stridewise.frontends.onnx.scopes import Initializers, ResolvedGraph, ResolvedNode
 from stridewise.frontends.onnx.values import Value, if_tensor, kind_of, tensors_in
 from stridewise.passes import cleanup
@@ -35,6 +35,7 @@ def import_model(
     shapes: GivenShapes | None = None,
     dims: GivenDims | None = None,
     input_strides: Shapes | None = None,
+    operators: Mapping[str, Operator] = OPERATORS,
 ) -> Graph:
     """Builds the graph of an ONNX model, with sizes or ranges for its symbolic dimensions."""
     proto, path = snapshot.load(model)
@@ -43,7 +44,8 @@ def import_model(
         main, coding = importable_graph(proto)
         strings.require_numbers(main, coding)
         inputs = declare_inputs(graph, proto.graph, shapes or {}, dims or {}, input_strides or {})
-        results = _Subgraph(Importer(graph, path, Constants(inputs)), main, Frame())(*inputs.values())
+        importer = Importer(graph, path, Constants(inputs), operators)
+        results = _Subgraph(importer, main, Frame())(*inputs.values())
         for value, result in {v.name: (v, r) for v, r in zip(proto.graph.output, results)}.values():
             if not isinstance(result, Tensor):
                 raise Error(f'output "{value.name}" is {kind_of(result)}, but only tensors can be outputs')
@@ -77,8 +79,14 @@ class Frame:
 
 
 class Importer:
-    def __init__(self, graph: Graph, path: tensors.DataSource, constants: Constants) -> None:
-        self._graph = graph
+    def __init__(
+        self,
+        graph: Graph,
+        path: tensors.DataSource,
+        constants: Constants,
+        operators: Mapping[str, Operator] = OPERATORS,
+    ) -> None:
+        self._graph, self._operators = graph, operators
         self._stored = functools.partial(tensors.stored_tensor, graph, model_path=path)
         self._constants = constants
         # The values that nodes have been given, which a computed result must not be a view of.
@@ -122,7 +130,7 @@ class Importer:
                 value_of(tensor) for name in node.reads for tensor in tensors_in(frame[name])
             )
 
-        operator = OPERATORS.get(node.operator)
+        operator = self._operators.get(node.operator)
         if operator is None:
             assert schema is not None
             types = [schemas.type_of(frame[name]) if name else None for name in node.input]

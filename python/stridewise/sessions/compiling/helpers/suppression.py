@@ -3,6 +3,7 @@
 import numpy as np
 
 from stridewise.dialects.building.tensor import Tensor
+from stridewise.frontends.compositions import boxes_overlap
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.selection import (
     count_of,
@@ -93,11 +94,7 @@ def list_kept(g: Graph, order: Tensor, kept: Tensor, count: Tensor, classes: Int
 
 def _overlaps(g: Graph, first: Tensor, second: Tensor, threshold: Tensor) -> Tensor:
     """For each pair of boxes in a row, whether their intersection over union is above the threshold."""
-    a, b = first[:, :, :, None], second[:, :, None, :]
-    height, width = (g.minimum(a[n + 2], b[n + 2]) - g.maximum(a[n], b[n]) for n in (0, 1))
-    area_a, area_b = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
-    shared = height * width
-    return (height > 0) & (width > 0) & (shared / (area_a + area_b - shared) > threshold)
+    return boxes_overlap(g, first[:, :, :, None], second[:, :, None, :], threshold)
 
 
 def _from_rows(g: Graph, x: Tensor, positions: Tensor) -> Tensor:
