@@ -57,7 +57,9 @@ def suppressed(
     each = sizes.maximum(classes, 1)
     columns = g.truncate_divide(row, each), row % each, _take(g, order, row * size + _take(g, kept, flat))
     listed = g.where(is_found[:, None], g.concat([x[:, None] for x in columns], 1), 0)
-    return _trimmed(g, listed, g.sum(is_found)) if trims else g.pad(listed, [(0, rows * (size - steps)), (0, 0)])
+    return (
+        _trimmed(g, listed, g.sum(is_found)) if trims else g.pad(listed, [(0, rows * (size - steps)), (0, 0)])
+    )
 
 
 def _true_positions(g: Graph, x: Tensor) -> tuple[Tensor, Tensor]:
