@@ -7,7 +7,8 @@ from stridewise.errors import Error
 _DEEPEST = 256
 _GAP = r"(?:\s|//.*)*+"
 _TOKEN = re.compile(
-    r'//.*|(?P<path>\bfile\s*=\s*)?"(?P<string>(?:[^"\\\n]++|\\.)*+)"|->|[(\[{<>}\])]'
+    rf"(?:(?<=tensor)|(?<=vector)|(?<=memref))(?={_GAP}<(?P<sizes>(?:{_GAP}[\d?x\[\]])++))"
+    r'|//.*|(?P<path>\bfile\s*=\s*)?"(?P<string>(?:[^"\\\n]++|\\.)*+)"|->|[(\[{<>}\])]'
     r"|#0*(?P<result>[1-9]\d{6,})"
     rf"|\barray{_GAP}<{_GAP}(?P<element>index\b|![\w$.-]*)"
 )
@@ -27,12 +28,23 @@ def screen(text: str) -> None:
         elif token["element"]:
             # The parser asserts that the type has a width. `index` has none, and an alias may stand for it.
             reason = f"an array's elements need a plain type such as i64, not {token['element']:.80}"
+        elif token["sizes"] and _overflows(token["sizes"]):
+            # The parser asserts that the count of a literal's elements fits in 64 bits.
+            reason = f"a tensor of {token['sizes'].strip(' x'):.80} elements is too large"
         elif token["string"] and not token["path"] and not _is_utf8(token["string"]):
             reason = f"the escapes in {token[0]:.80} are not UTF-8"
         else:
             continue
         line = text.count("\n", 0, token.start()) + 1
         raise Error(f"line {line}: {reason}")
+
+
+def _overflows(sizes: str) -> bool:
+    count = 1
+    for digits in re.findall(r"[1-9]\d{0,19}", re.sub(r"//.*", "", sizes)):
+        if (count := count * int(digits)) >> 63:
+            return True
+    return False
 
 
 def _is_utf8(string: str) -> bool:

@@ -74,6 +74,7 @@ BAD = {
     "attribute.mlir": (mlir("axis = 0", "axis = 0 : i128"), 'line 3: attribute "axis"'),
     "bytes.mlir": (mlir("-> !t\n", '-> !t loc("\\FF")\n'), "line 3: the escapes"),
     "result.mlir": (mlir("return %y", "return %y#2147483647"), "line 4: no op has a result"),
+    "huge.mlir": (mlir("axis = 0", f"axis = dense<1> : tensor<{1 << 62}x8xi8>"), "elements is too large"),
     "index.mlir": (mlir("axis = 0", "axis = array<index: 0>"), "line 3: an array's elements"),
     "alias.mlir": (b"!i = index\n" + mlir("axis = 0", "axis = array< // why\n !i: 0>"), "i64, not !i"),
     "deep.mlir": (mlir("axis = 0", "axis = " + "[" * 10**5), "line 3: brackets are nested"),
