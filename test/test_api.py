@@ -162,3 +162,25 @@ def test_equal_kernels_are_compiled_once_and_cached(tmp_path, monkeypatch):
     g, _ = build(lambda g, x, w: x @ w @ w @ w, normal((4, 4)), normal((4, 4)))
     first, second = (sw.compile(g, target="gfx942") for _ in range(2))
     assert (len(first.launches), len(jobs), first.code_object) == (3, 1, second.code_object)
+
+
+@pytest.mark.parametrize("where", ["square", "stride", "constant"])
+def test_a_dimension_that_no_axis_shows_is_refused(where):
+    g, n = sw.Graph(), sw.Dim("n", 4, 8)
+    x = g.input("x", (n * n if where == "square" else 4,), "f32", (n if where == "stride" else 1,))
+    g.output("y", x * n if where == "constant" else -x)
+    with pytest.raises(sw.Error, match='no input has an axis that gives the size of dimension "n"'):
+        sw.compile(g, target="gfx942")
+
+
+def test_strides_that_are_numbers_suit_slices_of_a_buffer_for_the_greatest_size():
+    g = sw.Graph()
+    g.output("y", -g.input("x", (3, sw.Dim("n", 1, 8))))
+    program = sw.compile(g, target="gfx942", input_strides={"x": (8, 1)}, output_layout={"y": (8, 1)})
+    whole = np.arange(24, dtype=np.float32).reshape(3, 8)
+    for n in (1, 5, 8):
+        y = program.run({"x": whole[:, :n]}, device="sim:check")["y"]
+        assert y.strides == whole.strides
+        np.testing.assert_array_equal(y, -whole[:, :n])
+    with pytest.raises(sw.Error, match="would overlap"):
+        sw.compile(g, target="gfx942", output_layout={"y": (7, 1)})

@@ -85,6 +85,7 @@ for chip, rows in ("gfx942", 8), ("gfx1100", 10):
     double.pretend(chip=chip)
     np.save("rows.npy", np.concatenate([x, x])[-rows:])
     assert main(["run", "m.swx", "--input", "x=rows.npy", "-o", f"{chip}.npz"]) == 0
+assert main(["run", "m.swx"]) == main(["run", "m.swx", "--dim", "the rows=12"]) == 0
 """)
     for chip in ("gfx942", "gfx1100"):
         np.testing.assert_array_equal(np.load(tmp_path / f"{chip}.npz")["y"], plans.expected(plans.sample()))

@@ -13,6 +13,7 @@ import stridewise as sw
 from hip_double.harness import under_double
 from runtime.cuda_gpu import needs_cuda
 from stridewise.runtime import bundle, devices
+from stridewise.support import size_text
 
 FOLDER = Path(__file__).parent
 
@@ -26,16 +27,18 @@ def parts(path):
     return header, sections
 
 
-def assert_keeps(new, old):
-    """Later releases may add keys."""
+def assert_keeps(new, old, dims):
+    """Later releases may add keys, and spell an expression in another way."""
     if isinstance(old, dict):
         for key, value in old.items():
-            assert_keeps(new[key], value)
+            assert_keeps(new[key], value, dims)
     elif isinstance(old, list):
         for pair in zip(new, old, strict=True):
-            assert_keeps(*pair)
-    else:
-        assert new == old
+            assert_keeps(*pair, dims)
+    elif new != old:
+        assert dims and isinstance(old, str), (new, old)
+        parse = size_text.parse_condition if "=" in old else size_text.parse_size
+        assert new in (parsed := parse(old, dims), str(parsed))
 
 
 @pytest.fixture
@@ -46,9 +49,10 @@ def hopper():
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.swx")), ids=lambda path: path.stem)
 def test_loading_and_saving_loses_nothing(path, tmp_path):
-    sw.load(path).save(tmp_path / "again.swx")
+    (program := sw.load(path)).save(tmp_path / "again.swx")
+    dims = program.dims
     for new, old in zip(parts(tmp_path / "again.swx"), parts(path)):
-        assert_keeps(new, old)
+        assert_keeps(new, old, dims)
 
 
 def test_every_feature_has_a_file():
@@ -92,6 +96,17 @@ def test_loops_run(steps):
     results = sw.load(FOLDER / "loops.swx").run({"first": first, "x": x}, device="sim:check")
     np.testing.assert_array_equal(results["sums"], first + x.cumsum(0))
     np.testing.assert_array_equal(results["total"], first + x.sum(0))
+
+
+def test_ranges_run():
+    """It has variants, parameters to divide with, a requirement and an arena."""
+    program = sw.load(FOLDER / "ranges.swx")
+    for shape in (1, 2), (7, 5), (3, 24), (133, 37), (0, 5):
+        x = np.random.default_rng(0).integers(-99, 99, shape, np.int32)
+        y = program.run({"x": x}, device="sim:check")["y"]
+        np.testing.assert_array_equal(y, (x + x[:, 1:2] * len(x)).T.cumsum()[::-1] + 1)
+    with pytest.raises(sw.Error, match="needs 'the m' >= 2"):
+        program.run({"x": np.zeros((3, 1), np.int32)}, device="sim:check")
 
 
 def test_tile_maps_reach_the_launch():

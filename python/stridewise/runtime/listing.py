@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from stridewise.runtime.plan import CHECK_BYTES, Buffer, Plan, Space, Variant
 from stridewise.support.size_text import spell_range
+from stridewise.support.sizes import Truth
+
+_LONGEST_CONDITION = 64
 
 
 def listing(plan: Plan) -> str:
@@ -48,4 +51,12 @@ def when(variant: Variant, variants: Sequence[Variant]) -> str:
     """The sizes that it serves, in words."""
     if not variant.conditions:
         return "otherwise"
-    return f"{'if' if variant == variants[0] else 'else if'} {' and '.join(map(str, variant.conditions))}"
+    return f"{'if' if variant == variants[0] else 'else if'} {' and '.join(map(_brief, variant.conditions))}"
+
+
+def _brief(condition: Truth) -> str:
+    """That a kernel's indices fit in 32 bits takes a term for each."""
+    text = str(condition)
+    return (
+        text if len(text) <= _LONGEST_CONDITION else f"{text[:20].rstrip()} ... {' '.join(text.split()[-2:])}"
+    )

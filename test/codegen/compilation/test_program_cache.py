@@ -68,3 +68,14 @@ def test_the_least_recently_used_programs_are_dropped(tmp_path, compilations, mo
     for addend in (1, 2):
         first_result(save(tmp_path / "m.onnx", addend))
     assert (len(list(entry.parent.iterdir())), entry.exists()) == (2, False)
+
+
+def test_a_ranged_program_is_cached_under_all_that_its_dimensions_say(tmp_path, compilations):
+    onnx.save(parse_model("(float[n] x) => (float[] y) { y = Neg(x) }"), path := tmp_path / "m.onnx")
+    options = ({"usual": 4}, {"usual": 6}, {"usual": 4, "multiple_of": 2})
+    dims = [sw.Dim("n", 2, 400, **each) for each in options] + [sw.Dim("n", 2, 300, usual=4)]
+    for dim in dims * 2:
+        program = sw.compile(path, target="gfx942", dims={"n": dim})
+        assert program.dims == {"n": dim}
+    assert len(compilations) == len(dims)
+    np.testing.assert_array_equal(program.run({"x": X}, device="sim")["y"], -X)

@@ -130,3 +130,18 @@ def test_a_long_graph_without_launches_draws_only_what_is_in_sight(visit, write_
     expect(page.locator(".row[aria-selected=true]")).to_be_in_viewport()
     expect(page.locator("aside h2")).to_contain_text("output")
     assert page.locator(".rows .row").count() < 60
+
+
+def test_a_ranged_program_shows_its_ranges_expressions_and_variants(visit, write_report):
+    g = sw.Graph()
+    x = g.input("x", (sw.Dim("rows", 1, 4096), sw.Dim("length", 1, 4096)))
+    g.output("y", g.softmax(x[:, 1:] + 1))
+    path, data = write_report(g)
+    overview = visit(path, "overview").locator("main")
+    expect(overview).to_contain_text("1..4096,usual=64")
+    expect(overview).to_contain_text("f32[rows×(length - 1)]")
+    assert len(data["kernels"]) > 1
+    for number in range(len(data["kernels"])):
+        details = visit(path, f"kernels/{number}").locator("aside")
+        for kernel in data["kernels"]:
+            expect(details).to_contain_text(f"{kernel['name']} {kernel['serves']}")
