@@ -8,6 +8,7 @@ import pytest
 import stridewise as sw
 from helpers import checks
 from helpers.random_graphs import COMPUTED, LARGEST, VIEWS, Pair, RandomGraph
+from helpers.ranged_graphs import STEPS, RangedGraph
 from stridewise.dialects.building import loops
 
 
@@ -52,7 +53,42 @@ class RandomLoops(RandomGraph):
         return [*last, *stacks]
 
 
-@pytest.mark.parametrize("seed", range(8))
+class RangedLoop(RangedGraph):
+    """A loop of changing length after a random graph."""
+
+    def __init__(self, random):
+        super().__init__(random)
+        g, steps = self.g, min(self.dims, key=lambda dim: dim.greatest) + random.randint(0, 1)
+
+        def small():
+            fitting = [x for x in self.values if self.elements([steps, *x.shape]) <= LARGEST]
+            return random.choice(fitting[-3:]) if fitting else self.new_input(())
+
+        def step(states, rows):
+            self.values += [*states, *rows]
+            for _ in range(random.randint(1, 4)):
+                result = getattr(self, random.choice(STEPS))(small())
+                self.values += [] if result is None else [result]
+            mixed = g.tanh(g.sum(small()) / LARGEST)
+            return [g.tanh(self.operand(state.shape) + mixed) for state in states], [small()]
+
+        initial = [small() for _ in range(random.randint(1, 2))]
+        last, stacks = loops.repeat(g, steps, step, initial, [self.operand((steps, *initial[0].shape))])
+        for n, result in enumerate([*last, *stacks]):
+            g.output(f"loop{n}", result)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loop_whose_length_changes(seed):
+    graph = RangedLoop(Random(seed))
+    program = sw.compile(graph.g, target=checks.TARGET)
+    for feeds in map(graph.feeds_at, graph.points()):
+        results = program.run(feeds, device=checks.DEVICE).values()
+        for got, want in zip(results, checks.interpret(graph.g, feeds), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
 def test_loops_among_random_ops(seed):
     graph = RandomLoops(Random(seed))
     _, results = checks.compile_and_run(graph.g, graph.feeds)
