@@ -283,13 +283,15 @@ def _scan(op: ops.Scan, x: np.ndarray) -> np.ndarray:
 
 
 @_meaning.register
-def _sort(op: ops.Sort, keys: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _sort(op: ops.Sort, keys: np.ndarray, order: np.ndarray, level: Any = None) -> np.ndarray:
+    bits = 63 if level is None else np.clip(level, *ops.MERGE_LEVELS)
     # Ranks can be negated, which unsigned keys and NaN cannot.
     ranks = np.unique(_widen(keys), return_inverse=True)[1].reshape(keys.shape)
     positions = order.astype(np.uint32)
     stray = positions >= keys.shape[1]
     taken = np.where(stray, 0, np.take_along_axis(ranks[:, None], np.where(stray, 0, positions), 2))
-    sorting = np.lexsort((positions, -taken if op.descending else taken, stray))
+    stretch = np.broadcast_to(np.arange(order.shape[2]) >> bits, order.shape)
+    sorting = np.lexsort((positions, -taken if op.descending else taken, stray, stretch))
     return np.take_along_axis(order, sorting[..., : op.count], 2)
 
 

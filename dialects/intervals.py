@@ -130,7 +130,7 @@ def _derive(op: Op, *operands: Any) -> Interval | None:
         case ops.Gather(), x, indices:
             size, _ = bounds(shape_of(op.input)[op.axis])
             return x if -size <= indices.low and indices.high < size else _hull(x, Interval(0, 0))
-        case ops.Sort(), _, order:
+        case ops.Sort(), _, order, *_:
             return order
         case ops.Reduce(), x:
             count = Interval(*bounds(math.prod(shape_of(op.input)[axis] for axis in op.axes)))

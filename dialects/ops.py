@@ -22,6 +22,8 @@ from stridewise.support.sizes import Int
 PRECISIONS = ("f16", "bf16", "tf32")
 # A workgroup sorts a row in shared memory.
 LONGEST_SORTED_ROW = 2048
+# A sort's level is clamped to these.
+MERGE_LEVELS = 2, 30
 
 
 def _written_as(dtype: np.dtype) -> np.dtype:
@@ -552,7 +554,7 @@ class Sort(Anchor, name="sort"):
     """Sorts each row `order[b, r]` of positions in `keys[b]` by key, then by position, and keeps `count`.
 
     NaN is the greatest key, and a position out of range comes last. With `merge`, both halves of each row
-    must be sorted already.
+    must be sorted already. With a third operand n too, each stretch of 2ⁿ positions is merged, as if a row.
     """
 
     count = op.size()
@@ -561,7 +563,13 @@ class Sort(Anchor, name="sort"):
 
     @staticmethod
     def infer(
-        keys: TensorType, order: TensorType, *, count: Int, descending: bool, merge: bool
+        keys: TensorType,
+        order: TensorType,
+        level: TensorType | None = None,
+        *,
+        count: Int,
+        descending: bool,
+        merge: bool,
     ) -> TensorType:
         fits = (len(keys.shape), len(order.shape)) == (2, 3) and keys.shape[0] == order.shape[0]
         require(
@@ -572,6 +580,9 @@ class Sort(Anchor, name="sort"):
         _require_positions(order, keys.shape[1], length // 2)
         for condition in (count >= 0, count <= length):
             require_at_each_size(condition, f"cannot keep {count} positions of {length}")
+        if level is not None:
+            fits = merge and count == length and (level.dtype, level.shape) == (dtypes.I32, ())
+            require(fits, "a level must be one i32, for a merge that keeps every position")
         require(not merge or length % 2 == 0, f"a row of {length} has no two halves to merge")
         require_at_each_size(
             merge or length <= LONGEST_SORTED_ROW,

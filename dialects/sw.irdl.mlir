@@ -260,11 +260,12 @@ irdl.dialect @sw {
   irdl.operation @sort {
     %keys = irdl.base "!builtin.tensor"
     %order = irdl.base "!builtin.tensor"
+    %level = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
     %count = irdl.any
     %descending = irdl.base "#builtin.integer"
     %merge = irdl.base "#builtin.integer"
-    irdl.operands(keys: %keys, order: %order)
+    irdl.operands(keys: %keys, order: %order, level: optional %level)
     irdl.results(result: %result)
     irdl.attributes {"count" = %count, "descending" = %descending, "merge" = %merge}
   }

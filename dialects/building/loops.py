@@ -3,30 +3,41 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from mlir import ir
 
 from stridewise.dialects import ops
 from stridewise.dialects.building import checks
 from stridewise.dialects.building.assumptions import fitted
-from stridewise.dialects.building.builder import Builder, BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build, value_of
+from stridewise.dialects.building.tensor import Tensor, build, building, value_of
 from stridewise.dialects.loops import carry_of
 from stridewise.dialects.op import require
 from stridewise.support import sizes
 from stridewise.support.sizes import Int
 
+if TYPE_CHECKING:
+    from stridewise.dialects.building.builder import Builder
+
 # From the states and a row of each scanned tensor: the next states, and what to collect of this step.
 Step = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
-_numbers: weakref.WeakKeyDictionary[Builder, Iterator[int]] = weakref.WeakKeyDictionary()
-_in_a_step: set[Builder] = set()
+_numbers: weakref.WeakKeyDictionary["Builder", Iterator[int]] = weakref.WeakKeyDictionary()
+_in_a_step: set["Builder"] = set()
 
 
-def is_in_a_step(g: Builder) -> bool:
+def is_in_a_step(g: "Builder") -> bool:
     return g in _in_a_step
 
 
+def can_repeat(g: "Builder") -> bool:
+    """Loops do not nest, and run in the order in which they are built, so one can only come last."""
+    with building(g):
+        return not is_in_a_step(g) and ir.InsertionPoint.current.ref_operation.name == "func.return"
+
+
 def repeat(
-    g: Builder, steps: Int, step: Step, initial: Sequence[Tensor], scanned: Sequence[Tensor] = ()
+    g: "Builder", steps: Int, step: Step, initial: Sequence[Tensor], scanned: Sequence[Tensor] = ()
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The last states, and what was collected, with the steps as its first axis."""
     if is_in_a_step(g):
@@ -58,10 +69,11 @@ def repeat(
 def _read_initial_value(state: ops.State) -> None:
     """For a state that no step changes."""
     carry = carry_of(state)
-    state.result.replace_all_uses_except(value_of(BuilderAt(state).contiguous(state.input)), carry.operation)
+    with state.context, state.location, ir.InsertionPoint(state):
+        state.result.replace_all_uses_except(ops.Contiguous.build(state.input), carry.operation)
 
 
-def _as_state(g: Builder, state: Tensor, value: Tensor) -> Tensor:
+def _as_state(g: "Builder", state: Tensor, value: Tensor) -> Tensor:
     """A model may well change a state's shape, so sizes that only might be equal are not assumed to be."""
     same = state.ndim == value.ndim and all(map(sizes.known, map(sizes.equal, state.shape, value.shape)))
     require(

@@ -9,7 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from stridewise.dialects import elementwise, ops
+from stridewise.dialects.building import loops
 from stridewise.dialects.building.assumptions import assume, fitted, keep_within
 from stridewise.dialects.building.tensor import Tensor, build
 from stridewise.dialects.layout import Layout, inverse
@@ -24,8 +27,8 @@ if TYPE_CHECKING:
 _MOST_COMPARED_UPDATES = 4
 # A thread combines a segment by itself, so from this average length on, they are combined in two rounds.
 _LONG_SEGMENT = 256
-# Each round of merging is a kernel to compile. An axis that nobody has bounded gets rounds for this many
-# times its usual size, and for this size at least.
+# Outside a loop, each round of merging is a kernel to compile. An axis that nobody has bounded gets rounds
+# for this many times its usual size, and for this size at least.
 _GROWTH, _LEAST_BOUND = 64, 1 << 16
 
 
@@ -100,8 +103,8 @@ def put_along_axis(
 def _sorted_positions(g: "Builder", keys: Tensor, count: Int, descending: bool = False) -> Tensor:
     """Sorts short runs, then joins them until one is left. Each keeps only its first `count` positions.
 
-    There are rounds for the greatest size. Those that a smaller one does not need have no runs, and so are
-    never launched.
+    Unless a loop merges them, there are rounds for the greatest size. Those that a smaller one does not need
+    have no runs, and so are never launched.
     """
     batch, size = keys.shape
     keep_within(g, limits.POSITIONS, size, "the axis to sort has {} elements")
@@ -114,6 +117,8 @@ def _sorted_positions(g: "Builder", keys: Tensor, count: Int, descending: bool =
     order = g.broadcast(g.iota((runs * length,), 0, dtypes.I32), (batch, runs * length))
     order = g.reshape(order, (batch, runs, length))
     order = build(g, ops.Sort, keys, order, count=minimum(kept, span), descending=descending, merge=False)
+    if not sizes.is_fixed(size) and count == size and greatest > span and loops.can_repeat(g):
+        return _merged_in_a_loop(g, keys, order, descending)
     rounds = [order]
     while span < greatest:
         runs, length = -(-size // span), order.shape[2]
@@ -127,6 +132,23 @@ def _sorted_positions(g: "Builder", keys: Tensor, count: Int, descending: bool =
         rounds.append(order)
     assume(g, size <= span, "the axis to sort has grown too long; give its dimensions a range")
     return _only_run(g, rounds, count)
+
+
+def _merged_in_a_loop(g: "Builder", keys: Tensor, order: Tensor, descending: bool) -> Tensor:
+    """Runs that keep every position can merge where they lie, so one kernel serves every round."""
+    (batch, runs, length), first = order.shape, ops.LONGEST_SORTED_ROW.bit_length()
+    steps = sizes.minimum(sizes.bit_length(runs - 1), ops.MERGE_LEVELS[1] + 1 - first)
+    # A loop reads aligned rows with no launch.
+    levels = g.constant(np.arange(first, ops.MERGE_LEVELS[1] + 1, dtype=np.int32)[:, None].repeat(4, 1))
+
+    def merge(states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        options = {"count": runs * length, "descending": descending, "merge": True}
+        return [build(g, ops.Sort, keys, states[0], rows[0][0], **options)], []
+
+    (order,), _ = loops.repeat(
+        g, steps, merge, [g.reshape(order, (batch, 1, runs * length))], [levels[:steps]]
+    )
+    return fitted(g, order[:, 0, : keys.shape[1]], keys.shape)
 
 
 def _only_run(g: "Builder", rounds: Sequence[Tensor], count: Int) -> Tensor:

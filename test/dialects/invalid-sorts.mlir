@@ -45,6 +45,17 @@ func.func @long_row(%keys: !keys, %order: !order) {
 }
 
 // -----
+!keys = tensor<1x8xf32, #sw.strides<[8, 1]>>
+!order = tensor<1x1x8xi32, #sw.strides<[8, 8, 1]>>
+!level = tensor<i32, #sw.strides<[]>>
+func.func @level_without_merge(%keys: !keys, %order: !order, %level: !level) {
+  // expected-error@below {{a level must be one i32, for a merge that keeps every position}}
+  %0 = "sw.sort"(%keys, %order, %level) {count = 8, descending = false, merge = false}
+    : (!keys, !order, !level) -> !order
+  return
+}
+
+// -----
 !x = tensor<8xi32, #sw.strides<[1]>>
 func.func @search_without_rows(%x: !x) {
   // expected-error@below {{search takes a matrix, not shape (8,)}}

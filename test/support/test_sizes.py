@@ -19,6 +19,7 @@ VALUES = list(itertools.product(*(range(d.least, d.greatest + 1, d.multiple_of) 
 POINTS = [Point(dict(zip(BY_NAME, values))) for values in VALUES]
 FUNCTIONS = [(f, f) for f in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)]
 FUNCTIONS += [(sizes.minimum, np.minimum), (sizes.maximum, np.maximum)]
+FUNCTIONS += [(lambda a, b: sizes.bit_length(a - b), lambda xs, ys: np.frexp(np.maximum(xs - ys, 0))[1])]
 
 
 def expression(chance, depth):

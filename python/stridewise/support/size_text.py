@@ -75,6 +75,8 @@ def _size(node: ast.expr, dims: Mapping[str, Dim]) -> Int:
             return -_size(operand, dims)
         case ast.BinOp(left, kind, right) if type(kind) in _OPERATORS:
             return _OPERATORS[type(kind)](_size(left, dims), _size(right, dims))
+        case ast.Call(ast.Name("bit_length"), [operand], []):
+            return sizes.bit_length(_size(operand, dims))
         case ast.Call(ast.Name("min" | "max" as name), [a, b], []):
             return (sizes.minimum if name == "min" else sizes.maximum)(_size(a, dims), _size(b, dims))
-    raise ValueError("a size has only integers, dimensions, +, -, *, //, %, min and max")
+    raise ValueError("a size has only integers, dimensions, +, -, *, //, %, min, max and bit_length")

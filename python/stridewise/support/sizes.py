@@ -53,7 +53,7 @@ class _Atom:
     """What a polynomial takes for a variable. Atoms are interned, so they compare by identity."""
 
     def __init__(self, kind: str, operands: tuple[Int, ...], low: int, high: int, dim: Any = None) -> None:
-        # "dim", "//", "min" or "max". A dimension's atom counts its multiples.
+        # "dim", "//", "min", "max" or "bit_length". A dimension's atom counts its multiples.
         self.kind, self.operands, self.low, self.high, self.dim = kind, operands, low, high, dim
         inner = [atom.key[0] for x in operands if isinstance(x, Size) for atom in x._atoms()]
         spelled = dim._declaration if dim is not None else f"{kind} {operands!r} {list(map(hash, operands))}"
@@ -363,6 +363,8 @@ def check(requirements: Iterable[Requirement], point: Point) -> None:
 def _applied(kind: str, operands: tuple[Int, ...], dim: Dim, value: Any) -> Int:
     if kind == "dim":
         return value // dim.multiple_of
+    if kind == "bit_length":
+        return bit_length(*operands)
     a, b = operands
     return a // b if kind == "//" else minimum(a, b) if kind == "min" else maximum(a, b)
 
@@ -427,6 +429,12 @@ def minimum(a: Int, b: Int) -> Int:
 
 def maximum(a: Int, b: Int) -> Int:
     return a if known(a >= b) else b if known(b >= a) else _extreme(max, a, b)
+
+
+def bit_length(x: Int) -> Int:
+    """A negative size has no bits."""
+    low, high = (max(bound, 0).bit_length() for bound in bounds(x))
+    return _of_atom("bit_length", (x,), low, high)
 
 
 def _extreme(function: Any, a: Int, b: Int) -> Int:
@@ -596,6 +604,6 @@ def _spell(monomial: _Monomial, factor: int) -> str:
             )
             words.append((f"{a}//{b}", True))
         else:
-            words.append((f"{atom.kind}({atom.operands[0]}, {atom.operands[1]})", False))
+            words.append((f"{atom.kind}({', '.join(map(str, atom.operands))})", False))
     words = [(str(factor), False)] * (factor != 1 or not words) + words
     return "*".join(f"({word})" if is_quotient and len(words) > 1 else word for word, is_quotient in words)

@@ -7,6 +7,7 @@ import stridewise as sw
 from helpers import checks
 from helpers.checks import interpret, normal, small_integers
 from helpers.sorting import put_one_by_one, stable_argsort
+from stridewise.dialects.building import loops
 from stridewise.dialects.building.sorting import first_in_order
 from stridewise.support import sizes
 
@@ -22,7 +23,8 @@ def runner(g):
     ("length", "count", "tried"),
     [
         (sw.Dim("n", 0, 100), lambda n: n, (0, 1, 2, 3, 64, 65, 100)),
-        (sw.Dim("n", 0, 9000), lambda n: n, (0, 1, 257, 513, 2048, 2049, 4097, 8193)),
+        (sw.Dim("n", 0, sizes.UNBOUNDED, usual=9), lambda n: n, (0, 1, 257, 513, 2048, 2049, 4097, 8193)),
+        (sw.Dim("n", 0, 9000), lambda n: n // 2, (0, 1, 2048, 2049, 4097, 8193)),
         (sw.Dim("n", 50, sizes.UNBOUNDED, usual=70), lambda n: 50, (50, 2048, 2049, 9001)),
         (sw.Dim("n", 1, 15_000), lambda n: sizes.minimum(n, 300), (1, 299, 2049, 12_289)),
     ],
@@ -51,8 +53,28 @@ def test_put_along_axis(reduce, usual):
         np.testing.assert_array_equal(got, put_one_by_one(x, indices, values, 1, reduce), strict=True)
 
 
-def test_an_unbounded_axis_is_refused_far_past_its_usual_size():
-    g = sw.Graph()
-    g.output("y", g.argsort(g.input("x", (sw.Dim("n", 1, sizes.UNBOUNDED, usual=10),))))
+def test_only_a_partial_sort_refuses_a_size_far_past_the_usual_one():
+    def graph(count):
+        g, n = sw.Graph(), sw.Dim("n", 1, sizes.UNBOUNDED, usual=10)
+        g.output("y", first_in_order(g, g.input("x", (n,)), 0, count(n), descending=False))
+        return g
+
+    x = normal(70_000)
+    np.testing.assert_array_equal(interpret(graph(lambda n: n), {"x": x})[0], stable_argsort(x, 0, False))
     with pytest.raises(sizes.Refused, match="the axis to sort has grown too long"):
-        interpret(g, {"x": normal(70_000)})
+        interpret(graph(lambda n: n // 2), {"x": x})
+
+
+def test_sorts_before_within_and_after_a_loop():
+    g = sw.Graph()
+    x = g.input("x", (BATCH, sw.Dim("n", 1, 3000)))
+
+    def step(states, rows):
+        return [], [g.argsort(rows[0], descending=True)]
+
+    _, (stacked,) = loops.repeat(g, BATCH, step, [], [g.argsort(x)])
+    g.output("y", g.argsort(stacked))
+    run = runner(g)
+    for x in (normal((2, 5)), normal((3, 2500))):
+        want = stable_argsort(stable_argsort(stable_argsort(x, 1, False), 1, True), 1, False)
+        np.testing.assert_array_equal(run(x=x)[0], want, strict=True)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Iterator
 
 from mlir import ir
-from mlir.dialects import llvm, scf
+from mlir.dialects import scf
 
 from stridewise.codegen.emit.builder import KernelBuilder, element_number
 from stridewise.codegen.emit.fused import FusedFunction, combiner, identity
-from stridewise.codegen.emit.index import Index, Indices, as_index, unflatten, within
+from stridewise.codegen.emit.index import Index, Indices, unflatten, within
 from stridewise.codegen.emit.registers import Vec, where
 from stridewise.codegen.templates.pointwise import THREADS
 from stridewise.dialects.tensor_type import shape_of
@@ -59,14 +59,7 @@ def binary_search(builder: KernelBuilder, bounds: list[Vec], most: Int, is_past:
         further = (low < high) & is_past(middle)
         return [where(further, middle + 1, low), where(further, high, middle)]
 
-    return builder.loop(bit_length(builder, most), bounds, halve)[0]
-
-
-def bit_length(builder: KernelBuilder, size: Int) -> Index:
-    if sizes.is_fixed(size):
-        return as_index(size.bit_length())
-    zeros = llvm.intr_ctlz(builder.size(size, dtypes.I32).value, False)
-    return builder.variable(32 - Vec(zeros, dtypes.I32), sizes.greatest(size).bit_length() + 1)
+    return builder.loop(sizes.bit_length(most), bounds, halve)[0]
 
 
 @contextlib.contextmanager

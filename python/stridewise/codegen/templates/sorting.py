@@ -6,7 +6,7 @@ are equal, and any network gives the stable result.
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,13 +20,11 @@ from stridewise.codegen.emit.registers import U32, Vec, where
 from stridewise.codegen.templates.pointwise import THREADS
 from stridewise.codegen.templates.segments import (
     binary_search,
-    bit_length,
     one_vector_of_a_row,
 )
-from stridewise.dialects.ops import LONGEST_SORTED_ROW
+from stridewise.dialects.ops import LONGEST_SORTED_ROW, MERGE_LEVELS
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.support import dtypes, sizes
-from stridewise.support.sizes import Int
 
 # One search along the merge path serves this many results.
 _MERGED_BY_A_THREAD = 4
@@ -55,7 +53,10 @@ def _sort_in_shared_memory(fused: FusedFunction) -> None:
     # For a length that changes, the host has only a bound on a tile's rows, so some workgroups may be idle.
     fewest = _rows_in_a_tile(last.bit_length()) if sizes.is_fixed(last) else THREADS // last
     block, thread = builder.launch(-(-batch * runs // sizes.maximum(fewest, 1)), THREADS)
-    levels = bit_length(builder, last)
+    bits = sizes.bit_length(last)
+    levels = as_index(bits)
+    if not sizes.is_fixed(bits):
+        levels = builder.variable(builder.emit(levels).to(dtypes.I32), sizes.greatest(bits) + 1)
     shift, padded = builder.emit(levels), builder.emit(_of_each(builder, levels, lambda n: 1 << n))
     rows = builder.emit(_of_each(builder, levels, _rows_in_a_tile))
     pairs = _of_each(builder, levels, lambda n: max((1 << n) // (2 * THREADS), 1))
@@ -78,7 +79,8 @@ def _sort_in_shared_memory(fused: FusedFunction) -> None:
         slot = number * THREADS + thread
         row = first + (builder.emit(slot) >> shift).to(wide)
         problem, run = place(where(row < total, row, 0))
-        write(slot, _entry(fused, problem, run, builder.emit(slot) & (padded - 1), length))
+        at = builder.emit(slot) & (padded - 1)
+        write(slot, _entry(fused, problem, run, at, builder.size(length, dtypes.I32)))
 
     def exchange(_: Index, carried: list[Vec]) -> list[Vec]:
         """Sorted runs of `half` are merged in pairs: first mirrored, then at ever shorter distances."""
@@ -145,17 +147,19 @@ def _merge(fused: FusedFunction) -> None:
     length = shape_of(sort.operands[1])[2]
     width = sizes.gcd(sort.count, _MERGED_BY_A_THREAD)
     with one_vector_of_a_row(fused, width) as (problem, run, at):
-        before, half = builder.emit(at.element(0)).to(dtypes.I32), builder.size(length // 2, dtypes.I32)
+        before = builder.emit(at.element(0)).to(dtypes.I32)
+        start, middle, end = _stretch_around(fused, before)
+        before, half, other_half = before - start, middle - start, end - middle
 
         def heads(first: Vec, second: Vec) -> tuple[_Entry, _Entry]:
-            a = _entry(fused, problem, run, first, length // 2)
-            return a, _entry(fused, problem, run, second + half, length)
+            a = _entry(fused, problem, run, start + first, middle)
+            return a, _entry(fused, problem, run, middle + second, end)
 
-        def is_past(middle: Vec) -> Vec:
-            a, b = heads(middle, before - 1 - middle)
+        def is_past(guess: Vec) -> Vec:
+            a, b = heads(guess, before - 1 - guess)
             return ~b.precedes(a)
 
-        bounds = [where(before > half, before - half, 0), where(before < half, before, half)]
+        bounds = [where(before > other_half, before - other_half, 0), where(before < half, before, half)]
         taken = binary_search(builder, bounds, length // 2, is_past)
         results = []
         for number in range(width):
@@ -167,12 +171,25 @@ def _merge(fused: FusedFunction) -> None:
             fused.store((problem, run, at), width)
 
 
-def _entry(fused: FusedFunction, problem: Index, run: Index, at: Vec, end: Int) -> _Entry:
+def _stretch_around(fused: FusedFunction, at: Vec) -> Sequence[Vec]:
+    """Where the two sorted runs start and end that are merged to give a place in a row."""
+    _, order, *levels = fused.anchors[0].operands
+    length = shape_of(order)[2]
+    if not levels:
+        return [fused.builder.size(n, dtypes.I32) for n in (0, length // 2, length)]
+    level, (least, most) = fused.value_at(levels[0], ()), MERGE_LEVELS
+    level = where(level < least, least, where(level > most, most, level))
+    start, half = at >> level << level, Vec.constant(1, dtypes.I32) << level - 1
+    room = fused.builder.size(length, dtypes.I32) - start
+    return [start, *(start + where(reach < room, reach, room) for reach in (half, half * 2))]
+
+
+def _entry(fused: FusedFunction, problem: Index, run: Index, at: Vec, end: Vec) -> _Entry:
     """The entry at a place in a row. A place from `end` on holds one that precedes no other."""
     (sort,), variable = fused.anchors, fused.builder.variable
-    keys, order = sort.operands
-    size, exists = shape_of(keys)[1], at.to(U32) < fused.builder.size(end, U32)
-    given = fused.value_at(order, (problem, run, variable(where(exists, at, 0), end)))
+    keys, order, *_ = sort.operands
+    size, exists = shape_of(keys)[1], at.to(U32) < end.to(U32)
+    given = fused.value_at(order, (problem, run, variable(where(exists, at, 0), shape_of(order)[2])))
     position = where(exists, given, -1).to(U32)
     has_key = position < fused.builder.size(size, U32)
     value = fused.value_at(keys, (problem, variable(where(has_key, position, 0).to(dtypes.I32), size)))
