@@ -12,6 +12,9 @@ import stridewise as sw
 from cli.test_perf import perf_on_the_double
 from helpers.onnx_models import parse_model
 from hip_double.harness import under_double
+from stridewise.dialects import module as modules
+from stridewise.dialects.tensor_type import shape_of
+from stridewise.frontends.reader import read_model
 from stridewise.support.sizes import Requirement, equal
 from stridewise.tools.sample_sizes import Sampler
 
@@ -46,6 +49,14 @@ def test_a_range_in_a_shape_is_named_as_the_model_names_it(stridewise, model):
     listing = stridewise("compile", model, "--shape", "x=2x2..64,usual=16,multiple_of=2x16").out
     assert 'dimension "length": 2..64,usual=16,multiple_of=2' in listing
     assert 'input "b": f32[2, length, 1]' in listing
+
+
+@pytest.mark.parametrize(("batch", "shape"), [("1..4", "batch, 2*batch + 1"), ("3", "3, 7")])
+def test_a_dimension_may_follow_from_others(stridewise, model, batch, shape):
+    text = stridewise("read", model, "--dim", "length=2*batch+1", "--dim", f"batch={batch}", "-o", "m.mlir")
+    assert text.status == 0
+    module = read_model("m.mlir")
+    assert str(shape_of(modules.main_graph(module).arguments[0])) == f"({shape}, 16)"
 
 
 def test_strides_may_name_ranges(stridewise, model):
@@ -88,7 +99,8 @@ def test_an_input_fixes_only_the_axes_that_have_no_range(stridewise, model):
         (["run", "m.swx", "--at", "batch=1,2"], 2, "one set of sizes"),
         (["run", "m.swx", "--precision", "f16"], 2, "already compiled"),
         (["compile", "m.onnx", "--dim", "batch=4..1"], 2, "cannot go from 4 to 1"),
-        (["compile", "m.onnx", "--dim", "batch=x"], 2, "not of the form"),
+        (["compile", "m.onnx", "--dim", "batch=x"], 2, '"x" has no range'),
+        (["run", "m.swx", "--dim", "batch=length"], 2, "ranges cannot change"),
         (["compile", "m.onnx", "--shape", "x=1..x2"], 2, "is not a range"),
         (["compile", "m.onnx", *RANGES, "--input-strides", "x=1,width,1"], 2, '"width" has no range'),
         (["compile", "m.onnx", *RANGES, "--target", "gfx942,gfx90a", "--emit", "hsaco"], 1, "one target"),

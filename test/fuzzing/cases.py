@@ -15,8 +15,9 @@ import onnx
 import stridewise as sw
 from fuzzing import mutations, onnx_mutations, seeds
 from stridewise.cli import stages
+from stridewise.errors import NeedsSession
 from stridewise.frontends.onnx import audit, model_file
-from stridewise.runtime import sizing
+from stridewise.runtime import file_format, sizing
 from stridewise.runtime.plan import Plan
 from stridewise.support import code_object
 from stridewise.support.sizes import Point
@@ -133,7 +134,14 @@ def _run(session: sw.InferenceSession) -> None:
 
 
 def _load(path: Path, run: bool = False) -> None:
-    program = sw.load(path)
+    try:
+        program = sw.load(path)
+    except NeedsSession:
+        session = sw.InferenceSession(path, device="sim:check")
+        repr((session.get_inputs(), session.get_outputs(), session.get_modelmeta()))
+        if run and all(_is_small(member.plan) for member in file_format.read(path).members):
+            _run(session)
+        return
     str(program), repr(program), pickle.dumps(program)
     for plan in program._plans:
         if plan.target.startswith("gfx"):
@@ -148,9 +156,14 @@ def _load(path: Path, run: bool = False) -> None:
 
 
 def _run_if_small(program: sw.Program, plan: Plan, run: bool) -> None:
+    if run and _is_small(plan):
+        feeds = {name: np.zeros(spec.shape, spec.dtype) for name, spec in plan.inputs.items()}
+        program.run(feeds, device="sim:check")
+
+
+def _is_small(plan: Plan) -> bool:
+    plan = sizing.at_usual_sizes(plan)
     specs = *plan.inputs.values(), *(output.spec for output in plan.outputs.values())
     sizes = [plan.arena_bytes, *plan.result_bytes, *(np.prod(spec.shape, dtype=float) for spec in specs)]
     sizes += [np.prod(launch.grid, dtype=float) * 4096 for launch in plan.launches]
-    if run and max(sizes) <= _LARGEST_RUN_BYTES:
-        feeds = {name: np.zeros(spec.shape, spec.dtype) for name, spec in plan.inputs.items()}
-        program.run(feeds, device="sim:check")
+    return max(sizes) <= _LARGEST_RUN_BYTES

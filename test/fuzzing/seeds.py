@@ -12,6 +12,8 @@ import stridewise as sw
 from stridewise.cli.stages import IMPORTED, text_at
 from stridewise.runtime import file_format
 from stridewise.runtime.bundle import Bundle
+from stridewise.sessions import saved
+from stridewise.sessions.session import running_of
 
 TESTS = Path(__file__).parent.parent
 DOMAINS = {"ms": "com.microsoft", "ml": "ai.onnx.ml"}
@@ -92,4 +94,15 @@ def saved_programs() -> list[bytes]:
     attend, _, rearrange = ranged_graphs()
     wanted = (g, "gfx942"), (g, "sm_90"), (attend, "gfx942"), (rearrange, "gfx942,sm_90")
     bundles = (Bundle.of(*sw.compile(graph, target=target)._plans) for graph, target in wanted)
-    return [(TESTS / "runtime" / "version-1.swx").read_bytes(), *map(file_format.to_bytes, bundles)]
+    return [
+        (TESTS / "runtime" / "version-1.swx").read_bytes(),
+        *map(file_format.to_bytes, bundles),
+        _saved_session(),
+    ]
+
+
+def _saved_session() -> bytes:
+    model = _parsed("(float[n,4] x, float[4] B) => (y) { a = Add(x, B) found = NonZero(a) y = Neg(found) }")
+    session = sw.InferenceSession(model, target="gfx942", device="sim", dims={"n": (1, 9)})
+    session.run(None, {"x": np.ones((2, 4), np.float32)})
+    return file_format.to_bytes(saved.bundle_of(running_of(session)))

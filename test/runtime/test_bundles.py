@@ -81,10 +81,10 @@ def test_a_session_has_one_copy_of_each_constant():
         return Member(bare, {256: SharedConstant(weights.view(np.uint8).copy())})
 
     pairs = (plans.affine(), plans.WEIGHTS), (plans.ranged(), plans.WEIGHTS), (plans.affine(), -plans.WEIGHTS)
-    content = file_format.to_bytes(Bundle([member(*pair) for pair in pairs], {"any": [1]}, [b"more", b""]))
+    content = file_format.to_bytes(Bundle([member(*pair) for pair in pairs], {"any": [1]}))
     assert content.count(plans.WEIGHTS.tobytes()) == content.count(plans.add_kernel()) == 1
     bundle = file_format.from_bytes(content, "it")
-    assert (bundle.session, list(map(bytes, bundle.attachments))) == ({"any": [1]}, [b"more", b""])
+    assert bundle.session == {"any": [1]}
     assert bundle.members[0].shared[256] is bundle.members[1].shared[256]
     x = plans.sample()
     for loaded, (_, weights) in zip(bundle.members, pairs, strict=True):

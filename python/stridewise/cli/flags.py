@@ -54,8 +54,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--dim",
         "dims",
         "NAME=SIZE",
-        _extent,
-        "the size of a symbolic dimension, such as batch_size=1 or length=1..512",
+        _extent_or_expression,
+        "the size of a symbolic dimension, such as batch_size=1, length=1..512 or total=past+length",
     )
     add_by_name(
         group,
@@ -216,6 +216,10 @@ def _shape(name: str, text: str) -> tuple[int, ...]:
 
 def _extent(name: str, text: str) -> int:
     return size_text.parse_range(name, text) if ".." in text else _size(text)
+
+
+def _extent_or_expression(name: str, text: str) -> int | str:
+    return text if ".." not in text and re.search(r"[^\W\d]", text) else _extent(name, text)
 
 
 def _size(text: str) -> int:

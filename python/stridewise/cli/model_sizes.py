@@ -17,14 +17,14 @@ Shapes = dict[str, tuple[Int, ...]]
 
 
 def resolve_sizes(model: str, keywords: Mapping[str, Any], given: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """The keywords that change: `shapes`, with those of the given arrays, and strides that have names."""
-    shapes, dims = keywords.get("shapes", {}), keywords.get("dims", {})
+    """The keywords that change: `shapes`, with those of the given arrays, and whatever has expressions."""
+    shapes, dims = keywords.get("shapes", {}), _evaluated(keywords.get("dims", {}))
     # A graph in MLIR has its shapes or ranges already, and a run holds the arrays to them.
     if not is_mlir_file(model):
         of_arrays = {name: array.shape for name, array in given.items()}
         is_fixed = sizes.is_fixed([*shapes.values(), *dims.values()])
         shapes = of_arrays | shapes if is_fixed else _with_symbols(model, of_arrays, shapes, dims)
-    resolved = {"shapes": shapes} if shapes else {}
+    resolved: dict[str, Any] = {key: x for key, x in {"shapes": shapes, "dims": dims}.items() if x}
     for keyword in ("input_strides", "output_layout"):
         layouts = keywords.get(keyword)
         if isinstance(layouts, dict) and any(map(_has_names, layouts.values())):
@@ -32,6 +32,19 @@ def resolve_sizes(model: str, keywords: Mapping[str, Any], given: Mapping[str, n
             known = {dim.name: dim for dim in ranges.dims_in(modules.main_graph(module))}
             resolved[keyword] = {name: _parsed(layout, known) for name, layout in layouts.items()}
     return resolved
+
+
+def _evaluated(dims: Mapping[str, Int | str]) -> dict[str, Int]:
+    """One that is text is an expression of those that are not."""
+    plain = {name: size for name, size in dims.items() if not isinstance(size, str)}
+    stand_ins = {name: Dim(name, 0, sizes.UNBOUNDED) for name in plain}
+    try:
+        texts = {name: size_text.parse_size(x, stand_ins) for name, x in dims.items() if isinstance(x, str)}
+    except Error as error:
+        raise console.UsageError(
+            f"--dim takes a size, a range, or an expression of others: {error}"
+        ) from None
+    return plain | {name: sizes.Point(plain)(size) for name, size in texts.items()}
 
 
 def _with_symbols(model: str, of_arrays: Shapes, shapes: Shapes, dims: Mapping[str, Int]) -> Shapes:

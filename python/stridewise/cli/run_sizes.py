@@ -31,7 +31,8 @@ def samplers(
     listed, shapes = dict(arguments.at or {}), {name: x.shape for name, x in given.items() if name in inputs}
     if is_saved(arguments.model):
         named = arguments.dims or {}
-        if not sizes.is_fixed([*named.values(), *(arguments.shapes or {}).values()]):
+        written = itertools.chain(named.values(), *(arguments.shapes or {}).values())
+        if not all(isinstance(size, int) for size in written):
             raise console.UsageError(f'"{arguments.model}" is already compiled, so its ranges cannot change')
         listed = {name: (size,) for name, size in named.items()} | listed
         shapes |= arguments.shapes or {}

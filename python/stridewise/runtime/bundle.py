@@ -33,8 +33,6 @@ class Bundle:
     members: Sequence[Member]
     # Any JSON: how a session uses the members. With None, they are one program's, for a chip each.
     session: Any = None
-    # Further bytes, which `session` refers to by position. They come back as read-only views of the file.
-    attachments: Sequence[bytes | memoryview] = ()
 
     @staticmethod
     def of(*plans: Plan) -> "Bundle":
@@ -44,7 +42,7 @@ class Bundle:
 def encode(bundle: Bundle) -> tuple[Json, Sections]:
     plans = [member.plan for member in bundle.members]
     requires = list(dict.fromkeys(feature for plan in plans for feature in file_header.features(plan)))
-    if len(plans) == 1 and bundle.session is None and not (bundle.members[0].shared or bundle.attachments):
+    if len(plans) == 1 and bundle.session is None and not bundle.members[0].shared:
         return {"requires": requires, **file_header.encode(plans[0])}, _sections_of(plans[0])
     pool = _Pool()
     programs = [
@@ -59,7 +57,6 @@ def encode(bundle: Bundle) -> tuple[Json, Sections]:
         "requires": [*requires, _BUNDLE],
         "programs": programs,
         "session": bundle.session,
-        "attachments": [pool.name(memoryview(each)) for each in bundle.attachments],
     }
     return header, pool.sections
 
@@ -88,7 +85,7 @@ def decode(header: Json, section: Callable[[str], memoryview]) -> Bundle:
     ]
     if header["session"] is None:
         _check_one_program(members)
-    return Bundle(members, header["session"], list(map(section, header["attachments"])))
+    return Bundle(members, header["session"])
 
 
 def _check_one_program(members: list[Member]) -> None:
