@@ -1,7 +1,7 @@
 """Generates text greedily from a causal language model, through a session with a key-value cache.
 
-The cache has a fixed length and is filled from the right, with a mask over the part that is still empty. So
-the session compiles twice, for the prompt and for one token, however many tokens follow.
+The cache starts empty and grows with each token. The session compiles twice: for the prompt, and then for all
+lengths, however many tokens and prompts follow.
 It needs the `models` extra: PyTorch and transformers export the model, and take no part in running it.
 """
 
@@ -21,7 +21,7 @@ import stridewise as sw
 
 
 class Step(torch.nn.Module):
-    """Reads some tokens. Gives the next token's logits, and the cache without as many of its oldest rows."""
+    """Reads some tokens. Gives the next token's logits, and the cache with a row more for each."""
 
     def __init__(self, model: transformers.PreTrainedModel) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Step(torch.nn.Module):
             tokens, position_ids=positions, attention_mask=mask, past_key_values=past, logits_to_keep=1
         )
         grown = [torch.stack([layer.keys, layer.values]) for layer in result.past_key_values.layers]
-        return result.logits[0, -1], torch.stack(grown)[..., tokens.shape[1] :, :]
+        return result.logits[0, -1], torch.stack(grown)
 
 
 def load(name: str) -> transformers.PreTrainedModel:
@@ -67,18 +67,15 @@ def export(model: transformers.PreTrainedModel, path: Path) -> None:
 
 
 def generate(session: sw.InferenceSession, prompt: Sequence[int], count: int) -> Iterator[int]:
-    length = len(prompt) + count - 1
     declared = next(value.shape for value in session.get_inputs() if value.name == "cache")
-    cache = np.zeros([length if size == "length" else size for size in declared], np.float32)
+    cache = np.zeros([0 if size == "length" else size for size in declared], np.float32)
     tokens, seen = list(prompt), 0
     for _ in range(count):
         positions = seen + np.arange(len(tokens))
-        # The position in the text of each row of the cache, and then of each new token.
-        held = np.arange(seen - length, seen + len(tokens))
-        visible = (held >= 0) & (held <= positions[:, None])
+        visible = np.arange(seen + len(tokens)) <= positions[:, None]
         mask = np.where(visible, 0, np.finfo(np.float32).min).astype(np.float32)
-        feeds = {"tokens": [tokens], "positions": positions[None], "mask": mask[None, None], "cache": cache}
-        logits, cache = session.run(["logits", "new_cache"], feeds)
+        feeds = {"tokens": np.array([tokens]), "positions": positions[None], "mask": mask[None, None]}
+        logits, cache = session.run(["logits", "new_cache"], {**feeds, "cache": cache})
         tokens, seen = [int(logits.argmax())], seen + len(tokens)
         yield tokens[0]
 

@@ -42,7 +42,7 @@ FILTERED = """(int64[N] x, bool[N] keep) => (float[] y) {
 
 
 @pytest.mark.parametrize("operator", PICKY)
-def test_padded_rows_never_fail_and_true_rows_do(operator, compiled):
+def test_only_the_rows_that_are_kept_can_fail(operator, compiled):
     check, x = Checked(model(FILTERED, operator)), np.tile([1, 2, 3, 0, 9], 20)
     is_fit = np.isin(x, [1, 2, 3])
     check(x=x, keep=is_fit)
@@ -97,7 +97,7 @@ def test_what_is_not_taken_never_fails_and_what_is_does(name, operator):
     assert_same(simulate(guarded, good), reference_outputs(guarded, good))
 
 
-def test_an_index_into_the_padding_is_out_of_range(compiled):
+def test_an_index_past_a_count_is_out_of_range(compiled):
     text = """(float[100] x, bool[100] keep, int64[2] at) => (float[2] y) {
         rows = Compress(x, keep)  [picky] y = Gather(rows, at)
     }"""

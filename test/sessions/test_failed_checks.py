@@ -1,4 +1,4 @@
-"""A session raises for an index or a divisor of the model's, and never for its own padding."""
+"""A session raises for an index or a divisor of the model's, and never for what lies past a count."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from helpers.onnx_models import parse_model
 from helpers.sessions import Checked
 from hip_double.harness import under_double
 
-# The padding after the chosen numbers holds zeros, which are no divisor and, less nine, no index.
+# After the chosen numbers come zeros, which are no divisor and, less nine, no index.
 CHOSEN = """(int64[N] x, bool[N] keep, int64[3] table, int64 back) => (int64[?] y, int64 z) {
     chosen = Compress(x, keep)  nine = Constant <value_int = 9> ()  at = Sub(chosen, nine)
     [lookup] row = Gather(table, at)  [divide] y = Div(row, chosen)  [last] z = Gather(chosen, back)
@@ -21,12 +21,10 @@ def feeds(count, back=-1, wrong=10):
     return {"x": x, "keep": np.arange(100) < count, "table": np.int64([50, 70, 90]), "back": np.array(back)}
 
 
-def test_padding_fails_no_check_and_one_program_serves_every_count():
+def test_one_program_checks_every_count():
     run = Checked(parse_model(CHOSEN))
     run(**feeds(5))
-    engine, compiled = run.session._engine, []
-    compile_graph = engine.compile
-    engine.compile = lambda *given, **keywords: compiled.append(given) or compile_graph(*given, **keywords)
+    compiled = run.session.compilations
     for count in (2, 40):
         run(**feeds(count))
         with pytest.raises(sw.Error, match=r'"lookup" \(Gather\): index 3 is out of range'):
@@ -38,7 +36,7 @@ def test_padding_fails_no_check_and_one_program_serves_every_count():
         with pytest.raises(sw.Error, match=r'"divide" \(Div\)'):
             run.session.run(None, feeds(count, wrong=0))
         run(**feeds(count, back=-count))
-    assert not compiled
+    assert run.session.compilations == compiled
 
 
 @under_double

@@ -1,6 +1,7 @@
 """Sessions through the HIP double: what is allocated, and what crosses to the host."""
 
 import numpy as np
+import pytest
 
 import stridewise as sw
 from helpers.onnx_models import normal, parse_model
@@ -26,7 +27,7 @@ def recording(method):
 @under_double
 def test_every_shape_uses_one_copy_of_the_weights(double):
     model = parse_model("(float[N,24] x) => (float[N,16] y) { y = MatMul(x, w) }", 21, {"w": WEIGHT})
-    session = sw.InferenceSession(model, device="hip", cache_size=2)
+    session = sw.InferenceSession(model, device="hip")
     uploads, restore = recording("upload")
     live = []
     try:
@@ -37,8 +38,8 @@ def test_every_shape_uses_one_copy_of_the_weights(double):
     finally:
         restore()
     assert uploads.count(WEIGHT.nbytes) == 1
-    # The second program needs all that the first did except the weights, and later ones replace an older one.
-    assert live[1:] == [2 * live[0] - 1] * 3
+    # The ranged program takes the place of the fixed one.
+    assert live == live[:1] * 4
 
 
 @under_double
@@ -63,3 +64,26 @@ def test_only_the_count_is_read_back(double):
     assert "hipMalloc" not in double.calls
     assert y.flags.c_contiguous
     np.testing.assert_array_equal(y, np.nonzero(x > 0))
+
+
+@pytest.mark.parametrize("view", ["transposed", "cropped", "reversed", "repeated"])
+@under_double
+def test_a_feed_with_strides_of_its_own_compiles_twice(double, view):
+    views = {
+        "transposed": lambda x: x.T,
+        "cropped": lambda x: x[:, :-2],
+        "reversed": lambda x: x[::-2],
+        "repeated": lambda x: np.broadcast_to(x[:1], x.shape),
+    }
+    model = parse_model(
+        "(float[A,B] x) => (float[A,B] y, float[A,B] same) { y = Neg(x)  same = Identity(x) }"
+    )
+    session = sw.InferenceSession(model)
+    for shape in (3, 5), (4, 7), (9, 6), (5, 12):
+        x = views[view](normal(*shape))
+        double.calls.clear()
+        y, same = session.run(None, {"x": ForeignArray(x)})
+        np.testing.assert_array_equal(read(y), -x)
+        np.testing.assert_array_equal(read(same), x)
+    assert session.compilations == 2
+    assert "hipModuleLoadData" not in double.calls

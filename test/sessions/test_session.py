@@ -74,15 +74,27 @@ def test_refuses_wrong_options_at_once(keywords):
 def test_keeps_the_most_recent_programs_and_packs_weights_once(compiled, monkeypatch):
     packed, pack = [], ConstantPacker.pack
     monkeypatch.setattr(ConstantPacker, "pack", lambda *args: (packed.append(args[2].size), pack(*args)))
-    session = open_session(layer(), cache_size=2)
-    for rows in (2, 3, 2, 4, 2):
-        session.run(None, {"x": normal(rows, 24)})
-    assert [program.plan.inputs["x"].shape[0] for program in compiled] == [2, 3, 4]
+    text = "(float[4,24] x, float[2] scales) => (float[?,?] y) { h = MatMul(x, w)  y = Resize(h, , scales) }"
+    session = open_session(parse_model(text, 21, {"w": WEIGHT}), cache_size=2)
+    for scale in (2, 3, 2, 4, 2):
+        session.run(None, {"x": normal(4, 24), "scales": np.float32([scale, 1])})
+    assert [program.plan.outputs["y"].spec.shape[0] for program in compiled] == [8, 12, 16]
     assert packed.count(WEIGHT.nbytes) == 1
+    assert survivors(compiled) == [True, False, True]
+
+
+def test_a_ranged_program_replaces_the_fixed_one(compiled):
+    session = open_session(layer())
+    for rows in (2, 3, 2):
+        session.run(None, {"x": normal(rows, 24)})
+    assert survivors(compiled) == [False, True]
+
+
+def survivors(compiled):
     programs = list(map(weakref.ref, compiled))
     compiled.clear()
     gc.collect()
-    assert [program() is not None for program in programs] == [True, False, True]
+    return [program() is not None for program in programs]
 
 
 def test_threads_share_one_compilation(compiled):
@@ -127,7 +139,7 @@ def test_kernels_compute_a_bound_that_comes_from_data(compiled):
     )
     for mask in ([1, 1, 0, 0, 0, 0], [0, 1, 0, 1, 0, 0], [1, 1, 1, 0, 0, 0]):
         check(x=normal(6), mask=np.array(mask))
-    assert [list(program.plan.outputs) for program in compiled] == [["e", "n"], ["y"], ["y"]]
+    assert [list(program.plan.outputs) for program in compiled] == [["e", "n"], ["y"]]
 
 
 def test_a_range_is_computed_by_a_kernel(compiled):

@@ -125,10 +125,8 @@ class Stage:
             choice = self._found(inputs)
             if choice or self.parts is not None or not (version := self._source.compile(self, inputs)):
                 return choice
-        if is_rehearsing():
-            # Each dimension's usual size may be sound while they do not go together.
-            return _Choice(version, {dim.name: dim.usual for dim in version.dims})
-        return _Choice(version, version.sizes_for(inputs, self._engine.chip))
+        # In a rehearsal, each dimension's usual size may be sound while they do not go together.
+        return self._found(inputs) or _Choice(version, {dim.name: dim.usual for dim in version.dims})
 
     def _converting(self, inputs: Inputs) -> _Choice:
         """With nothing to compile from, the runtime may still copy the inputs into a version's layout."""

@@ -51,6 +51,9 @@ class Origins:
         axes = self._rules[name](rank) if name in self._rules and rank > 0 else self._computed.get(name, [])
         return list(axes) if len(axes) == rank else [None] * max(rank, 0)
 
+    def is_computed(self, name: str) -> bool:
+        return name in self._computed
+
     def learn(self, outputs: Mapping[str, Output]) -> None:
         """From a stage's program."""
         labels: dict[Size, str] = {}

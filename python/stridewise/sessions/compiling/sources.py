@@ -36,7 +36,6 @@ class _Source(abc.ABC):
         self._compiler, self._key = compiler, key
         self._is_restored = False
         self._examples: list[Example] = []
-        self._counts: dict[str, Axis] = {}
         self._reported: set[str] = set()
 
     @abc.abstractmethod
@@ -45,6 +44,9 @@ class _Source(abc.ABC):
     @abc.abstractmethod
     def _axes(self, name: str, rank: int) -> Axes: ...
 
+    @abc.abstractmethod
+    def _count(self, name: str) -> Axis | None: ...
+
     def restore(self, stage: Stage) -> None:
         if not self._is_restored:
             self._is_restored = True
@@ -52,7 +54,7 @@ class _Source(abc.ABC):
                 self._resume(stage, record)
 
     def compile(self, stage: Stage, inputs: Inputs) -> Version | None:
-        symbols = Symbols(inputs, self._examples, self._axes, self._counts)
+        symbols = Symbols(inputs, self._examples, self._axes, self._count)
         if is_rehearsing() and stage.versions and symbols.example == self._examples[-1]:
             return stage.versions[0]
         version = self._most_general(inputs, symbols)
@@ -166,6 +168,9 @@ class NodesSource(_Source):
         waiting = not self._origins.inputs_have_changed
         return [None if axis and axis.waits and waiting else axis for axis in self._origins.of(name, rank)]
 
+    def _count(self, name: str) -> Axis | None:
+        return origins.count(name) if self._origins.is_computed(name) else None
+
     def _build(self, inputs: Inputs, symbols: Symbols) -> Fragment:
         fragment = import_fragment(
             self._compiler.model, self._subgraph, inputs.kinds, symbols.specs(), symbols.read
@@ -191,8 +196,10 @@ class HelperSource(_Source):
         super().__init__(compiler, key)
         module, _, name = function.partition(".")
         self._function = getattr(importlib.import_module(f"{__package__}.helpers.{module}"), name)
-        self._labels, self._options = axes, options
-        self._counts = {name: origins.count(name) for name in counts}
+        self._labels, self._counts, self._options = axes, counts, options
+
+    def _count(self, name: str) -> Axis:
+        return origins.count(name)
 
     def _axes(self, name: str, rank: int) -> Axes:
         labels = [*self._labels.get(name, [f"{name} {n}" for n in range(rank)]), *[None] * rank]

@@ -27,10 +27,10 @@ class Symbols:
         inputs: Inputs,
         earlier: Sequence[Example],
         axes_of: Callable[[str, int], Axes],
-        counts: Mapping[str, Axis],
+        count_of: Callable[[str], Axis | None],
     ) -> None:
-        """`counts` has the inputs whose value is a symbol from the start."""
-        self._inputs, self._earlier, self._counts = inputs, earlier, counts
+        """`count_of` says whether a single integer is a symbol from the start."""
+        self._inputs, self._earlier, self._count_of = inputs, earlier, count_of
         self._given = inputs.specs()
         self.example: Example = {f"shape {name}": list(spec.shape) for name, spec in self._given.items()}
         self._dims: dict[Hashable, Dim] = {}
@@ -121,9 +121,9 @@ class Symbols:
 
     def _element(self, name: str, position: int) -> Int:
         seen = self._seen(f"elements {name}", position)
-        size, label = self.example[f"elements {name}"][position], f"{name} {position}"
-        if size >= 0:
-            return self._size(seen, self._counts.get(name), label)
+        given, label = self.example[f"elements {name}"], f"{name} {position}"
+        if given[position] >= 0:
+            return self._size(seen, self._count_of(name) if len(given) == 1 else None, label)
         # A lone -1 asks for something, and is no size.
         return -self._size(tuple(-x if x is not None and x < 0 else None for x in seen), None, label)
 
@@ -162,9 +162,9 @@ def _dim(name: str, axis: Axis, taken: Sequence[int]) -> Dim:
     return Dim(name, least, greatest, usual=min(max(usual, least), greatest), multiple_of=step)
 
 
-def _solved(equation: Condition, dim: Dim) -> Any:
+def _solved(equation: Condition, dim: Dim) -> Int | None:
     """What the dimension must be, if that is free of it, and never negative."""
-    rest = Point({dim.name: 0})(equation.slack)
-    factor = sizes.quotient(equation.slack - rest, dim)
-    size = sizes.quotient(-rest, factor) if isinstance(factor, int) else None
+    at_usual = Point({dim.name: dim.usual})(equation.slack)
+    factor = sizes.quotient(equation.slack - at_usual, dim - dim.usual)
+    size = sizes.quotient(factor * dim.usual - at_usual, factor) if isinstance(factor, int) else None
     return size if size is not None and sizes.known(size >= 0) else None
