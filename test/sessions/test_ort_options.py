@@ -269,3 +269,10 @@ def test_onnx_runtimes_keywords_and_other_ways_to_run():
         sw.InferenceSession("m.onnx", path_or_bytes="m.onnx")
     with pytest.raises(sw.Error, match="no I/O binding"):
         session.io_binding()
+
+
+def test_it_can_take_the_place_of_onnx_runtimes_class(monkeypatch):
+    monkeypatch.setattr(ort, "InferenceSession", sw.InferenceSession)
+    model = parse_model("(float[2] x) => (float[2] y) { y = Neg(x) }")
+    session = open_session(model, sess_options=ort.SessionOptions())
+    assert session.run(None, {"x": [1, 2]}, ort.RunOptions())[0].tolist() == [-1, -2]

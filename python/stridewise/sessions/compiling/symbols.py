@@ -1,8 +1,7 @@
 """Chooses, for one compilation of a stage, which of its sizes are symbols."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 

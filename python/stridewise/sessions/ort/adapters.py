@@ -20,7 +20,7 @@ class Adapters:
         open_inputs = [helper.make_tensor_value_info(name, code, None) for name, code in types.items()]
         self._model = probes.model(open_inputs, [probes.placeholder(*each) for each in types.items()])
         self._blank = _open(probes.model([], []))
-        self._probe: onnxruntime.InferenceSession | None = None
+        self._probe: probes.Session | None = None
 
     def feeds(self, options: Any) -> dict[str, np.ndarray]:
         if not isinstance(options, onnxruntime.RunOptions):
@@ -44,7 +44,7 @@ class Adapters:
         return False
 
 
-def _open(model: bytes) -> onnxruntime.InferenceSession:
+def _open(model: bytes) -> probes.Session:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, probes.QUIET
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return probes.Session(model, options, ["CPUExecutionProvider"])

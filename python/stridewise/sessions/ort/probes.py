@@ -4,13 +4,15 @@ Its Python objects take weights, adapters and sizes, but have no method that rea
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
-import onnxruntime
 from onnx import TensorProto, ValueInfoProto, helper
+from onnxruntime.capi import onnxruntime_inference_collection
 
 from stridewise.sessions.ort import ort_values
 
+# To run an application unchanged, users put our class in the place of `onnxruntime.InferenceSession`.
+Session: TypeAlias = onnxruntime_inference_collection.InferenceSession
 # ONNX Runtime's severity for fatal errors. The others reach the user as exceptions.
 QUIET = 4
 # No real tensor has this shape.
@@ -30,9 +32,7 @@ def model(inputs: Iterable[ValueInfoProto], tensors: Iterable[TensorProto]) -> b
     return helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
 
 
-def results(
-    session: onnxruntime.InferenceSession, feeds: Mapping[str, Any], run_options: Any = None
-) -> dict[str, TensorProto]:
+def results(session: Session, feeds: Mapping[str, Any], run_options: Any = None) -> dict[str, TensorProto]:
     """The outputs of a probe, less the placeholders that nothing replaced."""
     values = session.run_with_ort_values(None, feeds, run_options)
     return {

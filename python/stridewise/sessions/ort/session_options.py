@@ -82,7 +82,7 @@ class Overrides:
         """The tensors as ONNX Runtime loads them. It also learns the inputs' shapes."""
         emptied = list(map(_emptied, inputs.run_time_inputs(graph)))
         try:
-            probe = onnxruntime.InferenceSession(
+            probe = probes.Session(
                 probes.model(emptied, tensors), _copy(self._options), enable_fallback=False
             )
             self._shapes = {value.name: value.shape[:-1] for value in probe.get_inputs()}
