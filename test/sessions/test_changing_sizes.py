@@ -108,6 +108,21 @@ def test_a_predicted_duration_is_a_count():
     assert counts(check, [{"x": normal(n)} for n in (3, 5, 1, 40)]) == [2, 1, 0, 0]
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "f = Cast<to = 1>(s)  r = Sqrt(f)  k = Cast<to = 7>(r)  y = Slice(x, zero, k)",
+        "n = Squeeze(s)  i = Range(none, n, step)  m = Mod(i, three)  at = NonZero(m)  y = Gather(x, at)",
+    ],
+    ids=["a root", "a mask"],
+)
+def test_kernels_compute_a_size_that_has_no_expression(nodes):
+    constants = {"zero": ZERO, "none": np.array(0), "step": np.array(1), "three": np.array(3)}
+    check = Checked(parse_model(f"(float[N] x) => (float[] y) {{ s = Shape(x)  {nodes} }}", 21, constants))
+    found = counts(check, [{"x": normal(n)} for n in (4, 9, 1, 17, 50)])
+    assert (found[0], any(found[2:])) == (1, False)
+
+
 def test_a_range_of_floats_is_a_count():
     check = Checked(
         parse_model("(float a, float b, float c) => (float[?] y) { r = Range(a, b, c)  y = Exp(r) }")

@@ -19,6 +19,7 @@ from stridewise.frontends.onnx.operators import noise
 from stridewise.frontends.onnx.scopes import Initializers, ResolvedNode
 from stridewise.runtime.plan import TensorSpec
 from stridewise.sessions.compiling.model import HeldModel
+from stridewise.sessions.directed import COUNTING
 from stridewise.sessions.random_keys import Draw
 from stridewise.sessions.values import TENSOR, Kind, SequenceType, item_name
 from stridewise.support import dtypes, sizes
@@ -29,10 +30,13 @@ _LARGEST_ATTRIBUTE = 1024
 
 
 class Blocked(Exception):
-    """A node needs a value that kernels must compute first: in an earlier node, or `within` itself."""
+    """A node needs a value that kernels must compute first: in an earlier node, or `within` itself.
 
-    def __init__(self, node: ResolvedNode, *, within: bool) -> None:
-        self.node, self.within = node, within
+    If it follows from sizes alone, but by no expression of them, `source` is the node that gives it.
+    """
+
+    def __init__(self, node: ResolvedNode, *, within: bool, source: ResolvedNode | None = None) -> None:
+        self.node, self.within, self.source = node, within, source
 
 
 class Subgraph(NamedTuple):
@@ -76,13 +80,15 @@ def import_fragment(
 
     used = {*outputs, *(name for node in nodes for name in node.reads)}
     for node in nodes:
-        constants.node = node
+        constants.node, constants.unexpressed = node, None
         try:
             results = builder.inline([node], [name for name in node.output if name in used], frame)
         except Error:
             # What cannot be unrolled, or holds a loop that cannot, may still be stepped through.
             if not unrolls and _can_step_into(node):
                 raise Blocked(node, within=True) from None
+            if not unrolls and (needed := constants.unexpressed) is not None:
+                _block_for(needed, node, nodes, frame)
             raise
         constants.earlier.update(
             value_of(tensor) for value in results for tensor in imported.tensors_in(value)
@@ -98,6 +104,18 @@ def import_fragment(
             fragment.outputs[name] = _returned(graph, name, value)
     importer.erase_dead_ops(graph)
     return fragment
+
+
+def _block_for(
+    needed: Tensor, node: ResolvedNode, nodes: Sequence[ResolvedNode], frame: importer.Frame
+) -> None:
+    """Kernels can compute what no expression gives, and the host reads that back as it would a count."""
+    if node.operator in COUNTING:
+        raise Blocked(node, within=True, source=node)
+    names = {name for name in node.input if name and frame[name] is needed}
+    for source in nodes if dtypes.is_integer(needed.dtype) else ():
+        if not names.isdisjoint(source.output):
+            raise Blocked(node, within=False, source=source)
 
 
 def _can_step_into(node: ResolvedNode) -> bool:
@@ -149,6 +167,8 @@ class _Specialising(Constants):
         self._graph = graph
         self.draws: dict[str, Draw] = {}
         self.deciding: dict[str, ResolvedNode] = {}
+        # What the node needed, if that follows from sizes but by no expression of them.
+        self.unexpressed: Tensor | None = None
         self._key_of: dict[ResolvedNode, Tensor] = {}
         self._uses: collections.Counter[ResolvedNode] = collections.Counter()
 
@@ -161,6 +181,13 @@ class _Specialising(Constants):
             self.add_input(name, key)
         self._uses[node] += 1
         return noise.later_key(self._key_of[node], self._uses[node] - 1)
+
+    def required_sizes(self, tensor: Tensor, name: str) -> np.ndarray:
+        try:
+            return super().required_sizes(tensor, name)
+        except sizes.Undecided:
+            self.unexpressed = None if self.depends_on_data(tensor) else tensor
+            raise
 
     def read_inputs(self, tensor: Tensor, name: str) -> Mapping[ir.Value, np.ndarray]:
         # Floats cannot be sizes, but the length of their range is a count like any other.

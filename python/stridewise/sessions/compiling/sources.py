@@ -121,7 +121,7 @@ class NodesSource(_Source):
         compiler: Compiler,
         key: str,
         subgraph: Subgraph,
-        split: Callable[[Subgraph, ResolvedNode, bool], Sequence[Step]],
+        split: Callable[[Subgraph, Blocked], Sequence[Step]],
     ) -> None:
         super().__init__(compiler, key)
         self._subgraph, self._split, self._origins = subgraph, split, compiler.origins
@@ -135,8 +135,9 @@ class NodesSource(_Source):
         try:
             version = super().compile(stage, inputs)
         except Blocked as blocked:
-            stage.parts = self._split(self._subgraph, blocked.node, blocked.within)
-            cut = self._subgraph.nodes.index(blocked.node), blocked.within
+            stage.parts = self._split(self._subgraph, blocked)
+            position = self._subgraph.nodes.index
+            cut = position(blocked.node), blocked.within, position(blocked.source) if blocked.source else None
             self._compiler.store.write(self._key, Record([*self._examples, shapes], stage.versions, cut))
             return None
         assert version
@@ -154,8 +155,9 @@ class NodesSource(_Source):
         for version in reversed(stage.versions):
             self._origins.learn(version.program.plan.outputs)
         if record.cut:
-            position, within = record.cut
-            stage.parts = self._split(self._subgraph, self._subgraph.nodes[position], within)
+            (node, within, source), nodes = record.cut, self._subgraph.nodes
+            blocked = Blocked(nodes[node], within=within, source=None if source is None else nodes[source])
+            stage.parts = self._split(self._subgraph, blocked)
 
     def _notice_changes(self, examples: Sequence[Example]) -> None:
         for key, shape in examples[-1].items() if examples else ():

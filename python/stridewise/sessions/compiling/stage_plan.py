@@ -4,6 +4,7 @@ A value is static if it follows from constants and shapes. Static nodes belong t
 needs one imports it again, so that it is still a constant there.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Sequence
@@ -12,7 +13,7 @@ from stridewise.frontends.onnx import support
 from stridewise.frontends.onnx.scopes import Initializers, ResolvedGraph, ResolvedNode
 from stridewise.sessions.compiling import directed_nodes
 from stridewise.sessions.compiling.compiler import Compiler
-from stridewise.sessions.compiling.fragments import Subgraph
+from stridewise.sessions.compiling.fragments import Blocked, Subgraph
 from stridewise.sessions.compiling.sources import NodesSource
 from stridewise.sessions.directed import COUNTING, DirectedStep
 from stridewise.sessions.functions import Functions
@@ -20,6 +21,8 @@ from stridewise.sessions.stage import Stage, Step
 from stridewise.sessions.steps import NO_STEPS, Body, Node, Steps
 from stridewise.support.graphs import reachable
 
+# The nodes of a stage, or one that the host directs.
+Group = list[ResolvedNode] | ResolvedNode
 _READS_ONLY_SHAPES = ("Shape", "Size", "SequenceLength")
 # If these inputs of an operator are static, it can be part of a stage.
 _DECIDING = {
@@ -60,7 +63,7 @@ class StagePlan:
 
     def steps(self) -> Steps:
         """They refer to the plan. If it kept them too, a session's memory would outlast the session."""
-        return Steps(self._cut(self._computed, self._outputs), self._outputs)
+        return Steps(self._steps_for(self._groups(self._computed), self._outputs), self._outputs)
 
     def _directed_step(self, node: ResolvedNode) -> Step:
         check = directed_nodes.type_check(node, self._compiler.engine)
@@ -122,9 +125,9 @@ class StagePlan:
         self._static.update(dict.fromkeys(filter(None, node.output), entry))
         return True
 
-    def _cut(self, nodes: list[ResolvedNode], outputs: Sequence[str]) -> list[Step]:
+    def _groups(self, nodes: list[ResolvedNode]) -> list[Group]:
         """Each stage takes all that it can, so that what follows a count is as little as possible."""
-        groups: list[list[ResolvedNode] | ResolvedNode] = []
+        groups: list[Group] = []
         while True:
             waiting = self._downstream(nodes, self._directed)
             ready = [node for node in nodes if node not in waiting]
@@ -132,19 +135,32 @@ class StagePlan:
             groups += [node for node in ready if node in self._directed]
             nodes = [node for node in nodes if node in waiting]
             if not nodes:
-                return self._steps_for(groups, outputs)
+                return groups
 
-    def _split(self, subgraph: Subgraph, blocked: ResolvedNode, within: bool) -> list[Step]:
-        """Takes what `Blocked` says."""
+    def _split(self, subgraph: Subgraph, blocked: Blocked) -> list[Step]:
+        plan = self._computing(blocked.source, subgraph) if blocked.source else self
+        return plan._cut_at(subgraph, blocked.node, blocked.within)
+
+    def _computing(self, source: ResolvedNode, subgraph: Subgraph) -> "StagePlan":
+        """A plan for the parts of one stage, in which neither a node nor what follows it is static."""
+        plan = copy.copy(self)
+        plan._static, plan._directed = dict(self._static), set(self._directed)
+        for node in subgraph.nodes:
+            was_static = [plan._static.pop(name) for name in node.output if name in plan._static]
+            if was_static and node is not source:
+                plan._note_if_static(node)
+        return plan
+
+    def _cut_at(self, subgraph: Subgraph, blocked: ResolvedNode, within: bool) -> list[Step]:
         nodes = [node for node in subgraph.nodes if not any(map(self._static.__contains__, node.output))]
         if within:
             self._directed.add(blocked)
-            return self._cut(nodes, subgraph.outputs)
+            return self._steps_for(self._groups(nodes), subgraph.outputs)
         later = self._downstream(nodes, {blocked}) | {blocked}
         before, after = ([node for node in nodes if (node in later) == side] for side in (False, True))
         if not before:
             raise blocked.refusal("a value that decides its shapes cannot be computed ahead of it")
-        return self._steps_for([before, after], subgraph.outputs)
+        return self._steps_for(self._groups(before) + self._groups(after), subgraph.outputs)
 
     def _downstream(
         self, nodes: Iterable[ResolvedNode], roots: Collection[ResolvedNode]
@@ -157,9 +173,7 @@ class StagePlan:
                 unknown.update(node.output)
         return found
 
-    def _steps_for(
-        self, groups: list[list[ResolvedNode] | ResolvedNode], outputs: Sequence[str]
-    ) -> list[Step]:
+    def _steps_for(self, groups: list[Group], outputs: Sequence[str]) -> list[Step]:
         """From the last step back, since a stage gives only what is read after it."""
         steps: list[Step] = []
         needed = dict.fromkeys([*outputs, *self._run_time_values(outputs)])

@@ -32,8 +32,8 @@ _KIND = "sessions"
 class Record(NamedTuple):
     examples: Sequence[Example]
     versions: Sequence[Version]
-    # If the stage is not one program: the position of the node that showed it, and `Blocked.within`.
-    cut: tuple[int, bool] | None = None
+    # If the stage is not one program: the fields of `Blocked`, with positions for its nodes.
+    cut: tuple[int, bool, int | None] | None = None
 
 
 class Store:
