@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from helpers import released_session as released
 from hip_double.harness import needs_hip_python, rocm_path
 from runtime import plans
 from stridewise.runtime.program import Program
@@ -91,10 +92,22 @@ assert main(["run", "m.swx"]) == main(["run", "m.swx", "--dim", "the rows=12"]) 
         np.testing.assert_array_equal(np.load(tmp_path / f"{chip}.npz")["y"], plans.expected(plans.sample()))
 
 
+def test_a_saved_session_runs_on_the_gpu(slim, tmp_path):
+    (tmp_path / "session.swx").write_bytes(released.CONTENT)
+    np.savez(tmp_path / "feeds.npz", **released.feeds(9, True))
+    slim("""
+np.savez("session.npz", *sw.InferenceSession("session.swx").run(None, dict(np.load("feeds.npz"))))
+np.save("program.npy", *sw.InferenceSession("m.swx").run(None, {"x": x}))
+""")
+    released.assert_right(list(np.load(tmp_path / "session.npz").values()), released.feeds(9, True))
+    np.testing.assert_array_equal(np.load(tmp_path / "program.npy"), plans.expected(plans.sample()))
+
+
 def test_compiling_and_simulating_say_what_to_install(slim):
     finished = slim("""
 for attempt in (
     lambda: sw.compile("m.onnx"),
+    lambda: sw.InferenceSession("m.onnx"),
     lambda: sw.load("m.swx").run({"x": x}, device="sim"),
     lambda: migraphx.parse_onnx("m.onnx"),
 ):
@@ -104,4 +117,4 @@ for attempt in (
         print(error)
 assert main(["compile", "m.onnx"]) == opt(["m.mlir"]) == 1
 """)
-    assert (finished.stdout + finished.stderr).count("install stridewise with its dependencies") == 5
+    assert (finished.stdout + finished.stderr).count("install stridewise with its dependencies") == 6

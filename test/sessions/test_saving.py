@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import functools
 import operator
+import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,10 +14,13 @@ import pytest
 
 import stridewise as sw
 from helpers import checks
+from helpers import released_session as released
 from helpers.onnx_models import normal, parse_model
 from helpers.sessions import Checked, open_session
+from hip_double.arrays import ForeignArray, read
 from hip_double.harness import under_double
 from stridewise.runtime import file_format
+from stridewise.sessions.compiling import helpers
 
 WEIGHT = normal(512)
 LAYER = parse_model("(float[N,512] x) => (float[N,512] y) { y = Mul(x, w) }", 21, {"w": WEIGHT})
@@ -142,6 +147,21 @@ def test_what_would_change_its_programs_is_refused(tmp_path):
             sw.InferenceSession(tmp_path / "m.swx", **keywords)
 
 
+def test_a_released_file_runs_and_has_every_helper():
+    session = sw.InferenceSession(released.CONTENT, device="sim:check")
+    for feeds in (released.feeds(1, False), released.feeds(9, True)):
+        released.assert_right(session.run(None, feeds), feeds)
+    folder = Path(helpers.__file__).parent
+    defined = {
+        f"{path.stem}.{name}"
+        for path in folder.glob("*.py")
+        for name in re.findall(r"(?m)^def ([a-z]\w*)", path.read_text())
+    }
+    saved = {key.split()[0] for key in file_format.from_bytes(released.CONTENT, "it").session["helpers"]}
+    # A saved session that lacks it has the runtime make the copy.
+    assert defined - saved == {"copies.dense"}
+
+
 def places(entry, path=()):
     children = (
         entry.items() if isinstance(entry, dict) else enumerate(entry) if isinstance(entry, list) else ()
@@ -169,3 +189,12 @@ def test_a_damaged_file_is_an_error(tmp_path):
         except sw.Error:
             refused += 1
     assert refused > 30
+
+
+@under_double
+def test_a_saved_programs_result_on_the_gpu_is_made_dense(double, tmp_path):
+    model = parse_model("(float[2,3] x) => (float[3,2] y) { y = Transpose(x) }")
+    sw.compile(model).save(tmp_path / "m.swx")
+    (y,) = sw.InferenceSession(tmp_path / "m.swx").run(None, {"x": ForeignArray(normal(3, 2).T)})
+    assert y.strides == (2, 1)
+    np.testing.assert_array_equal(read(y), normal(3, 2))
