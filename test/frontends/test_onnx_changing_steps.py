@@ -213,6 +213,72 @@ def test_a_trip_count_that_is_computed_in_floats():
     check(model, interpreted(model), SEQUENCES)
 
 
+ALL_OUTPUTS = "float[] rows, float[] last, int64[] end"
+BREAKING = "a = Less(next, length) b = Less(t, limit) more = And(a, b)"
+
+
+def counting(first, update, comparison, starts="Less(zero, length)", most='""', outputs=ALL_OUTPUTS):
+    """A Loop whose condition compares `k`, or its next value, with the length."""
+    return parse_model(
+        f"""(float[length, 2] x) => ({outputs})
+                <int64 zero = {{0}}, int64 one = {{1}}, int64 three = {{3}}, float limit = {{1}}> {{
+            shape = Shape(x)
+            length = Gather(shape, zero)
+            starts = {starts}
+            total = ReduceSum<keepdims = 0>(x)
+            end, last, rows = Loop<body = b (int64 i, bool c, int64 k, float s)
+                    => (bool more, int64 next, float t, float u) {{
+                next = {update}
+                n = Cast<to = 1>(k)
+                t = Add(s, n)
+                u = Sin(t)
+                {comparison}
+            }}>({most}, starts, {first}, total)
+        }}"""
+    )
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        ("zero", "Add(k, one)", "more = Less(next, length)"),
+        ("one", "Add(three, k)", "more = LessOrEqual(k, length)", "Less(zero, one)"),
+        ("length", "Sub(k, three)", "more = Greater(next, zero)", "Greater(length, one)"),
+        ("length", "Identity(k)", "a = GreaterOrEqual(k, i) b = Less(i, three) more = And(a, b)"),
+        ("zero", "Add(k, one)", "more = Less(next, length)", "Less(zero, length)", "three"),
+        ("zero", "Add(k, one)", "more = Less(next, three)", "Less(zero, one)", "length"),
+        ("zero", "Add(k, one)", "a = Cast<to = 1>(next) b = Cast<to = 1>(length) more = Less(a, b)"),
+        ("zero", "Add(k, one)", BREAKING, "Less(total, limit)", '""', "float[] last, int64[] end"),
+    ],
+    ids=["up", "by threes", "down", "two bounds", "a fixed most", "a changing most", "in floats", "break"],
+)
+def test_a_bound_in_the_condition(loop):
+    model = counting(*loop)
+    all_feeds = [{"x": np.full((length, 2), -1, np.float32)} for length in (2, 3, 4, 6, 7, 11)]
+    check(model, interpreted(model, {"length": (0, 512)}), all_feeds)
+
+
+@pytest.mark.parametrize("length", [0, 1])
+def test_a_first_condition_that_fails_leaves_no_rows(length):
+    model = counting("length", "Sub(k, three)", "more = Greater(next, zero)", "Greater(length, one)")
+    assert compiled(model, {"length": (0, 512)})({"x": normal(length, 2)})["rows"].shape == (0,)
+
+
+def test_a_carried_counter_and_carried_weights_cost_no_launch():
+    """As tf2onnx exports a recurrent layer."""
+    body = "row = Gather(x, k) mixed = MatMul(row, w) t = Add(mixed, s) next = Add(k, one) same = Identity(w)"
+    formal, results = "float[] s, int64 k, float[] w", "float[] t, int64[] next, float[] same"
+    model = looping(f"{body} more = Less(next, length)", "first, zero, weight", formal, results)
+    program = sw.compile(model, target=checks.TARGET, dims=RANGES)
+    check(model, lambda feeds: program.run(feeds, device=checks.DEVICE), SEQUENCES)
+    assert [len(loop.moves) for loop in plan_of(program).loops] == [1]
+
+
+def test_a_counter_that_doubles_is_no_bound():
+    with pytest.raises(sw.Error, match='give "length" a fixed size'):
+        import_model(counting("one", "Add(k, k)", "more = Less(next, length)"), dims={"length": (1, 512)})
+
+
 def test_a_loop_that_may_end_early_checks_only_the_steps_that_it_takes():
     body = "next = Add(i, one) row = Gather(x, next) t = Add(s, row) peak = ReduceMax<keepdims = 0>(row)"
     model = looping(f"{body} more = Less(peak, limit)")

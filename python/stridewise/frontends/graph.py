@@ -14,10 +14,10 @@ from stridewise.dialects.building.builder import Builder, Operand, strided_layou
 from stridewise.dialects.building.tensor import Tensor, value_of
 from stridewise.dialects.op import Op
 from stridewise.dialects.printing import to_text
-from stridewise.dialects.tensor_type import TensorType
+from stridewise.dialects.tensor_type import TensorType, shape_of
 from stridewise.errors import Error
 from stridewise.support import dtypes, limits
-from stridewise.support.sizes import Int
+from stridewise.support.sizes import Dim, Int, dims_of
 
 
 class Graph(Builder):
@@ -73,6 +73,10 @@ class Graph(Builder):
 
 def budgets_of(g: Graph) -> limits.Budgets:
     return g._budgets
+
+
+def input_dims(g: Graph) -> tuple[Dim, ...]:
+    return dims_of(list(map(shape_of, g._function.arguments)))
 
 
 def outputs_of(g: Graph) -> dict[str, Tensor]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators import changing_steps
+from stridewise.frontends.onnx.operators.trip_counts import TripCount, changing_trip_count
 from stridewise.frontends.onnx.registry import Ints, Node, Subgraph, operator
 from stridewise.frontends.onnx.scopes import ResolvedGraph
 from stridewise.frontends.onnx.tensors import dtype_for
@@ -105,9 +107,15 @@ def loop(
 ) -> Iterator[Value]:
     true, count = g.constant(True), len(initial)
     goes_on = true if cond is None else _condition(g, cond)
-    if M is not None and not sizes.is_fixed(M):
-        yield from _changing_loop(g, sizes.maximum(M, 0), goes_on, initial, body, node)
+
+    def numbered(*given: Any) -> list[Value]:
+        return _numbered_step(g, body, _passed_on(body.graph, initial), *given)
+
+    trips = changing_trip_count(g, M, goes_on, initial, numbered, node.constants)
+    if trips and not sizes.is_fixed(trips.steps):
+        yield from _changing_loop(g, trips, goes_on, initial, body)
         return
+    M = trips.steps if trips else M
     # The steps follow each other as if the loop never ended at run time, which keeps counters constant.
     # `running` is set once it may have, and from then on decides whether a step reaches `final`.
     carried, final = list(initial), list(initial)
@@ -155,34 +163,55 @@ def loop(
 
 
 def _changing_loop(
-    g: Graph, steps: Int, starts: Tensor, initial: Sequence[Value], body: Subgraph, node: Node
+    g: Graph, trips: TripCount, starts: Tensor, initial: Sequence[Value], body: Subgraph
 ) -> Iterator[Value]:
     """Every step is computed. Once the condition has failed, the carried values stay as they are."""
-    count, may_end = len(initial), False
-    counter, true = counter_and_condition(body.graph, 0)
-
-    def holds(condition: Tensor) -> bool:
-        return bool(node.constants.cheap_value(condition))
+    count, passed_on = len(initial), _passed_on(body.graph, initial)
+    counters = trips.counters if trips.is_exact else {}
 
     def step(carried: list[Value], rows: list[Tensor]) -> tuple[list[Value], list[Value]]:
-        nonlocal may_end
         running, given = _condition(g, carried[0]), carried[1:]
-        with checks.only_if(g, running):
-            results = body(g.reshape(rows[0], counter.shape), g.constant(true), *given, steps_left=1)
+        known = dict(zip(counters, rows[1:])) | passed_on
+        with checks.only_if(g, None if trips.is_exact else running):
+            results = _numbered_step(g, body, known, rows[0], given)
         require(len(results) > count, f"its body must give a condition and {count} carried values")
-        goes_on, updated = _condition(g, results[0]), results[1 : count + 1]
-        may_end = not (holds(starts) and holds(goes_on))
-        if may_end:
+        updated = [given[n] if n in known else results[1 + n] for n in range(count)]
+        if not trips.is_exact:
             updated = [_selected(g, running, *pair) for pair in zip(updated, given)]
-        return [running & goes_on if may_end else running, *updated], results[count + 1 :]
+            running &= _condition(g, results[0])
+        return [running, *updated], results[count + 1 :]
 
-    (_, *final), stacks = changing_steps.repeat(g, steps, step, [starts, *initial], [g.iota((steps,))])
-    yield from final
-    if may_end:
-        raise sizes.Undecided(
-            "its condition decides the shape of an output, so the trip count", sizes.dims_of(steps)
-        )
+    numbers = [g.iota((trips.steps,)), *(each.in_each_step(g, trips.steps) for each in counters.values())]
+    (_, *final), stacks = changing_steps.repeat(g, trips.steps, step, [starts, *initial], numbers)
+    yield from (counters[n].after(g, trips.steps) if n in counters else x for n, x in enumerate(final))
+    if not trips.is_exact:
+        what = "its condition decides the shape of an output, so the trip count"
+        raise sizes.Undecided(what, sizes.dims_of(trips.steps))
     yield from stacks
+
+
+def _passed_on(body: ResolvedGraph, initial: Sequence[Value]) -> dict[int, Value]:
+    """By position, the carried values that the body gives back as they are. TensorFlow's weights are such."""
+    sources = {name: name for name in body.inputs}
+    for node in body.nodes:
+        if node.operator == "Identity" and node.input and node.input[0] in sources:
+            sources[node.output[0]] = sources[node.input[0]]
+    triples = enumerate(zip(initial, list(body.inputs)[2:], body.outputs[1:]))
+    return {n: value for n, (value, taken, given) in triples if sources.get(given) == taken}
+
+
+def _numbered_step(
+    g: Graph,
+    body: Subgraph,
+    known: Mapping[int, Value],
+    number: Tensor,
+    carried: Sequence[Value],
+    outputs: Sequence[int] | None = None,
+) -> list[Value]:
+    """`known` stands in for some of the carried values."""
+    counter, true = counter_and_condition(body.graph, 0)
+    given = (known.get(n, value) for n, value in enumerate(carried))
+    return body(g.reshape(number, counter.shape), g.constant(true), *given, outputs=outputs, steps_left=1)
 
 
 def counter_and_condition(body: ResolvedGraph, number: int) -> tuple[np.ndarray, np.ndarray]:
