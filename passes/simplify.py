@@ -5,8 +5,11 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise.dialects import elementwise, folding, ops, views
+from stridewise.dialects import module as modules
+from stridewise.dialects.intervals import Intervals
 from stridewise.dialects.op import Anchor, Compute, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.passes import history
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.eliminate_contiguous import drop_redundant_copy, read_through_copies
 from stridewise.passes.regroup_concats import regroup_concats
@@ -20,6 +23,7 @@ _LARGEST_INLINE_CONSTANT = 256
 def simplify(graph: func.FuncOp) -> None:
     """Folds small constants, merges views and duplicates, and moves broadcasts after arithmetic."""
     shorten_views(graph)
+    _fold_known_comparisons(graph)
     apply_patterns(
         graph,
         [
@@ -31,6 +35,7 @@ def simplify(graph: func.FuncOp) -> None:
             drop_redundant_copy,
             read_through_copies(set()),
             broadcast_after_computing,
+            broadcast_after_combining,
             fold_small_constant,
             expand_small_power,
             unflatten_softmax,
@@ -100,6 +105,19 @@ def broadcast_after_computing(op: Pointwise) -> ir.Value | None:
     return _spread(op.build(*once, **op.parameters), op.result)
 
 
+@pattern(ops.Matmul, ops.RowOp)
+def broadcast_after_combining(op: ops.Matmul | ops.RowOp) -> ir.Value | None:
+    """The same for a changing batch. What is left may be a constant, as it is where the batch is fixed."""
+    shape = shape_of(op.input)
+    combined = op.axes if isinstance(op, ops.RowOp) else (len(shape) - 2, len(shape) - 1)
+    repeated = set.intersection(*(set(layout_of(operand).repeated_axes) for operand in op.operands))
+    if not (batch := sorted(axis for axis in repeated.difference(combined) if not is_fixed(shape[axis]))):
+        return None
+    return _spread(
+        op.build(*(views.without_repeats(x, batch) for x in op.operands), **op.parameters), op.result
+    )
+
+
 @pattern(Compute)
 def fold_small_constant(op: Compute) -> ir.Value | None:
     layout = layout_of(op.result)
@@ -152,6 +170,20 @@ def fold_nan_guard_into_softmax(guard: ops.Where) -> ir.Value | None:
     if not isinstance(softmax, ops.Softmax) or views.uniform_constant(replacement) != 0:
         return None
     return softmax.rebuild(softmax.operands, layout_of(guard.result), nan_to_zero=True)
+
+
+def _fold_known_comparisons(graph: func.FuncOp) -> None:
+    """Such as of positions with zero, which would be constants if the sizes were fixed."""
+    intervals, answers = Intervals(), []
+    for op in modules.body(graph):
+        compares = isinstance(op, ops.Binary) and elementwise.KINDS[op.kind].predicate
+        if compares and views.depends_on_sizes(op) and (found := intervals.of(op.result)):
+            answers += [(op, bool(found.low))] if found.low == found.high else []
+    for op, answer in answers:
+        with ir.InsertionPoint(op), op.location:
+            constant = _spread(ops.Constant.of(answer, dtype_of(op.result)), op.result)
+        history.hand_over(op, constant)
+        op.result.replace_all_uses_with(constant)
 
 
 def _spread(value: ir.Value, like: ir.Value) -> ir.Value:

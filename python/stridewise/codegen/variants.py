@@ -95,7 +95,7 @@ def by_work(
 def _samples(work: Int, elements: Int) -> list[Point]:
     """In order of work, evenly spread on a logarithmic scale. All the dimensions grow together."""
     dims = sizes.dims_of((work, elements))
-    steps = 256 if dims else 1
+    steps = 96 if dims else 1
     most = max(_MOST_SAMPLED_ELEMENTS, sizes.usual(elements))
     found: dict[int, Point] = {}
     for step in range(steps + 1):
@@ -108,7 +108,7 @@ def _samples(work: Int, elements: Int) -> list[Point]:
 
 def _part_way(dim: Dim, share: float) -> int:
     """The usual size is halfway."""
-    ends = (max(dim.least, 1), dim.usual) if share < 0.5 else (dim.usual, dim.greatest)
+    ends = (max(dim.least, 1), dim.usual) if share < 0.5 else (dim.usual, min(dim.greatest, dim.usual << 12))
     size = ends[0] * (ends[1] / ends[0]) ** (2 * share - (share >= 0.5))
     return min(max(round(size / dim.multiple_of), 1) * dim.multiple_of, dim.greatest)
 

@@ -1,6 +1,7 @@
 """CUDA's driver calls, through cuda-bindings."""
 
 import ctypes
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from stridewise.runtime.plan import TILE_MAP_ITEMSIZE, Launch, Plan, TileMap
 
 _JIT_LOG_BYTES = 4096
 _NAME_BYTES = 256
+_REMEMBERED = 1024
 
 
 class CudaDriver(Driver):
@@ -44,6 +46,9 @@ class CudaDriver(Driver):
         # Version 13 of the bindings dropped the suffix.
         self._add_edges = checked(getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies))
         self._exchange_mode = checked(cuda.cuThreadExchangeStreamCaptureMode)
+        # Making these takes longer than a launch, and a model's layers repeat them.
+        self._config = functools.lru_cache(_REMEMBERED)(self._new_config)
+        self._tensor_map = functools.lru_cache(_REMEMBERED)(self._new_tensor_map)
         self._modes = {int(mode): mode for mode in cuda.CUstreamCaptureMode}
 
     def version(self) -> str:
@@ -99,16 +104,24 @@ class CudaDriver(Driver):
         return kernel
 
     def launch(self, kernel: Any, launch: Launch, addresses: Sequence[int], stream: int) -> None:
+        config = self._config(
+            launch.grid, launch.block, launch.dynamic_shared_bytes, launch.starts_early, stream
+        )
+        self._launch(config, kernel, self._parameters(launch, addresses), 0)
+
+    def _new_config(
+        self, grid: Sequence[int], block: Sequence[int], shared_bytes: int, starts_early: bool, stream: int
+    ) -> Any:
         config = self._cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
-        config.sharedMemBytes, config.hStream = launch.dynamic_shared_bytes, self._cuda.CUstream(stream)
-        if launch.starts_early:
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = block
+        config.sharedMemBytes, config.hStream = shared_bytes, self._cuda.CUstream(stream)
+        if starts_early:
             early = self._cuda.CUlaunchAttribute()
             early.id = self._cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
-        self._launch(config, kernel, self._parameters(launch, addresses), 0)
+        return config
 
     def add_node(self, graph: Any, after: Any, kernel: Any, launch: Launch, addresses: Sequence[int]) -> Any:
         cuda = self._cuda
@@ -138,7 +151,7 @@ class CudaDriver(Driver):
         )
         return ((*addresses, *maps, *launch.scalars), types) if types else 0
 
-    def _tensor_map(self, tiles: TileMap, address: int) -> Any:
+    def _new_tensor_map(self, tiles: TileMap, address: int) -> Any:
         cuda = self._cuda
         return self._checked(cuda.cuTensorMapEncodeTiled)(
             cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,

@@ -14,7 +14,7 @@ import numpy as np
 from stridewise.support import dtypes
 from stridewise.support.cached import cached_property
 from stridewise.support.lru import LruCache
-from stridewise.support.sizes import Dim, Int, Requirement, Truth
+from stridewise.support.sizes import Dim, Int, Requirement, Truth, is_fixed
 from stridewise.support.strided import Strided
 
 # Offsets into the arena and the constants are multiples of this.
@@ -203,6 +203,17 @@ class Output:
     offset: int
 
 
+class ArgumentTable(NamedTuple):
+    """A ranged plan's arguments, each once, so that a new size costs little to work out."""
+
+    fixed: list[Argument]
+    # Each with its place among `specs`.
+    changing: list[tuple[Argument, int]]
+    specs: list[TensorSpec]
+    # For each launch, its arguments' places among the fixed ones and then the changing ones.
+    places: list[list[int]]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     target: str
@@ -225,6 +236,19 @@ class Plan:
     # With these, `arena_bytes` is only what the usual sizes take.
     arena: tuple[ArenaBuffer, ...] = ()
     loops: tuple[Loop, ...] = ()
+
+    @cached_property
+    def argument_table(self) -> ArgumentTable:
+        distinct = dict.fromkeys(argument for launch in self.launches for argument in launch.arguments)
+        constants = (each for each in distinct if each.buffer.space is Space.CONSTANT)
+        fixed = dict.fromkeys(each for each in constants if each.spec.is_fixed and is_fixed(each.offset))
+        changing = [each for each in distinct if each not in fixed]
+        specs = {spec: n for n, spec in enumerate(dict.fromkeys(each.spec for each in changing))}
+        numbers = {each: n for n, each in enumerate([*fixed, *changing])}
+        places = [[numbers[each] for each in launch.arguments] for launch in self.launches]
+        return ArgumentTable(
+            list(fixed), [(each, specs[each.spec]) for each in changing], list(specs), places
+        )
 
     @cached_property
     def sized(self) -> "LruCache[Plan]":

@@ -45,7 +45,7 @@ def at(plan: Plan, point: Point) -> Plan:
     """The point must lie in the dimensions' ranges."""
     sizes.check(plan.requirements, point)
     sizer = _Sizer(plan, point)
-    launches = loops.unrolled(list(map(sizer.launch, plan.launches)), plan.loops, point)
+    launches = loops.unrolled(sizer.launches(), plan.loops, point)
     fixed = dataclasses.replace(
         plan,
         inputs={name: sizer.spec(spec) for name, spec in plan.inputs.items()},
@@ -77,9 +77,7 @@ class _Sizer:
     """A model's layers repeat their tensors and kernels, so each distinct one is evaluated once."""
 
     def __init__(self, plan: Plan, point: Point) -> None:
-        self._point = point
-        self._specs: dict[TensorSpec, TensorSpec] = {}
-        self._variants: dict[str, tuple[Variant, tuple[int, ...]]] = {}
+        self._plan, self._point = plan, point
         self._input_bytes = [span_bytes(self.spec(spec)) for spec in plan.inputs.values()]
         self._starts: list[int] = []
         self.ends: list[int] = []
@@ -88,31 +86,28 @@ class _Sizer:
             self.ends.append(self._starts[-1] + aligned(max(point(buffer.nbytes), 0)))
 
     def spec(self, spec: TensorSpec) -> TensorSpec:
-        if (sized := self._specs.get(spec)) is None:
-            sized = self._specs[spec] = TensorSpec(
-                spec.dtype, self._point(spec.shape), self._point(spec.strides)
-            )
-        return sized
+        return TensorSpec(spec.dtype, self._point(spec.shape), self._point(spec.strides))
 
     def output(self, output: Output) -> Output:
         spec = self.spec(output.spec)
         return Output(spec, self._buffer(output.buffer), 0 if spec.is_empty else self._point(output.offset))
 
-    def launch(self, launch: Launch) -> Launch:
-        if launch.kernel not in self._variants:
-            self._variants[launch.kernel] = self._variant(launch)
-        variant, scalars = self._variants[launch.kernel]
-        return Launch(
-            variant.kernel,
-            variant.grid,
-            variant.block,
-            tuple(map(self._argument, launch.arguments)),
-            variant.dynamic_shared_bytes,
-            launch.nodes,
-            launch.starts_early,
-            variant.tile_maps,
-            scalars,
-        )
+    def launches(self) -> list[Launch]:
+        table = self._plan.argument_table
+        specs = list(map(self.spec, table.specs))
+        arguments = table.fixed + [self._argument(each, specs[n]) for each, n in table.changing]
+        distinct = {launch.kernel: launch for launch in self._plan.launches}
+        variants = {kernel: self._variant(launch) for kernel, launch in distinct.items()}
+        launches = []
+        for launch, places in zip(self._plan.launches, table.places):
+            (kernel, grid, block, shared_bytes, maps, *_), scalars = variants[launch.kernel]
+            given = tuple(map(arguments.__getitem__, places))
+            launches.append(
+                Launch(
+                    kernel, grid, block, given, shared_bytes, launch.nodes, launch.starts_early, maps, scalars
+                )
+            )
+        return launches
 
     def _variant(self, launch: Launch) -> tuple[Variant, tuple[int, ...]]:
         point = self._point
@@ -125,14 +120,8 @@ class _Sizer:
             f'the tensors of kernel "{launch.kernel}" are too large where {_spell(point)}; use smaller shapes'
         )
 
-    def _argument(self, argument: Argument) -> Argument:
-        if (
-            argument.buffer.space is Space.CONSTANT
-            and argument.spec.is_fixed
-            and isinstance(argument.offset, int)
-        ):
-            return argument
-        if (spec := self.spec(argument.spec)).is_empty:
+    def _argument(self, argument: Argument, spec: TensorSpec) -> Argument:
+        if spec.is_empty:
             return Argument(_STAND_IN, spec, argument.written)
         return Argument(self._buffer(argument.buffer), spec, argument.written, self._point(argument.offset))
 

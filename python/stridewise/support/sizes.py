@@ -333,6 +333,8 @@ class Point:
         self._known: dict[Size | _Atom, Int] = {}
 
     def __call__(self, x: Any) -> Any:
+        if type(x) is int:
+            return x
         if isinstance(x, Size):
             if (value := self._known.get(x)) is None:
                 value = 0

@@ -14,7 +14,17 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import arith, gpu, llvm, scf
 
-from stridewise.codegen.emit.index import Derived, Index, Indices, Mask, Term, Variable, as_index, unflatten
+from stridewise.codegen.emit.index import (
+    Derived,
+    Index,
+    Indices,
+    Mask,
+    Term,
+    Variable,
+    as_index,
+    forget_results,
+    unflatten,
+)
 from stridewise.codegen.emit.registers import U32, Vec
 from stridewise.codegen.emit.size_parameters import SizeParameters
 from stridewise.errors import Error
@@ -71,7 +81,8 @@ class KernelBuilder:
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
-        with ir.InsertionPoint(self._block):
+        with ir.InsertionPoint(self._block), contextlib.ExitStack() as stack:
+            stack.callback(forget_results)
             yield
             gpu.ReturnOp([])
         self.parameters = self._sizes.declare()

@@ -4,14 +4,36 @@ Expressions simplify as they are built, so a chain of views usually ends as a pl
 factors, divisors and ranges may be changing sizes. A divisor that turns out to be zero counts as one.
 """
 
+import functools
 import math
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, TypeVar, cast
 
 from stridewise.support import sizes
 from stridewise.support.sizes import Int, known, possible
 from stridewise.support.strided import moves
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_RESULTS: dict[tuple[Any, ...], Any] = {}
+
+
+def _remembered(function: F) -> F:
+    """An unrolled kernel divides the same indices again and again."""
+
+    @functools.wraps(function)
+    def remembering(*operands: Any) -> Any:
+        if (key := (function, *operands)) not in _RESULTS:
+            _RESULTS[key] = function(*operands)
+        return _RESULTS[key]
+
+    return cast(F, remembering)
+
+
+def forget_results() -> None:
+    """When a kernel is complete, since its variables hold on to its IR."""
+    _RESULTS.clear()
 
 
 class Term:
@@ -57,7 +79,7 @@ class Derived(Term):
 
 
 class Index:
-    __slots__ = ("_hash", "_range", "constant", "terms", "varies")
+    __slots__ = ("_range", "_terms_hash", "constant", "terms", "varies")
 
     def __init__(self, terms: dict[Term, Int], constant: Int = 0) -> None:
         self.terms: dict[Term, Int] = {}
@@ -69,7 +91,7 @@ class Index:
         self.constant: Int = constant
         self._range: tuple[Int, Int] | None = None
         self.varies: bool = any(term.varies for term in self.terms)
-        self._hash = hash((constant, *((term.key, factor) for term, factor in self.terms.items())))
+        self._terms_hash: int = hash(tuple([(term.key, factor) for term, factor in self.terms.items()]))
 
     @property
     def low(self) -> Int:
@@ -80,18 +102,18 @@ class Index:
         return (self._range or self._find_range())[1]
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash((self._terms_hash, self.constant))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
 
     def __add__(self, other: "Index | int") -> "Index":
-        return linear([(self, 1), (as_index(other), 1)])
+        return linear([(self, 1), (other, 1)]) if isinstance(other, Index) else self._plus(other)
 
     __radd__ = __add__
 
     def __sub__(self, other: "Index | int") -> "Index":
-        return linear([(self, 1), (as_index(other), -1)])
+        return linear([(self, 1), (other, -1)]) if isinstance(other, Index) else self._plus(-other)
 
     def __rsub__(self, other: int) -> "Index":
         return as_index(other) - self
@@ -101,6 +123,7 @@ class Index:
 
     __rmul__ = __mul__
 
+    @_remembered
     def __floordiv__(self, divisor: int) -> "Index":
         if not self.terms:
             return as_index(self.constant // divisor)
@@ -119,6 +142,7 @@ class Index:
         periods, shifted = rest._shifted_up(divisor)
         return quotient + periods + Derived.index("//", shifted, divisor)
 
+    @_remembered
     def __mod__(self, modulus: int) -> "Index":
         _, rest = self._split(modulus)
         # Factors would otherwise multiply up through nested remainders, until they overflow.
@@ -156,6 +180,16 @@ class Index:
             if term not in seen:
                 seen[term] = _element_of(term, position, seen)
         return linear([(seen[term], factor) for term, factor in self.terms.items()], self.constant)
+
+    def _plus(self, number: Int) -> "Index":
+        """Most indices differ from another in their constants alone, which needs no new sum."""
+        if number == 0:
+            return self
+        moved = Index.__new__(Index)
+        moved.terms, moved.constant, moved.varies = self.terms, self.constant + number, self.varies
+        moved._range = self._range and (self._range[0] + number, self._range[1] + number)
+        moved._terms_hash = self._terms_hash
+        return moved
 
     def _split(self, divisor: int) -> tuple["Index", "Index"]:
         """(q, r) with self = q * divisor + r, where q takes each term whose factor the divisor divides."""
@@ -284,6 +318,7 @@ def _element_of(term: Term, position: int, seen: dict[Term, Index]) -> Index:
     return left // term.right.constant if term.operator == "//" else left % term.right.constant
 
 
+@_remembered
 def _join_one_remainder(total: Index) -> Index | None:
     remainders = [term for term in total.terms if isinstance(term, Derived) and term.operator == "%"]
     for term in remainders:
