@@ -178,7 +178,7 @@ def _fold_known_comparisons(graph: func.FuncOp) -> None:
     for op in modules.body(graph):
         compares = isinstance(op, ops.Binary) and elementwise.KINDS[op.kind].predicate
         if compares and views.depends_on_sizes(op) and (found := intervals.of(op.result)):
-            answers += [(op, bool(found.low))] if found.low == found.high else []
+            answers += [(op, bool(found.low))] if found in ((0, 0), (1, 1)) else []
     for op, answer in answers:
         with ir.InsertionPoint(op), op.location:
             constant = _spread(ops.Constant.of(answer, dtype_of(op.result)), op.result)

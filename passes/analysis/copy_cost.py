@@ -7,7 +7,7 @@ from mlir import ir
 from stridewise.dialects import ops, views
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.support import dtypes
-from stridewise.support.sizes import usual
+from stridewise.support.sizes import greatest, usual
 
 # From this many uses of each element on, gathering it once costs less than doing so for every tile.
 _USES_THAT_REPAY_A_COPY = 512
@@ -22,7 +22,8 @@ def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:
     if isinstance(op, ops.Attention):
         return usual(op.scores_shape[-2 if position else -1]) >= _USES_THAT_REPAY_A_COPY
     filters, _, *window = usual(shape_of(op.operands[1]))
-    large = usual(layout_of(op.result).size) >= _FEWEST_CONV_RESULTS
+    # Where sizes change, a launch too many costs the small ones far less than narrow loads cost the large.
+    large = greatest(layout_of(op.result).size) >= _FEWEST_CONV_RESULTS
     return (
         position == 0 and op.groups == 1 and large and filters * math.prod(window) >= _USES_THAT_REPAY_A_COPY
     )
