@@ -5,6 +5,7 @@ It reports speed and memory at each size, the cost of a size's first run, and th
 
 import argparse
 import functools
+import gc
 import json
 import math
 import multiprocessing
@@ -149,6 +150,8 @@ def compare(ranged: sw.Program, fixed: sw.Program, feeds: Feeds, profile: bool) 
         torch.cuda.synchronize()
         return (time.perf_counter() - started) * 1e3
 
+    # Or a collection of PyTorch's objects, which takes 100 ms, may fall within the first run.
+    gc.collect()
     first, second, *later = (waited_for() for _ in range(8))
     row: Record = {"first_extra_ms": first - min(later), "second_extra_ms": second - min(later)}
     results = []

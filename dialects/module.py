@@ -42,10 +42,10 @@ def working_on(module: ir.Module) -> Iterator[None]:
         yield
 
 
-def parse(text: str | bytes) -> ir.Module:
-    """Parses into a context of its own."""
+def parse(text: str | bytes, context: ir.Context | None = None) -> ir.Module:
+    """By default, into a context of its own."""
     try:
-        return ir.Module.parse(text, new_context())
+        return ir.Module.parse(text, context or new_context())
     except ir.MLIRError as error:
         raise from_diagnostics(error) from None
 

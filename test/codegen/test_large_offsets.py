@@ -6,9 +6,10 @@ import mmap
 import numpy as np
 import pytest
 
+import stridewise as sw
 from helpers import checks
 from helpers.large_tensors import CASES, ONLY_ON_NVIDIA
-from stridewise.runtime import host_arrays
+from stridewise.runtime import host_arrays, sizing
 from stridewise.runtime.plan import Space, span_bytes
 from stridewise.runtime.simulated import SimulatedDevice
 from stridewise.runtime.workspace import LoadedPlan, Workspace
@@ -48,19 +49,24 @@ def test_items_that_lie_far_apart(name):
     checks.assert_close(y, want, case.tolerance)
 
 
+@pytest.mark.parametrize("is_ranged", [False, True], ids=["fixed", "ranged"])
 @pytest.mark.parametrize("name", ["pointwise", "transposing", "rows", "matmul-registers", "attention"])
-def test_the_last_workgroup_of_a_dense_tensor(name):
+def test_the_last_workgroup_of_a_dense_tensor(name, is_ranged):
     """On a chip of one chiplet, where the last workgroup has the last tile."""
     case = CASES[name]
     items = case.items(32)
-    program = case.compile((1 << 32) // math.prod(case.item) + len(items), "gfx90a")
-    x, y = sparse(program.inputs["x"]), sparse(program.outputs["y"])
+    count = (1 << 32) // math.prod(case.item) + len(items)
+    program = case.compile(sw.Dim("n", 1, count) if is_ranged else count, "gfx90a")
+    plan = sizing.for_shapes(program._plan, [(count, *case.item)])
+    x, y = sparse(plan.inputs["x"]), sparse(plan.outputs["y"].spec)
     x[-len(items) :], last = items, y[-len(items) :]
     last[...] = np.nan
-    (launch,) = program.launches
+    (launch,) = plan.launches
     memory = {Space.INPUT: x, Space.RESULT: y, Space.CONSTANT: program._plan.constants}
     buffers = [(memory[a.buffer.space].ctypes.data, a.buffer.nbytes) for a in launch.arguments]
-    Simulator(program.code_object).count_accesses(launch.kernel, launch.grid, launch.block, buffers)
+    Simulator(program.code_object).count_accesses(
+        launch.kernel, launch.grid, launch.block, buffers, launch.scalars
+    )
     written = ~np.isnan(last)
     assert written.flat[-1]
     checks.assert_close(last[written], case.expected(items)[written], case.tolerance)

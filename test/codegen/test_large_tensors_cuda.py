@@ -10,6 +10,8 @@ import stridewise as sw
 from helpers.large_tensors import CASES
 from runtime.cuda_gpu import needs_cuda
 from stridewise.api import choose_target
+from stridewise.runtime import sizing
+from stridewise.runtime.program import plan_of
 
 pytestmark = needs_cuda
 
@@ -33,9 +35,10 @@ def torch(monkeypatch):
 
 def run(torch, program, **inputs):
     """The results start as a value that none should have."""
+    sized = sizing.for_shapes(plan_of(program), [tuple(x.shape) for x in inputs.values()])
     out = {
-        name: torch.full(spec.shape, 99, dtype=getattr(torch, spec.dtype.name), device="cuda")
-        for name, spec in program.outputs.items()
+        name: torch.full(each.spec.shape, 99, dtype=getattr(torch, each.spec.dtype.name), device="cuda")
+        for name, each in sized.outputs.items()
     }
     torch.cuda.synchronize()
     program.run(inputs, out=out)
@@ -43,15 +46,16 @@ def run(torch, program, **inputs):
     return list(out.values())
 
 
+@pytest.mark.parametrize("is_ranged", [False, True], ids=["fixed", "ranged"])
 @pytest.mark.parametrize("name", CASES)
-def test_many_items(torch, name):
+def test_many_items(torch, name, is_ranged):
     case, target = CASES[name], choose_target(None)
     if case.schedule == "tma" and not target.tma:
         pytest.skip(f"{target.name} lacks this schedule")
     items = case.items(PERIOD)
     periods = LONG // items.size + 2
     x = torch.tensor(items, device="cuda").expand(periods, *items.shape).contiguous().flatten(0, 1)
-    (y,) = run(torch, case.compile(len(x), target.name), x=x)
+    (y,) = run(torch, case.compile(sw.Dim("n", 1, len(x)) if is_ranged else len(x), target.name), x=x)
     want = torch.tensor(np.ascontiguousarray(case.expected(items)), device="cuda").float()
     allowed = case.tolerance * (want.abs() + want.abs().mean())
     for number, part in enumerate(y.view(periods, *want.shape).split(periods // 16 + 1)):

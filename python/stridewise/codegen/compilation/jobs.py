@@ -1,5 +1,6 @@
 """One kernel to compile, and a worker's side of the work. Run as a module, it replays a saved job."""
 
+import functools
 import json
 import os
 import pickle
@@ -9,6 +10,8 @@ import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from mlir import ir
 
 from stridewise.codegen.kernel import CompiledKernel, compile_kernel
 from stridewise.codegen.variants import Choice
@@ -34,9 +37,15 @@ class Job:
     choice: tuple[Any, ...] = ()
 
     def run(self) -> CompiledKernel:
-        module = modules.parse(self.source)
+        module = modules.parse(self.source, _context())
         target = replace(find_target(self.target), compute_units=self.compute_units, chiplets=self.chiplets)
         return compile_kernel(modules.functions(module)[0], target, self.stage, Choice(*self.choice))
+
+
+@functools.cache
+def _context() -> ir.Context:
+    """A new one would take a tenth of the time that a kernel does."""
+    return modules.new_context()
 
 
 def serve(reply_pipe: int) -> None:
