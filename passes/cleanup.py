@@ -1,13 +1,15 @@
 """Dead code, duplicates and op order. Upstream's passes leave IRDL ops alone, for want of traits."""
 
 import functools
+from collections.abc import Container
 
 from mlir import ir
 from mlir.dialects import func
 
 from stridewise.dialects import loops, ops
 from stridewise.dialects import module as modules
-from stridewise.dialects.op import Op
+from stridewise.dialects.op import Compute, Op
+from stridewise.dialects.tensor_type import layout_of
 from stridewise.passes import history
 from stridewise.support.graphs import postorder
 
@@ -58,3 +60,20 @@ def sort_topologically(graph: func.FuncOp) -> None:
     end = modules.terminator(graph)
     for op in postorder(modules.body(graph), producers):
         op.move_before(end)
+
+
+def copy_for_each_reader(graph: func.FuncOp, values: Container[ir.Value]) -> None:
+    """Each other op that reads one of these values gets its own copy of those that lead to it."""
+
+    def copied(value: ir.Value, copies: dict[ir.Value, ir.Value]) -> ir.Value:
+        if value in values and value not in copies:
+            op = value.owner
+            copies[value] = op.rebuild([copied(x, copies) for x in op.operands], layout_of(value))
+        return copies.get(value, value)
+
+    for op in modules.body(graph):
+        if isinstance(op, Compute) and op.result not in values:
+            for position, operand in enumerate(op.operands):
+                if operand in values:
+                    with ir.InsertionPoint(op):
+                        op.operands[position] = copied(operand, {})

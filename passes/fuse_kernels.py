@@ -8,8 +8,9 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.op import Anchor, Literal
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.passes.analysis.grouping import Grouping
+from stridewise.passes.analysis.positions import counted_values
 from stridewise.passes.attention_operands import simplify_attention_operands
-from stridewise.passes.cleanup import erase_dead_ops, erase_unused_functions
+from stridewise.passes.cleanup import copy_for_each_reader, erase_dead_ops, erase_unused_functions
 from stridewise.passes.decompose_attention import decompose_attention
 from stridewise.passes.outline import outline
 from stridewise.passes.place_loop_values import place_loop_values
@@ -28,6 +29,7 @@ def fuse_kernels(graph: func.FuncOp) -> None:
     erase_dead_ops(graph)
     _copy_returned_literals(graph)
     simplify_attention_operands(graph)
+    copy_for_each_reader(graph, counted_values(graph))
     erase_dead_ops(graph)
     erase_unused_functions(graph)
     place_loop_values(graph)

@@ -5,30 +5,17 @@ from collections.abc import Callable
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import module as modules
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Layout, Shape
-from stridewise.dialects.op import Compute, Pointwise, View
+from stridewise.dialects.op import Pointwise, View
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes.analysis.compile_time import decoded_weights
+from stridewise.passes.cleanup import copy_for_each_reader
 
 
 def decode_for_each_reader(graph: func.FuncOp) -> None:
     """Gives every reader its own copy of the decoding ops, since shared ones would store their result."""
-    decoded = decoded_weights(graph)
-
-    def copied(value: ir.Value, copies: dict[ir.Value, ir.Value]) -> ir.Value:
-        if value in decoded and value not in copies:
-            op = value.owner
-            copies[value] = op.rebuild([copied(x, copies) for x in op.operands], layout_of(value))
-        return copies.get(value, value)
-
-    for op in modules.body(graph):
-        if isinstance(op, Compute) and op.result not in decoded:
-            for position, operand in enumerate(op.operands):
-                if operand in decoded:
-                    with ir.InsertionPoint(op):
-                        op.operands[position] = copied(operand, {})
+    copy_for_each_reader(graph, decoded_weights(graph))
 
 
 def decoded_in_order(

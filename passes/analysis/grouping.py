@@ -21,6 +21,7 @@ from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights, widens_codes
 from stridewise.passes.analysis.copy_cost import is_free_in_loads
 from stridewise.passes.analysis.placement import Placement
+from stridewise.passes.analysis.positions import table_values
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
 from stridewise.support.sizes import usual
 from stridewise.support.strided import moves
@@ -66,7 +67,7 @@ class Group:
 class Grouping:
     def __init__(self, graph: func.FuncOp) -> None:
         constants = compile_time_values(graph)
-        self._decoded = decoded_weights(graph)
+        self._decoded, self._tables = decoded_weights(graph), table_values(graph)
         self.groups: list[Group] = []
         self._position: dict[ir.OpView, int] = {}
         self._known_reads: dict[Compute, dict[ir.OpView, list[int]]] = {}
@@ -151,7 +152,8 @@ class Grouping:
             is_free_in_loads(op) or op.result in self._decoded if in_loads else isinstance(op, Map)
         ) and (copies <= _MOST_RECOMPUTATIONS or isinstance(op, ops.Iota))
         is_shared = len({reader for reader, _ in inside}) < len(reads)
-        if is_shared or not affordable or not self._join(group, op, inlined=True):
+        is_table = op.result in self._tables and copies > 1 and group.seed.result not in self._tables
+        if is_shared or is_table or not affordable or not self._join(group, op, inlined=True):
             return False
         group.inlined[op] = copies
         if in_loads:

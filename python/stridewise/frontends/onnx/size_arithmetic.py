@@ -2,8 +2,9 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mlir import ir
@@ -14,12 +15,19 @@ from stridewise.dialects.op import Op
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.frontends.onnx import float_sizes
 from stridewise.frontends.onnx.float_sizes import Inexpressible, Needs, Ratio
-from stridewise.support import dtypes, sizes
-from stridewise.support.sizes import Int, Size, Truth
+from stridewise.support import dtypes, limits, sizes
+from stridewise.support.sizes import Dim, Int, Size, Truth
 
 # A bool that changes is a size that is 0 or 1.
 Element = bool | int | float | Size | Ratio
 _DEEPEST, _LONGEST_REDUCTION = 100, 64
+
+
+class Progression(NamedTuple):
+    """Integers that grow by a fixed step along each axis."""
+
+    first: Int
+    steps: tuple[int, ...]
 
 
 class SizeArithmetic:
@@ -39,6 +47,23 @@ class SizeArithmetic:
         except Inexpressible:
             return None
         return array, list(self._pending[0])
+
+    def progression(self, value: ir.Value) -> Progression | None:
+        """Of integers or bools. It follows one element whose indices are dimensions of their own."""
+        greatest = (min(sizes.bounds(size)[1], limits.ELEMENTS.most) - 1 for size in shape_of(value))
+        index = [Dim(f"(index {axis})", 0, last) if last > 0 else 0 for axis, last in enumerate(greatest)]
+        self._pending = [{}]
+        try:
+            element = self._at(value, index) + 0
+        except Inexpressible:
+            return None
+        origin = {dim.name: 0 for dim in sizes.dims_of(index)}
+        first = sizes.Point(origin)(element)
+        steps = tuple(
+            sizes.Point(origin | {dim.name: 1 for dim in sizes.dims_of(i)})(element) - first for i in index
+        )
+        is_linear = sizes.is_fixed(steps) and element == first + sum(map(operator.mul, index, steps))
+        return Progression(first, steps) if is_linear and not self._pending[0] else None
 
     def _needs(self, condition: Truth) -> None:
         if not sizes.possible(condition):
@@ -62,10 +87,13 @@ class SizeArithmetic:
         return found[0]
 
     def _follow(self, value: ir.Value, index: Shape) -> Element:
-        if sizes.is_fixed(index) and (array := self._table(value)) is not None:
-            element = array.item(index)
+        array = self._table(value)
+        if array is not None and (array.size == 1 or (array.size and sizes.is_fixed(index))):
+            element = array.item() if array.size == 1 else array.item(index)
             is_real = isinstance(element, Size) and dtypes.is_float(dtype_of(value))
             return float_sizes.of_size(element, dtype_of(value), self._needs) if is_real else element
+        if array is not None and array.size and array.dtype.kind == "i":
+            return _interpolated(array, index)
         op = value.owner
         if not isinstance(op, Op) or len(self._pending) > _DEEPEST:
             raise Inexpressible
@@ -108,6 +136,9 @@ class SizeArithmetic:
                 return op.input, [0 if n == 1 else i for i, n in zip(index[len(index) - len(shape) :], shape)]
             case ops.Slice():
                 return op.input, [start + i * step for i, start, step in zip(index, op.starts, op.steps)]
+            case ops.Reshape() if [n for n in shape if n != 1] == [n for n in op.shape if n != 1]:
+                moving = (i for i, size in zip(index, op.shape) if size != 1)
+                return op.input, [0 if size == 1 else next(moving) for size in shape]
             case ops.Reshape():
                 flat = sum(i * math.prod(op.shape[axis + 1 :]) for axis, i in enumerate(index))
                 digits = []
@@ -140,6 +171,15 @@ class SizeArithmetic:
         terms = [self._at(op.input, [place.get(a, i) for a, i in enumerate(index)]) for place in places]
         kind = elementwise.COMBINERS[op.kind]
         return functools.reduce(lambda a, b: _applied(kind, [a, b], dtype, self._needs), terms)
+
+
+def _interpolated(table: np.ndarray, index: Shape) -> Int:
+    """An element at a place that changes, if the table is evenly spaced."""
+    first = table.item(0)
+    steps = [table.take(min(size - 1, 1), axis).item(0) - first for axis, size in enumerate(table.shape)]
+    if not all(np.all(np.diff(table.astype(object), axis=a) == step) for a, step in enumerate(steps)):
+        raise Inexpressible
+    return first + sum(map(operator.mul, index, steps))
 
 
 def _decided(condition: Truth) -> bool:

@@ -11,14 +11,15 @@ from stridewise.dialects import ops
 from stridewise.dialects.building import arguments, checks
 from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.sorting import first_in_order, take_along_axis
-from stridewise.dialects.building.tensor import Tensor, value_of
+from stridewise.dialects.building.tensor import Tensor, build
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import require
 from stridewise.frontends.compositions import assume_shape, cast_marking_nan, positions
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.frontends.onnx.operators.views import along
 from stridewise.frontends.onnx.registry import Node, Sizes, operator
-from stridewise.support import dtypes
+from stridewise.frontends.onnx.size_arithmetic import Progression
+from stridewise.support import dtypes, sizes
 from stridewise.support.sizes import Int
 
 
@@ -27,28 +28,63 @@ def checked_indices(
 ) -> np.ndarray | None:
     """The indices, if they are known and so could be checked here. Otherwise each run checks them."""
     known = node.constants.cheap_sizes(indices)
-    if known is None:
+    if known is None and (found := node.constants.progression(indices)):
+        _assume_inside(g, found, indices.shape, -size if from_end else 0, size)
+    elif known is None:
         checks.indices(g, indices, size, from_end=from_end)
     elif known.size:
         for index in known.flat if known.dtype == object else (known.min().item(), known.max().item()):
-            _assume_index(g, index, size, from_end)
+            _assume_inside(g, Progression(index, ()), (), -size if from_end else 0, size)
     return None if known is None or known.dtype == object else known
 
 
-def _assume_index(g: Graph, index: Int, size: Int, from_end: bool) -> None:
-    for condition in (index >= (-size if from_end else 0), index < size):
+def _ends(indices: Progression, shape: Sizes) -> tuple[Int, Int]:
+    """The least and the greatest. Along an empty axis they pass each other."""
+    reaches = [(step > 0, step * (length - 1)) for step, length in zip(indices.steps, shape)]
+    least = indices.first + sum(reach for ascends, reach in reaches if not ascends)
+    return least, indices.first + sum(reach for ascends, reach in reaches if ascends)
+
+
+def _assume_inside(g: Graph, indices: Progression, shape: Sizes, lowest: Int, size: Int) -> None:
+    least, greatest = _ends(indices, shape)
+    for index, condition in ((least, least >= lowest), (greatest, greatest < size)):
         assume(g, condition, f"index {index} is out of range for an axis of size {size}")
+
+
+def _from_start(node: Node, indices: Tensor) -> Progression | None:
+    """Evenly spaced indices, none of which counts from the end."""
+    found = node.constants.progression(indices)
+    return found if found and sizes.known(_ends(found, indices.shape)[0] >= 0) else None
+
+
+def _sliced(g: Graph, node: Node, x: Tensor, axis: int, coordinates: Sequence[Tensor]) -> Tensor | None:
+    """Indexes the axes from `axis` on by a view, if each coordinate runs along its own axis, in order."""
+    shape, found = coordinates[0].shape, [_from_start(node, each) for each in coordinates]
+    moves = [[a for a, step in enumerate(each.steps) if step] for each in found if each]
+    moving = [a for axes in moves for a in axes]
+    if None in found or any(len(axes) > 1 for axes in moves) or moving != sorted(set(moving)):
+        return None
+    starts, steps, lengths = [0] * x.ndim, [1] * x.ndim, list(x.shape)
+    for at, (each, axes) in enumerate(zip(filter(None, found), moves), axis):
+        _assume_inside(g, each, shape, -x.shape[at], x.shape[at])
+        starts[at], steps[at], lengths[at] = (
+            each.first,
+            sum(each.steps) or 1,
+            math.prod(shape[a] for a in axes),
+        )
+    before, after = x.shape[:axis], x.shape[axis + len(coordinates) :]
+    taken = build(g, ops.Slice, x, starts=tuple(starts), steps=tuple(steps), shape=tuple(lengths))
+    spaced = (size if a in moving else 1 for a, size in enumerate(shape))
+    return g.broadcast(g.reshape(taken, (*before, *spaced, *after)), (*before, *shape, *after))
 
 
 def flat_indices(g: Graph, node: Node, shape: Sizes, coordinates: Sequence[Tensor]) -> Tensor:
     """Where coordinates lie in a dense tensor. Each is checked against its own axis."""
     terms = []
     for given, size, stride in zip(coordinates, shape, Layout.dense(shape).strides):
+        known = checked_indices(g, node, given, size)
         index = g.cast(given, "i64")
-        if isinstance(iota := value_of(given).owner, ops.Iota) and given.shape.count(1) >= given.ndim - 1:
-            last = given.shape[iota.axis] - 1
-            assume(g, last < size, f"index {last} is out of range for an axis of size {size}")
-        elif (known := checked_indices(g, node, given, size)) is None or (known < 0).any():
+        if not _from_start(node, given) if known is None else (known < 0).any():
             index = g.where(index < 0, index + size, index)
         terms.append(index if stride == 1 else index * stride)
     return functools.reduce(g.add, terms)
@@ -60,7 +96,8 @@ def gather(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, node: Node) -
     checked_indices(g, node, indices, x.shape[axis])
     if math.prod(indices.shape) == 1 and (known := node.constants.cheap_sizes(indices)) is not None:
         return g.reshape(x[along(axis, known.item())], x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
-    return g.gather(x, indices, axis, checked=False)
+    view = _sliced(g, node, x, axis, [indices])
+    return g.gather(x, indices, axis, checked=False) if view is None else view
 
 
 @operator("GatherElements", ranged=True)
@@ -77,6 +114,10 @@ def gather_nd(g: Graph, x: Tensor, indices: Tensor, *, batch_dims: int = 0, node
     require(fits, f"indices of shape {indices.shape} with {batch_dims} batch axes do not fit data {x.shape}")
     coordinates = [positions(g, indices.shape[:-1], axis) for axis in range(batch_dims)]
     coordinates += [indices[..., n] for n in range(indices.shape[-1])]
+    if (
+        view := _sliced(g, node, x, 0, [g.broadcast(each, indices.shape[:-1]) for each in coordinates])
+    ) is not None:
+        return view
     indexed, kept = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
     rows = flat_indices(g, node, indexed, coordinates)
     return g.gather(g.reshape(x, (math.prod(indexed), *kept)), rows, 0, checked=False)

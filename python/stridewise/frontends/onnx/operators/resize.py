@@ -73,6 +73,7 @@ def resize(
             at = resize_axes.source_positions(g, plan, transformation, 2 * kernel.reach(g, plan))
             y = resize_axes.interpolated(g, y, axis, plan, at, kernel)
         if crops:
+            at = at if plan.is_fixed else at[0]
             outside.append(resize_axes.on_axis((at < 0) | (at > plan.size - 1), axis, x.ndim))
     for mask in outside:
         if isinstance(mask, Tensor) or mask.any():

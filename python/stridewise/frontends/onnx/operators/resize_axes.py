@@ -96,13 +96,13 @@ ROUNDINGS: dict[str, Callable[[Any, Numbers], Numbers]] = {
 }
 
 
-def source_positions(g: Graph, axis: Axis, transformation: str, entries_each: Int) -> Numbers:
-    """`entries_each` is how many the tables of a fixed axis will have for each position."""
+def source_positions(g: Graph, axis: Axis, transformation: str, taps: Int) -> Numbers:
+    """A tensor has them once for each tap, so that one kernel can make every index and weight."""
     if axis.is_fixed:
-        reserve_table(g, axis.new_size, entries_each)
+        reserve_table(g, axis.new_size, taps)
         indices = np.arange(axis.new_size, dtype=np.float32)
         return COORDINATES[transformation](np, indices, axis).astype(np.float64)
-    x = g.iota([axis.new_size], dtype="f32")
+    x = g.iota([taps, axis.new_size], 1, "f32")
     at = COORDINATES[transformation](g, x, axis)
     # An axis whose scale is 1 is left alone, which the other formulas do by themselves.
     would_move = transformation.startswith(("align", "tf")) and axis.is_whole
@@ -110,7 +110,7 @@ def source_positions(g: Graph, axis: Axis, transformation: str, entries_each: In
 
 
 def nearest(g: Graph, x: Tensor, position: int, axis: Axis, at: Numbers, rounding: str) -> Tensor:
-    xp = np if axis.is_fixed else g
+    xp, at = (np, at) if axis.is_fixed else (g, at[0])
     return g.gather(x, _indices(xp, ROUNDINGS[rounding](xp, at), axis), position, checked=False)
 
 
@@ -138,7 +138,8 @@ class Filter(NamedTuple):
     def taps(self, xp: Any, at: Numbers, offsets: Numbers, axis: Axis, stretch: Numbers) -> tuple[Any, Any]:
         """The indices and weights of those at these offsets, before the weights are scaled to sum to 1."""
         indices = xp.floor(at) + offsets
-        distance, a = abs(indices - at) / stretch, self.cubic
+        distance, a = abs(indices - at), self.cubic
+        distance = distance if stretch == 1 else distance / stretch
         if a is None:
             weights = xp.maximum(1 - distance, 0)
         else:
@@ -156,26 +157,20 @@ def interpolated(g: Graph, x: Tensor, position: int, axis: Axis, at: Numbers, ke
         return g.gather(x, indices, position, checked=False) * on_axis(factors, position, x.ndim)
 
     stretch, reach = kernel.stretch(g, axis), kernel.reach(g, axis)
-    is_unrolled = isinstance(reach, int) and 2 * reach <= _MAX_UNROLLED_TAPS
     if axis.is_fixed:
         offsets = np.arange(1 - reach, reach + 1)[:, None]
         pieces = np.array_split(at, min(len(at) * reach // _TAPS_AT_A_TIME, len(at)) + 1)
         found = (kernel.taps(np, piece, offsets, axis, stretch) for piece in pieces)
         indices, weights = (np.concatenate(parts, 1) for parts in zip(*found))
         weights /= _nonzero(np, weights.sum(0))
-        taps = list(zip(indices, weights)) if is_unrolled else [(indices, weights)]
     else:
-        at = g.cast(at, x.dtype)
-        each = (
-            range(1 - reach, reach + 1) if is_unrolled else [g.iota([2 * reach, 1], 0, x.dtype) + (1 - reach)]
-        )
-        taps = [kernel.taps(g, at, offset, axis, stretch) for offset in each]
+        steps = g.iota(at.shape, 0, x.dtype) + (1 - reach)
+        indices, weights = kernel.taps(g, g.cast(at, x.dtype), steps, axis, stretch)
         if kernel.exclude_outside or stretch != 1:
-            total = functools.reduce(g.add, (weights for _, weights in taps))
-            total = _nonzero(g, total if is_unrolled else g.sum(total, 0))
-            taps = [(indices, weights / total) for indices, weights in taps]
-    result = functools.reduce(g.add, (weighted(*tap) for tap in taps))
-    return result if is_unrolled else g.sum(result, position)
+            weights = weights / _nonzero(g, g.sum(weights, 0))
+    if isinstance(reach, int) and 2 * reach <= _MAX_UNROLLED_TAPS:
+        return functools.reduce(g.add, map(weighted, indices, weights))
+    return g.sum(weighted(indices, weights), position)
 
 
 def on_axis(values: Numbers, position: int, rank: int) -> Numbers:
