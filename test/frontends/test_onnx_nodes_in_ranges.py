@@ -1,9 +1,10 @@
 """ONNX's node tests, with ranges for the axes of their inputs, against the import for each fixed size.
 
-It takes two tests of each operator. With `--hypothesis-profile=long` it takes them all.
+It takes one test of each operator. With `--hypothesis-profile=long` it takes them all.
 """
 
 import copy
+import itertools
 import re
 
 import hypothesis
@@ -43,62 +44,44 @@ def prepared(case):
 
 
 def import_in_ranges(model, feeds):
-    """Axes of one size share a dimension. As in a session, one that must be known is then fixed."""
-    dims = {n: sw.Dim(f"d{n}", 0, 2 * n + 3) for x in feeds.values() for n in x.shape}
+    """Axes of one size share a dimension. As in a session, one that a refusal names is then fixed."""
+    dims = {n: sw.Dim(f"d{n}", 0, 2 * n + 3) for x in feeds.values() for n in x.shape if n != 1}
     while True:
         shapes = {name: [dims.get(n, n) for n in x.shape] for name, x in feeds.items()}
         try:
             return Ranged(model, shapes=shapes), dims
         except sw.Error as error:
-            names = re.search(r"must be known when compiling; give (.*) a fixed size", str(error))
-            if not names:
-                raise
-            del dims[int(re.findall(r"\d+", names[1])[-1])]
+            del dims[int(re.findall(r"\bd(\d+)\b", str(error))[-1])]
 
 
-def outcomes(model, feeds):
+def outcome(run, *arguments):
+    try:
+        return run(*arguments)
+    except sw.Error as error:
+        return error
+
+
+def check(model, feeds):
     ranged, dims = import_in_ranges(model, feeds)
     assert_same(ranged(feeds), interpret(model, feeds))
-    for old, new in sorted(
-        {(old, new) for old in dims for new in (0, 1, old - 1, 2 * old + 1) if 0 <= new != old}
-    ):
-        resized = {name: x for name, x in feeds.items()}
-        for name, x in feeds.items():
-            for axis in np.flatnonzero(np.equal(x.shape, old)):
-                shape = [*resized[name].shape[:axis], new, *x.shape[axis + 1 :]]
-                resized[name] = np.resize(resized[name], shape)
-        try:
-            got = ranged(resized)
-        except Refused as error:
-            got = error
-        except sw.Error:
-            with pytest.raises(sw.Error):
-                interpret(model, resized)
-            continue
-        if not isinstance(got, Refused):
-            assert_same(got, interpret(model, resized))
-        yield new, resized, got
+    for old in dims:
+        for new in (0, 1, old + 1, 2 * old + 1) if IS_LONG else (1, old + 1):
+            resized = {k: np.resize(x, [new if n == old else n for n in x.shape]) for k, x in feeds.items()}
+            got, want = outcome(ranged, resized), outcome(interpret, model, resized)
+            if isinstance(got, dict) and isinstance(want, dict):
+                assert_same(got, want)
+            elif isinstance(want, dict):
+                # Only a fixed 1 broadcasts, and only a fixed axis may be shorter than its window.
+                assert isinstance(got, Refused) and new <= 1, got
+            else:
+                assert isinstance(got, sw.Error) or not new, want
 
 
 @pytest.mark.parametrize("op_type", sorted(SCHEMAS & {name for name, x in OPERATORS.items() if x.ranged}))
 def test_a_range_gives_what_each_size_does(op_type):
-    cases = [case for case in all_cases() if [node.op_type for node in case.model.graph.node] == [op_type]]
-    sample = cases if IS_LONG else cases[:: max(len(cases) - 1, 1)]
-    for case in sample:
-        try:
-            if found := prepared(case):
-                for new, resized, got in outcomes(*found):
-                    if isinstance(got, Refused):
-                        try:
-                            interpret(found[0], resized)
-                        except sw.Error:
-                            continue
-                        print("STRICT", case.name, new, str(got)[:200])
-        except BaseException as error:
-            print(
-                "BAD",
-                case.name,
-                type(error).__name__,
-                str(error)[:300].replace("\n", " "),
-                [x.shape for x in found[1].values()],
-            )
+    cases = (case for case in all_cases() if [node.op_type for node in case.model.graph.node] == [op_type])
+    usable = filter(None, map(prepared, cases))
+    if not (sample := list(itertools.islice(usable, None if IS_LONG else 1))):
+        pytest.skip(f"the installed onnx package has no test of {op_type} as one program of tensors")
+    for model, feeds in sample:
+        check(model, feeds)

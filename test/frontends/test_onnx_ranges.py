@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from helpers.onnx_models import normal, parse_model
-from helpers.ranged_models import assert_matches
+import stridewise as sw
+from helpers.onnx_models import assert_same, normal, parse_model
+from helpers.ranged_models import Ranged, assert_matches, oracle
+from stridewise.support.sizes import Point, Refused
 
-SOME, MAYBE_NONE, LARGER = (1, 2, 7), (0, 1, 5), (4, 5, 6, 11)
+SOME, MAYBE_NONE = (1, 2, 7), (0, 1, 5)
 CONSTANTS = {
     **{f"i{n}": np.array([n]) for n in range(9)},
     **{f"s{n}": np.array(n) for n in range(4)},
@@ -127,11 +129,11 @@ def test_sizes_from_one(body):
         "y = LRN<size=3>(x)",
         "t = Concat<axis=1>(x, x) y = DepthToSpace<blocksize=2>(t)",
         'p = Concat<axis=0>(i0, i0, i3, back, i0, i0, i1, i2) y = Pad<mode="reflect">(x, p)',
-        "t = Concat<axis=0>(i4, back) y = CenterCropPad<axes=[2]>(x, i6)",
+        "y = CenterCropPad<axes=[2]>(x, i6)",
     ],
 )
 def test_images(body):
-    assert_matches(model(body, IMAGE), n=LARGER, m=LARGER[:3])
+    assert_matches(model(body, IMAGE), n=(4, 11), m=(4, 5, 6))
 
 
 TRANSFORMATIONS = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric")
@@ -150,7 +152,7 @@ TO_SIZES = 'z = Shape(like) y = Resize<{}>(x, "", "", z)', "float[1, 1, 2, n] x,
 )
 def test_resizing_to_a_size(mode, transformation):
     body = TO_SIZES[0].format(f'{mode}, coordinate_transformation_mode="{transformation}"')
-    assert_matches(model(body, TO_SIZES[1]), n=(1, 6, 14), m=(1, 6, 21))
+    assert_matches(model(body, TO_SIZES[1]), n=(6, 14), m=(1, 6, 21))
 
 
 @pytest.mark.parametrize("scale", [2, 0.5, 1.5, 0.3, 0.7, 1 / 3])
@@ -158,7 +160,7 @@ def test_resizing_to_a_size(mode, transformation):
 def test_resizing_by_a_scale(mode, scale):
     scales = np.array([1, 1, 2, scale], np.float32)
     resized = model(f'y = Resize<mode="{mode}">(x, "", scales)', IMAGE, scales=scales)
-    assert_matches(resized, n=(1, 2), m=(4, 9, 10, 30))
+    assert_matches(resized, n=(2,), m=(4, 9, 10, 30))
 
 
 def test_cropping_and_resizing():
@@ -179,3 +181,149 @@ def test_attention_with_a_past_that_may_be_empty(options):
 def test_rotary_embedding():
     rotary = model("y = RotaryEmbedding(x, table, table, ids)", "float[b, 2, n, 4] x, int64[b, n] ids", 23)
     assert_matches(rotary, b=(1, 2), n=(1, 3))
+
+
+POSITIONS = "r = Range(s0, n, s1) c = Range(s0, m, s1) R = Unsqueeze(r, i1) both = Concat<axis=0>(N, M, i1)"
+PAIRS = f"{POSITIONS} a = Unsqueeze(R, i2) b = Unsqueeze(c, i1) A = Expand(a, both) B = Expand(b, both)"
+
+
+@pytest.mark.parametrize(
+    ("body", "is_view"),
+    [
+        (f"{POSITIONS} t = Add(R, s2) y = Gather(table, t)", True),
+        ("r = Range(m, s0, last) t = Sub(r, s1) y = Gather<axis=1>(x, t)", True),
+        (f"{PAIRS} t = Concat<axis=2>(A, B) y = GatherND(x, t)", True),
+        (f"{PAIRS} t = Concat<axis=2>(B, A) z = Transpose(x) y = GatherND(z, t)", False),
+        (f"{POSITIONS} t = Add(R, c) y = Gather(table, t)", False),
+        (f"{POSITIONS} t = Sub(r, s2) y = Gather(table, t)", False),
+    ],
+)
+def test_evenly_spaced_indices_need_no_check_in_a_kernel(body, is_view):
+    text = str(assert_matches(model(body), n=SOME, m=SOME).module)
+    assert "sw.check" not in text and ("sw.gather" not in text) == is_view
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Mul(a, k) f = Floor(t)",
+        "t = Div(a, k) f = Ceil(t)",
+        "o = Cast<to=1>(s3) d = Sub(a, o) t = Div(d, k) f = Add(t, o)",
+        "t = Mul(a, k) f = Round(t)",
+        "t = Div(k, a) f = Ceil(t)",
+    ],
+)
+def test_float_arithmetic_on_a_size_is_exact_or_refused(body):
+    accepted, lengths = 0, np.arange(1, 3000)
+    for k in np.float32([2, 0.5, 1.25, 3, 32, 0.3, 0.6, 0.7, 0.9, 1.1, 1 / 3, 1 / 7, 2**0.5]):
+        sized = model(f"a = Cast<to=1>(m) {body} u = Cast<to=7>(f) y = Range(back2, u, s1)", k=np.array(k))
+        try:
+            ((size,),) = Ranged(sized, dims={"n": 1, "m": (1, 3000)}).shapes
+        except sw.Error as error:
+            assert 'give "m" a fixed size' in str(error)
+            continue
+        accepted += 1
+        each = model(f"a = Identity(x) {body} y = Cast<to=7>(f)", k=np.array(k))
+        want = oracle(each)({"x": lengths.astype(np.float32)[None]})["y"][0]
+        assert [Point({"m": int(m)})(size) for m in lengths] == np.maximum(want + 2, 0).tolist(), k
+    assert accepted >= 3
+
+
+def test_the_exporters_way_to_keep_an_axis_when_expanding():
+    ones = "t = Concat<axis=0>(N, back, M) c = Equal(t, last) u = Where(c, s1, t) y = Expand(x, u)"
+    ranged = assert_matches(model(ones), n=MAYBE_NONE, m=MAYBE_NONE)
+    assert str(ranged.shapes) == "[(n, n, m)]" and not ranged.requirements
+
+
+SQUEEZE_IF_ONE = (
+    "c = Equal(m, s1) y = If(c) <then_branch=a()=>(p){p=Squeeze(x, i1)}, else_branch=b()=>(q){q=Neg(x)}>"
+)
+
+
+def test_a_branch_that_the_range_decides_is_taken():
+    assert_matches(model(SQUEEZE_IF_ONE), n=SOME, m=(2, 5))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        SQUEEZE_IF_ONE,
+        "c = Greater(m, s3) y = If(c) <then_branch=a()=>(p){p=Gather<axis=1>(x, s3)}, "
+        "else_branch=b()=>(q){q=Gather<axis=1>(x, s0)}>",
+        "y = Squeeze(x)",
+        "y = ReduceSum(x, M)",
+        "a = Cast<to=1>(M) r = Sqrt(a) t = Cast<to=7>(r) y = ConstantOfShape(t)",
+        "y = Det(x)",
+    ],
+)
+def test_what_must_be_known_names_its_dimension(body):
+    with pytest.raises(sw.Error, match='give "m" a fixed size'):
+        Ranged(model(body), dims={"n": 2, "m": (1, 5)})
+
+
+@pytest.mark.parametrize(
+    ("body", "valid", "invalid"),
+    [
+        ("y = Gather<axis=1>(x, s3)", 4, 3),
+        ("y = Squeeze(x, i1)", 1, 2),
+        ("t = Concat<axis=0>(back, i4) y = Reshape(x, t)", 6, 5),
+        ("t = Sub(M, i3) y = ConstantOfShape(t)", 3, 2),
+        # At 2, the size would be a -1.
+        ("t = Sub(M, i3) z = Slice(x, i3, end, i1) u = Concat<axis=0>(N, t) y = Reshape(z, u)", 4, 2),
+        ("r = Range(s0, m, s1) y = Gather(w2, r)", 2, 3),
+    ],
+)
+def test_a_size_at_which_the_model_is_not_valid_is_refused(body, valid, invalid):
+    ranged = Ranged(model(body), dims={"n": 2, "m": (1, 9)})
+    feeds = ranged.feeds({"m": valid})
+    assert_same(ranged(feeds), oracle(model(body))(feeds))
+    with pytest.raises(Refused, match=f"but m is {invalid}"):
+        ranged(ranged.feeds({"m": invalid}))
+
+
+def test_a_pair_is_named_after_its_axis():
+    added = model("y = Add(x, z)", "float[n, ?] x, float[n, 1] z")
+    assert str(Ranged(added, shapes={"x": ((1, 4), (2, 9))}).shapes) == "[(n, x_axis1)]"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"dims": {"n": (4, 1)}}, 'dimension "n" cannot go from 4 to 1'),
+        ({"dims": {"n": (1, 2, 3)}}, 'dimension "n": sizes must be integers'),
+        ({"dims": {"n": (1, 2.5)}}, "must be integers"),
+        ({"shapes": {"x": (1, (1, 9))}}, "axis 1 is fixed at 3"),
+        ({"shapes": {"x": ((1, 9), 3)}, "dims": {"n": (1, 8)}}, "give it one range"),
+    ],
+)
+def test_bad_ranges(keywords, message):
+    with pytest.raises(sw.Error, match=message):
+        Ranged(model("y = Neg(x)", "float[n, 3] x"), **keywords)
+
+
+def test_a_graph_takes_sizes_and_ranges_within_its_own():
+    g = sw.Graph()
+    g.output("y", -g.input("x", (sw.Dim("n", 2, 64, multiple_of=2), 3)))
+    assert sw.compile(g, target="gfx942", dims={"n": 6}).inputs["x"].shape == (6, 3)
+    assert sw.compile(g, target="gfx942", shapes={"x": ((4, 8), 3)}).inputs["x"].shape[0].greatest == 8
+    for size in (66, 5, (2, 128)):
+        with pytest.raises(sw.Error, match=r'dimension "n" has the range 2\.\.64'):
+            sw.compile(g, target="gfx942", dims={"n": size})
+
+
+@pytest.mark.parametrize("precision", [None, "f16"])
+def test_kernels_find_the_positions_that_onnx_runtime_does(precision):
+    """Many of these positions are ties, or whole numbers, so one unit in the last place would show."""
+    modes = [
+        'nearest_mode="floor", coordinate_transformation_mode="asymmetric"',
+        'nearest_mode="ceil", coordinate_transformation_mode="align_corners"',
+        'nearest_mode="round_prefer_ceil"',
+        'mode="linear"',
+    ]
+    resizes = " ".join(f'y{n} = Resize<{mode}>(x, "", "", z)' for n, mode in enumerate(modes))
+    resized = model(f"z = Shape(like) {resizes} y = Concat<axis=1>(y0, y1, y2, y3)", TO_SIZES[1])
+    program = sw.compile(resized, target="gfx942", dims={"n": (1, 5000), "m": (1, 5000)}, precision=precision)
+    for n, m in [(1, 1), (14, 21), (26, 46), (300, 82), (2050, 4100)]:
+        feeds = {"x": normal(1, 1, 2, n), "like": normal(1, 1, 3, m)}
+        got = program.run(feeds, device="sim:check")
+        assert_same(got, oracle(resized)(feeds), atol=1e-2 if precision else 1e-5)

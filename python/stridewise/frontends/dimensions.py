@@ -19,23 +19,27 @@ Declared = Mapping[str, Sequence[Dimension] | None]
 
 
 def normalized(
-    shapes: GivenShapes, dims: GivenDims, declared: Declared
+    shapes: GivenShapes, dims: GivenDims, declared: Declared, steps: Mapping[str, int] | None = None
 ) -> tuple[dict[str, Shape], dict[str, Int]]:
-    """With a `Dim` for each pair. It is named as the model names that axis, or else after the input."""
+    """With a `Dim` for each pair. It is named as the model names that axis, or else after the input.
+
+    `steps` has the `multiple_of` that a pair takes, by name.
+    """
+
+    def ranged(given: Any, name: str) -> Any:
+        is_pair = isinstance(given, tuple | list) and len(given) == 2
+        return Dim(name, *given, multiple_of=(steps or {}).get(name, 1)) if is_pair else given
+
     by_input = {}
     for name, shape in shapes.items():
         what, axes = f'the shape of input "{name}"', dict(enumerate(declared.get(name) or ()))
         listed = shape if isinstance(shape, tuple | list) else _checked(shape, what)
         names = (axes.get(axis) for axis in range(len(listed)))
         symbols = [x if isinstance(x, str) else f"{name}_axis{axis}" for axis, x in enumerate(names)]
-        by_input[name] = _checked(list(map(_ranged, listed, symbols)), what)
-    by_symbol = {name: _checked([_ranged(x, name)], f'dimension "{name}"')[0] for name, x in dims.items()}
+        by_input[name] = _checked(list(map(ranged, listed, symbols)), what)
+    by_symbol = {name: _checked([ranged(x, name)], f'dimension "{name}"')[0] for name, x in dims.items()}
     sizes.require_one_range_each(sizes.dims_of([*by_input.values(), *by_symbol.values()]))
     return by_input, by_symbol
-
-
-def _ranged(given: Any, name: str) -> Any:
-    return Dim(name, *given) if isinstance(given, tuple | list) and len(given) == 2 else given
 
 
 def _checked(shape: object, what: str) -> Shape:

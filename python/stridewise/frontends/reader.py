@@ -52,7 +52,7 @@ def _narrow(module: ir.Module, shapes: GivenShapes, dims: GivenDims) -> None:
         name: [str(x) if x not in own.values() else sizes.dims_of(x)[0].name for x in shape]
         for name, shape in inputs.items()
     }
-    given, values = normalized(shapes, dims, declared)
+    given, values = normalized(shapes, dims, declared, {name: dim.multiple_of for name, dim in own.items()})
     if unknown := [name for name in values if name not in own]:
         raise Error(f'there is no dimension "{unknown[0]}"; the graph has {quoted(own)}')
     for name, shape in given.items():

@@ -66,7 +66,8 @@ class SizeArithmetic:
         return Progression(first, steps) if is_linear and not self._pending[0] else None
 
     def _needs(self, condition: Truth) -> None:
-        if not sizes.possible(condition):
+        # One that the usual sizes break would refuse a model that is valid.
+        if not sizes.usual(condition):
             raise Inexpressible
         if not sizes.known(condition):
             self._pending[-1][condition] = None
@@ -260,6 +261,8 @@ def _applied_to_floats(kind: str, operands: Sequence[Any], dtype: np.dtype, need
         return False
     if kind == "negative":
         return float_sizes.negated(operands[0])
+    if kind in ("isnan", "isinf"):
+        return False
     if len(operands) != 2:
         raise Inexpressible
     if kind in _COMPARISONS:
