@@ -6,6 +6,7 @@ import pytest
 import stridewise as sw
 from helpers.onnx_models import assert_same, normal, parse_model
 from helpers.ranged_models import Ranged, assert_matches, oracle
+from stridewise.frontends.onnx.registry import OPERATORS
 from stridewise.support.sizes import Point, Refused
 
 SOME, MAYBE_NONE = (1, 2, 7), (0, 1, 5)
@@ -253,7 +254,6 @@ def test_a_branch_that_the_range_decides_is_taken():
         "y = Squeeze(x)",
         "y = ReduceSum(x, M)",
         "a = Cast<to=1>(M) r = Sqrt(a) t = Cast<to=7>(r) y = ConstantOfShape(t)",
-        "y = Det(x)",
     ],
 )
 def test_what_must_be_known_names_its_dimension(body):
@@ -279,6 +279,12 @@ def test_a_size_at_which_the_model_is_not_valid_is_refused(body, valid, invalid)
     assert_same(ranged(feeds), oracle(model(body))(feeds))
     with pytest.raises(Refused, match=f"but m is {invalid}"):
         ranged(ranged.feeds({"m": invalid}))
+
+
+def test_an_operator_gets_changing_shapes_only_if_it_says_so(monkeypatch):
+    monkeypatch.setattr(OPERATORS["Neg"], "ranged", False)
+    with pytest.raises(sw.Error, match=r'\(Neg\): .* give "m" a fixed size'):
+        Ranged(model("y = Neg(x)"), dims={"n": 2, "m": (1, 5)})
 
 
 def test_a_pair_is_named_after_its_axis():

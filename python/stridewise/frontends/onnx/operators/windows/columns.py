@@ -11,7 +11,7 @@ from stridewise.frontends.onnx.operators.windows.axes import Axis, Sliding
 from stridewise.frontends.onnx.registry import Ints, operator, rounded_once
 
 
-@operator("Col2Im")
+@operator("Col2Im", ranged=True)
 @rounded_once
 def columns_to_image(
     g: Graph, x: Tensor, image_shape: Ints, block_shape: Ints, *, sliding: Sliding
@@ -19,7 +19,7 @@ def columns_to_image(
     """One axis at a time, each pixel adds up the taps that fall on it."""
     axes = sliding.over(g.broadcast(0, (1, 1, *image_shape)).shape, block_shape)
     rank, counts, taps = len(axes), [axis.positions() for axis in axes], math.prod(block_shape)
-    fits = x.ndim == 3 and x.shape[1] % taps == 0 and x.shape[2] == math.prod(counts)
+    fits = x.ndim == 3 and not x.shape[1] % taps and int(x.shape[2]) == math.prod(counts)
     require(fits, f"shape {x.shape} is not {counts} blocks of shape {list(block_shape)}")
     outer = (x.shape[0], x.shape[1] // taps)
     paired = [2 + n + half for n in range(rank) for half in (0, rank)]
