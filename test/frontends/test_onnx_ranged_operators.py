@@ -9,7 +9,7 @@ from helpers.classical_models import random_forest, support_vectors
 from helpers.node_models import Fixed, integers, node_model
 from helpers.onnx_models import assert_same, normal, parse_model
 from helpers.quantized_models import codes, scales
-from helpers.ranged_nodes import changing_shapes, check_sizes, interpreted
+from helpers.ranged_nodes import changing_shapes, check_sizes, compiled, interpreted
 from stridewise.support.sizes import Refused
 
 TRIED = [(1, 1, 1), (2, 7, 1), (1, 2, 5), (5, 11, 3)]
@@ -285,6 +285,11 @@ def agree(got, want):
 @pytest.mark.parametrize("name", CASES)
 def test_one_graph_serves_every_size(name):
     check_sizes(CASES[name], TRIED, apart=True, compare=agree)
+
+
+@pytest.mark.parametrize("name", ["roi pool", "stft", "causal attention", "trees"])
+def test_one_program_serves_every_size(name):
+    check_sizes(CASES[name], TRIED, runner=compiled, compare=agree)
 
 
 def grouped_query(**options):
