@@ -34,7 +34,7 @@ class Worker:
 
 
 def batches(samples: Arrays, count: int, size: int) -> Iterator[Arrays]:
-    """Shapes are static, so the last sample is repeated to fill the last batch."""
+    """The last sample is repeated to fill the last batch, since the program may take only one size."""
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
         yield {name: array[rows] for name, array in samples.items()}
@@ -47,6 +47,7 @@ def infer(ray: Any, program: sw.Program, samples: Arrays) -> Arrays:
     if len(sizes) != 1 or len(counts) != 1 or {(), (0,)} & (sizes | counts):
         raise sw.Error("inputs and outputs must share a first axis, and each input needs as many samples")
     (size,), (count,) = sizes.pop(), counts.pop()
+    size = size.usual if isinstance(size, sw.Dim) else size
 
     gpus = int(ray.cluster_resources().get("GPU", 0))
     actor = ray.remote(num_gpus=min(gpus, 1))(Worker)
