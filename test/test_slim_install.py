@@ -97,6 +97,7 @@ def test_a_saved_session_runs_on_the_gpu(slim, tmp_path):
     np.savez(tmp_path / "feeds.npz", **released.feeds(9, True))
     slim("""
 np.savez("session.npz", *sw.InferenceSession("session.swx").run(None, dict(np.load("feeds.npz"))))
+assert main(["run", "session.swx", "--input", "feeds.npz", "-o", "outputs.npz"]) == 0
 np.save("program.npy", *sw.InferenceSession("m.swx").run(None, {"x": x}))
 """)
     released.assert_right(list(np.load(tmp_path / "session.npz").values()), released.feeds(9, True))
