@@ -735,7 +735,7 @@ def _window_positions(
     ]
     for room in slack:
         require_at_each_size(room >= 0, f"a window of shape {window} does not fit in {space}")
-    return tuple(sizes.maximum(room, 0) // stride + 1 for room, stride in zip(slack, strides))
+    return tuple(sizes.maximum(room // stride, 0) + 1 for room, stride in zip(slack, strides))
 
 
 def _require_one_for_each_axis(rank: int, **lists: Sequence[Int]) -> None:

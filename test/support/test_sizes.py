@@ -50,6 +50,9 @@ def test_random_expressions_agree_with_brute_force(seed):
             if isinstance(condition, sizes.Condition):
                 parsed = size_text.parse_condition(str(condition), BY_NAME)
                 assert [point(parsed) for point in POINTS] == holds.tolist(), condition
+        if (xs >= 0).all() and (ys >= 0).all():
+            bound = sizes.greatest_quotient(tiles := -(-a * b // 8) * 8, b)
+            assert all(point(tiles) // max(point(b), 1) <= point(bound) for point in POINTS), (a, b)
         assert b == 0 or sizes.quotient(a * b, b) == a
         for copy in (size_text.parse_size(str(a), BY_NAME), pickle.loads(pickle.dumps(a))):
             assert [point(copy) for point in POINTS] == xs.tolist(), a
@@ -65,6 +68,14 @@ def test_what_layouts_and_tiles_rely_on_is_proved():
     assert sizes.bounds(h % 8) == (0, 7) and sizes.bounds(h % n) == (0, 63)
     assert sizes.minimum(h, 4096) == h and sizes.maximum(sizes.minimum(h, 9), 1) == sizes.minimum(h, 9)
     assert sizes.divisor(n * h * 64) == 64 and not sizes.possible(sizes.equal(2 * h, 7))
+
+
+def test_a_stack_of_windows_has_one_clamp():
+    size, lengths = DIMS[2] + DIMS[0], np.array(VALUES)[:, 2] + np.array(VALUES)[:, 0]
+    for window, stride in [(3, 2), (3, 1), (2, 2), (5, 1)]:
+        size = sizes.maximum((size - window) // stride, 0) + 1
+        lengths = np.maximum((lengths - window) // stride, 0) + 1
+        assert [point(size) for point in POINTS] == lengths.tolist() and str(size).count("max") <= 1
 
 
 def test_sizes_print_readably():

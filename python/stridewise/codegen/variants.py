@@ -123,10 +123,12 @@ def aligned_dims(kernel: func.FuncOp) -> dict[str, Dim]:
     if any(isinstance(op, ops.Sort | ops.Search) for op in modules.body(kernel)):
         # They load single elements.
         return {}
+    # These read at shifted places, which no multiple aligns.
+    shifts = any(isinstance(op, ops.Conv | ops.Pool | ops.Pad) for op in modules.body(kernel))
     layouts = [layout_of(value) for value in (*kernel.arguments, *modules.returned(kernel))]
     largest = max((sizes.usual(layout.span) for layout in layouts), default=0)
     found: dict[str, Dim] = {}
-    for layout in layouts:
+    for layout in layouts[len(kernel.arguments) * shifts :]:
         is_large = 4 * sizes.usual(layout.span) >= largest and sizes.possible(
             layout.span >= _FEWEST_ALIGNED_ELEMENTS
         )

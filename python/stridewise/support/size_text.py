@@ -10,7 +10,7 @@ from stridewise.errors import Error
 from stridewise.support import sizes
 from stridewise.support.sizes import Dim, Int, Truth
 
-_LONGEST = 1 << 14
+_LONGEST = 1 << 16
 _RANGE = re.compile(r"([0-9]{1,20})\.\.([0-9]{1,20})((?:,(?:usual|multiple_of)=[0-9]{1,20})*)")
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,

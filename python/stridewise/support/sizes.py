@@ -430,7 +430,23 @@ def minimum(a: Int, b: Int) -> Int:
 
 
 def maximum(a: Int, b: Int) -> Int:
-    return a if known(a >= b) else b if known(b >= a) else _extreme(max, a, b)
+    if known(a >= b) or known(b >= a):
+        return a if known(a >= b) else b
+    a, b = (a, b) if isinstance(a, Size) else (b, a)
+    return _extreme(max, a if isinstance(b, Size) else _unclamped(a, b), b)
+
+
+def _unclamped(x: Int, floor: int) -> Int:
+    """A size that is `x` wherever either is above `floor`. A stack of windows would otherwise nest maxima."""
+    constant = constant_of(x)
+    match list(_terms(x - constant).items()):
+        case [((atom,), factor)] if factor > 0 and atom.kind in ("max", "//"):
+            (inner, number), own = atom.operands, (floor - constant) // factor
+            if isinstance(number, int) and atom.kind == "//":
+                return factor * (_unclamped(inner, own * number + number - 1) // number) + constant
+            if isinstance(number, int) and number <= own:
+                return factor * _unclamped(inner, own) + constant
+    return x
 
 
 def bit_length(x: Int) -> Int:
@@ -478,6 +494,20 @@ def split(a: Int, b: Int) -> tuple[Int, Int]:
         return divmod(a, b)
     whole = _made({atoms: f // b for atoms, f in a._terms.items() if f % b == 0 or not atoms})
     return whole, a - whole * b
+
+
+def greatest_quotient(a: Int, b: Int) -> Int:
+    """A size that a // max(b, 1) never exceeds. It is short where `a` is a multiple of `b`, rounded up."""
+    if isinstance(b, Size):
+        unrounded = a
+        for atoms, factor in _terms(a).items():
+            is_rounded = len(atoms) == 1 and atoms[0].kind == "//" and factor > 0
+            if is_rounded and (times := quotient(factor, atoms[0].operands[1])) is not None:
+                unrounded += times * atoms[0].operands[0] - Size({atoms: factor})
+        whole, rest = _long_division(unrounded, b)
+        if known(whole >= 0) and isinstance(rest, int):
+            return whole + rest // maximum(b, 1)
+    return a // maximum(b, 1)
 
 
 def monomials(x: Int) -> list[tuple[Int, int]]:
@@ -559,7 +589,7 @@ def _least(x: Int) -> int:
             signs.add(factor > 0)
         plain += low
     atoms = x._atoms()
-    if len(signs) == 1 or len(atoms) > _MOST_ATOMS_RELATED:
+    if len(signs) <= 1 or len(atoms) > _MOST_ATOMS_RELATED:
         return plain
     atom = max(atoms, key=_KEY)
     scale = _made({rest: f for m, f in x._terms.items() if (rest := _without(m, (atom,))) is not None})

@@ -66,7 +66,8 @@ class Derived(Term):
         self.varies = left.varies or right.varies
         divisor = sizes.maximum(right.constant, 1)
         if operator == "//":
-            self.low, self.high = sizes.bounds(left.low // divisor)[0], left.high // divisor
+            self.low = sizes.bounds(left.low // divisor)[0]
+            self.high = sizes.greatest_quotient(left.high, right.constant)
         elif operator == "%":
             self.low, self.high = 0, divisor - 1
         else:
