@@ -11,7 +11,6 @@ from stridewise.dialects import folding, interpreter, views
 from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor, builder_of, value_of
 from stridewise.dialects.op import Literal
-from stridewise.dialects.ops import Elementwise
 from stridewise.dialects.tensor_type import layout_of, type_of
 from stridewise.errors import NeedsSession
 from stridewise.frontends.onnx.float_sizes import Ratio
@@ -69,9 +68,9 @@ class Constants:
         return self._cheap_expressions(tensor)
 
     def progression(self, tensor: Tensor) -> Progression | None:
-        """For integers or bools that follow from the sizes, and are evenly spaced."""
+        """For integers that follow from the sizes, and are evenly spaced."""
         origin = self._origin(value_of(tensor))
-        is_worth_trying = origin.input is None and origin.dims and not dtypes.is_float(tensor.dtype)
+        is_worth_trying = origin.input is None and origin.dims and dtypes.is_integer(tensor.dtype)
         return self._arithmetic.progression(value_of(tensor)) if is_worth_trying else None
 
     def required_value(self, tensor: Tensor, name: str) -> np.ndarray:
@@ -125,11 +124,6 @@ class Constants:
         # A constant is dense, so folding any other view would change a layout that must be preserved.
         stored, g = type_of(value_of(tensor)), builder_of(tensor)
         is_small = sizes.is_fixed(tensor.shape) and stored.layout.is_dense and stored.nbytes <= INLINE_BYTES
-        if not is_small and tensor.dtype == dtypes.BOOL and isinstance(value_of(tensor).owner, Elementwise):
-            # Exporters spell a mask that hides nothing as a comparison of positions.
-            found = self.progression(tensor)
-            if found and sizes.is_fixed(found.first) and not any(found.steps):
-                return g.contiguous(g.broadcast(bool(found.first), tensor.shape))
         if not is_small or isinstance(value_of(tensor).owner, Literal):
             return tensor
         array = self.cheap_sizes(tensor)

@@ -49,12 +49,12 @@ class SizeArithmetic:
         return array, list(self._pending[0])
 
     def progression(self, value: ir.Value) -> Progression | None:
-        """Of integers or bools. It follows one element whose indices are dimensions of their own."""
+        """Of integers. It follows one element whose indices are dimensions of their own."""
         greatest = (min(sizes.bounds(size)[1], limits.ELEMENTS.most) - 1 for size in shape_of(value))
         index = [Dim(f"(index {axis})", 0, last) if last > 0 else 0 for axis, last in enumerate(greatest)]
         self._pending = [{}]
         try:
-            element = self._at(value, index) + 0
+            element = self._at(value, index)
         except Inexpressible:
             return None
         origin = {dim.name: 0 for dim in sizes.dims_of(index)}
