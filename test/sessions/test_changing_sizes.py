@@ -26,14 +26,14 @@ def images(*shapes):
     return [{"x": normal(batch, 2, height, width)} for batch, height, width in shapes]
 
 
-def pooling():
-    window = "kernel_shape = [3,3], pads = [1,1,1,1], strides = [2,2]"
-    return parse_model(f"(float[N,2,H,W] x) => (float[N,2,?,?] y) {{ y = MaxPool<{window}>(x) }}")
+def padded():
+    text = "(float[N,2,H,W] x) => (float[N,2,?,?] y) { y = Pad(x, border) }"
+    return parse_model(text, 21, {"border": np.array([0, 0, 1, 2] * 2)})
 
 
 def test_the_first_change_frees_every_axis_that_the_model_leaves_open(compiled):
     runs = images((1, 8, 8), (1, 8, 8), (2, 8, 8), (2, 5, 8), (1, 5, 13), (3, 1, 1), (1, 8, 8))
-    assert counts(Checked(pooling()), runs) == [1, 0, 1, 0, 0, 0, 0]
+    assert counts(Checked(padded()), runs) == [1, 0, 1, 0, 0, 0, 0]
     assert [[dim.name for dim in program.plan.dims] for program in compiled] == [[], ["N", "H", "W"]]
 
 
@@ -135,12 +135,14 @@ def test_a_range_of_floats_is_a_count():
 
 
 def test_an_operator_that_must_know_a_size_is_named_in_the_log(caplog):
-    text = (
-        "(float[B,N] x) => (float[?,?] y) { [cut] s = SplitToSequence<axis = 1>(x)  y = SequenceAt(s, last) }"
+    session = open_session(
+        parse_model("(float[B,N] x) => (seq(float[]) y) { [cut] y = SplitToSequence<axis = 1>(x) }")
     )
-    check = Checked(parse_model(text, 21, {"last": np.array(-1)}))
     with caplog.at_level(logging.WARNING, "stridewise"):
-        assert counts(check, [{"x": normal(*s)} for s in [(2, 2), (2, 3), (5, 3), (2, 4)]]) == [1, 1, 0, 1]
+        for shape, compilations in [((2, 2), 1), ((2, 3), 2), ((5, 3), 2), ((2, 4), 3)]:
+            (columns,) = session.run(None, {"x": normal(*shape)})
+            np.testing.assert_array_equal(np.concatenate(columns, 1), normal(*shape))
+            assert session.compilations == compilations
     (record,) = caplog.records
     assert 'each size of "N"' in record.message
     assert 'node "cut" (SplitToSequence)' in record.message
@@ -185,7 +187,7 @@ def test_a_value_that_grows_in_a_loop_compiles_the_body_twice():
     ],
 )
 def test_ranges_are_compiled_at_once_and_enforced(keywords):
-    check = Checked(pooling(), **keywords)
+    check = Checked(padded(), **keywords)
     assert check.session.compilations == 1
     assert check.session.get_inputs()[0].shape == ["N", 2, "H", 6]
     assert counts(check, images((1, 2, 6), (4, 64, 6), (3, 14, 6))) == [0, 0, 0]
@@ -198,8 +200,14 @@ def test_ranges_are_compiled_at_once_and_enforced(keywords):
             check.session.run(None, *images(shape))
 
 
+def test_a_range_in_one_shape_is_for_every_axis_of_that_name():
+    model = parse_model("(float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }")
+    check = Checked(model, shapes={"a": [(1, 9)]})
+    assert counts(check, [{"a": normal(n), "b": normal(n)} for n in (2, 9)]) == [0, 0]
+
+
 def test_a_range_for_some_axes_leaves_the_others_to_change():
-    check = Checked(pooling(), dims={"N": (1, 4)})
+    check = Checked(padded(), dims={"N": (1, 4)})
     assert counts(check, images((1, 4, 4), (3, 4, 4), (2, 5, 4), (4, 3, 9))) == [1, 0, 1, 0]
 
 

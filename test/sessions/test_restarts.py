@@ -65,6 +65,14 @@ def test_declared_ranges_are_read_back(tmp_path, entries):
     assert [after(opened(tmp_path, dims={"N": (1, 8)}), 5) for _ in range(2)] == [1, 0]
 
 
+def test_ranges_whose_usual_sizes_do_not_go_together(tmp_path, entries):
+    text = "(float[A] a, float[B] b) => (float[B] y) { c = Concat<axis = 0>(a, a)  y = Add(c, b) }"
+    for compilations in (1, 0):
+        check = opened(tmp_path, text, dims={"A": (2, 20), "B": (2, 20)})
+        check(a=normal(3), b=normal(6))
+        assert check.session.compilations == compilations
+
+
 def test_other_weights_and_options_have_entries_of_their_own(tmp_path, entries):
     assert after(opened(tmp_path), 2) == after(opened(tmp_path, weight=-WEIGHT), 2) == 1
     session = opened(tmp_path, precision="f16").session

@@ -1,5 +1,6 @@
 """Reads a model's signature, and narrows it to the sizes and ranges that the session is given."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,9 @@ def fix_dimensions(graph: onnx.GraphProto, shapes: Any, dims: Any, strides: Mapp
         _require_strides_fit(declared[name], given)
     axes = {name: [None if x == "?" else x for x in each.shape or ()] for name, each in declared.items()}
     shapes, dims = dimensions.normalized(shapes, dims, axes)
+    # A range for a named axis is also for the axes of that name in other inputs.
+    named = (pair for name, shape in shapes.items() for pair in zip(axes[name], shape))
+    dims = {name: size for name, size in named if isinstance(name, str) and isinstance(size, Size)} | dims
 
     for value in (*graph.input, *graph.output):
         for dimension in value.type.tensor_type.shape.dim:
@@ -57,7 +61,11 @@ def signature_of(
     model: onnx.ModelProto, resolved: ResolvedGraph, coding: strings.Coding, ranges: Ranges
 ) -> Signature:
     graph, required = model.graph, {value.name for value in inputs.run_time_inputs(model.graph)}
-    fed = [_input(x, resolved.names[x.name], ranges.get(x.name, {})) for x in graph.input]
+    fed = []
+    for value in graph.input:
+        # The required ones have been checked. A default of a type that no feed can have stays as it is.
+        with contextlib.suppress(Error):
+            fed.append(_input(value, resolved.names[value.name], ranges.get(value.name, {})))
     about = model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string
     return Signature(
         {each.name: each for each in fed if each.name in required},

@@ -101,7 +101,10 @@ def import_fragment(
         if known is not None:
             fragment.folded[name] = np.array(known)
         else:
-            fragment.outputs[name] = _returned(graph, name, value)
+            try:
+                fragment.outputs[name] = _returned(graph, name, value)
+            except sizes.Undecided as error:
+                raise next(node for node in nodes if name in node.output).refusal(error) from error
     importer.erase_dead_ops(graph)
     return fragment
 

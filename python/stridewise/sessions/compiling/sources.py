@@ -55,8 +55,6 @@ class _Source(abc.ABC):
 
     def compile(self, stage: Stage, inputs: Inputs) -> Version | None:
         symbols = Symbols(inputs, self._examples, self._axes, self._count)
-        if is_rehearsing() and stage.versions and symbols.example == self._examples[-1]:
-            return stage.versions[0]
         version = self._most_general(inputs, symbols)
         self._examples = [*self._examples[:1], *self._examples[1:][2 - _MOST_EXAMPLES :], symbols.example]
         stage.add(version)
@@ -132,6 +130,9 @@ class NodesSource(_Source):
         shapes = {f"shape {name}": list(array.shape) for name, array in inputs.tensors.items()}
         self._notice_changes([*self._examples, shapes])
         earlier = stage.versions
+        if is_rehearsing() and earlier and shapes == self._examples[-1]:
+            # It was compiled for these very sizes, which need not go together.
+            return earlier[0]
         try:
             version = super().compile(stage, inputs)
         except Blocked as blocked:
