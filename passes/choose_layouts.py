@@ -8,7 +8,7 @@ from mlir.dialects import func
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.building.builder import BuilderAt
-from stridewise.dialects.building.tensor import value_of
+from stridewise.dialects.building.tensor import Tensor, build, value_of
 from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.op import Compute
 from stridewise.dialects.tensor_type import TensorType, dtype_of, layout_of, shape_of
@@ -51,10 +51,9 @@ def choose_layouts(graph: func.FuncOp) -> None:
 
 def _takes_patches(conv: ops.Conv) -> bool:
     """Whether its windows tile an image of few channels, as at the start of a vision transformer."""
-    (_, channels, *space), window = shape_of(conv.input), shape_of(conv.operands[1])[2:]
-    tiles = conv.strides == window and all(size % side == 0 for size, side in zip(space, window))
+    channels, window = shape_of(conv.input)[1], shape_of(conv.operands[1])[2:]
     plain = set(conv.low + conv.high) == {0} and sizes.is_fixed(channels) and set(conv.dilations) == {1}
-    return tiles and plain and max(window) > 1 and channels % _CHANNELS_IN_A_VECTOR != 0
+    return conv.strides == window and plain and max(window) > 1 and channels % _CHANNELS_IN_A_VECTOR != 0
 
 
 def _with_patches_as_channels(conv: ops.Conv) -> ops.Conv:
@@ -62,6 +61,19 @@ def _with_patches_as_channels(conv: ops.Conv) -> ops.Conv:
     g, (x, weight) = BuilderAt(conv), conv.operands
     (batch, _, *places), (filters, channels, *window) = shape_of(conv.result), shape_of(weight)
     rank, depth, ones = len(window), channels * math.prod(window), (1,) * len(window)
+    # No window reaches an edge that is narrower than a patch.
+    covered = (batch, channels, *(count * side for count, side in zip(places, window)))
+    if covered != shape_of(x):
+        x = value_of(
+            build(
+                g,
+                ops.Slice,
+                Tensor(g, x),
+                starts=(0,) * len(covered),
+                steps=(1,) * len(covered),
+                shape=covered,
+            )
+        )
     cells = g.reshape(x, (batch, channels, *(n for pair in zip(places, window) for n in pair)))
     patches = g.transpose(cells, (0, 1, *range(3, 2 * rank + 2, 2), *range(2, 2 * rank + 2, 2)))
     order = (0, *range(rank + 2, 2 * rank + 2), *range(1, rank + 2))
