@@ -157,9 +157,9 @@ def test_any_schedule_serves_any_size(product, seed):
         )
 
 
-@pytest.mark.parametrize("sides", [(sw.Dim("n", 8, 300), sw.Dim("m", 8, 300)), (259, 301)])
+@pytest.mark.parametrize("sides", [(sw.Dim("n", 8, 300), sw.Dim("m", 8, 300)), (99, 101)])
 def test_an_image_is_cut_into_patches_whatever_its_size(sides):
-    weight = small_integers((64, 3, 8, 8))
+    weight = small_integers((512, 3, 8, 8))
     g = graph_of(lambda g, x: g.conv(x, weight, strides=8), (1, 3, *sides))
     program = check_at(g, [(8, 8), (23, 41)], small_integers)
     assert [launch.kernel.partition("_")[0] for launch in program.launches] == ["contiguous", "conv"]
