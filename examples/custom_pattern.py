@@ -17,6 +17,9 @@ def as_projection(value: sw.Tensor) -> tuple[sw.Tensor, sw.Tensor] | None:
     if not product or product.name != "matmul" or len(value.users) != 1 or value.is_output:
         return None
     x, weight = product.operands
+    # The weight is broadcast along any batch, and is then no constant if the batch's size changes.
+    if (view := weight.producer) and view.name == "broadcast" and view.operands[0].shape == weight.shape[-2:]:
+        weight = view.operands[0]
     return (x, weight) if weight.constant is not None else None
 
 

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 import stridewise as sw
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
-MOST_TOKENS = 256
+MOST_TEXTS, MOST_TOKENS = 1024, 256
 QUERY = "How do I make my program run faster?"
 SENTENCES = [
     "The cat slept on the warm windowsill.",
@@ -30,8 +30,7 @@ def embed(texts: list[str], precision: str | None = None) -> np.ndarray:
     """A vector of length 1 for each text."""
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.enable_truncation(MOST_TOKENS)
-    # Each shape is compiled once and cached, so round lengths mean fewer compilations.
-    tokenizer.enable_padding(pad_to_multiple_of=16)
+    tokenizer.enable_padding()
     encodings = tokenizer.encode_batch(texts)
     mask = np.array([each.attention_mask for each in encodings], np.int64)
     inputs = {
@@ -40,8 +39,9 @@ def embed(texts: list[str], precision: str | None = None) -> np.ndarray:
         "token_type_ids": np.zeros_like(mask),
     }
 
-    shapes = {name: array.shape for name, array in inputs.items()}
-    program = sw.compile(hf_hub_download(MODEL, "onnx/model.onnx"), shapes=shapes, precision=precision)
+    # One program takes any of these sizes, so later calls find it in the cache.
+    dims = {"batch_size": (1, MOST_TEXTS), "sequence_length": (1, MOST_TOKENS)}
+    program = sw.compile(hf_hub_download(MODEL, "onnx/model.onnx"), dims=dims, precision=precision)
     tokens = program.run(inputs)["last_hidden_state"]
 
     sums = (tokens * mask[..., None]).sum(axis=1)

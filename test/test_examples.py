@@ -47,12 +47,12 @@ def test_the_custom_pattern_saves_launches(python):
 def test_the_custom_pattern_loads_into_a_command(python, tmp_path):
     rng = np.random.default_rng(0)
     shapes = {"w": (16, 16), "a": (16, 2), "b": (2, 16)}
-    graph = """(float[2, 5, 16] x) => (float[2, 5, 16] y) {
+    graph = """(float[N, 5, 16] x) => (float[N, 5, 16] y) {
         base = MatMul(x, w)  low = MatMul(x, a)  correction = MatMul(low, b)  y = Add(correction, base)
     }"""
     weights = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     onnx.save(parse_model(graph, initializers=weights), tmp_path / "model.onnx")
-    flags = ("model.onnx", "--load", EXAMPLES / "custom_pattern.py")
+    flags = ("model.onnx", "--dim", "N=1..4", "--load", EXAMPLES / "custom_pattern.py")
     assert python("-m", "stridewise", "compile", *flags).count("\nlaunch ") == 1
     assert "matches ONNX Runtime" in python("-m", "stridewise", "verify", *flags)
 
