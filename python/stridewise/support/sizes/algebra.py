@@ -1,23 +1,19 @@
-"""Sizes that change: integer polynomials over named dimensions, quotients, minima and maxima.
-
-A size that does not change is always a plain `int`. `==` asks whether two sizes are the same expression. Any
-other comparison gives a `Condition`, whose truth value is an error unless it is the same for all sizes.
-"""
+"""Sizes and conditions: their arithmetic, and proofs of their bounds. Each of the two needs the other."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-import keyword
 import math
 import numbers
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from stridewise.errors import Error
 from stridewise.support.cached import cached_property
+from stridewise.support.sizes.spelling import spell_sum
 
 # A size stands wherever an int does, and fails loudly where it cannot, so type checkers may take it for one.
 if TYPE_CHECKING:
@@ -71,8 +67,8 @@ class _Atom:
 
 
 _ATOMS: dict[tuple[int, str, int], _Atom] = {}
-_Monomial = tuple[_Atom, ...]
-_Terms = dict[_Monomial, int]
+Monomial = tuple[_Atom, ...]
+_Terms = dict[Monomial, int]
 _KEY = operator.attrgetter("key")
 
 
@@ -91,11 +87,11 @@ def _arithmetic(function: Any, *, reflected: bool = False) -> Any:
     return apply
 
 
-def _terms(x: Int) -> _Terms:
+def terms_of(x: Int) -> _Terms:
     return x._terms if isinstance(x, Size) else {(): x} if x else {}
 
 
-def _made(terms: _Terms) -> Int:
+def from_terms(terms: _Terms) -> Int:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
     if len(terms) > _MOST_TERMS:
         raise Error("a size's expression has too many terms")
@@ -105,15 +101,15 @@ def _made(terms: _Terms) -> Int:
 def _add(a: Int, b: Int, sign: int = 1) -> Int:
     if type(b) is int and not b:
         return a
-    terms = dict(_terms(a))
-    for monomial, factor in _terms(b).items():
+    terms = dict(terms_of(a))
+    for monomial, factor in terms_of(b).items():
         terms[monomial] = terms.get(monomial, 0) + sign * factor
-    return _made(terms)
+    return from_terms(terms)
 
 
 def _multiply(a: Size, b: Int) -> Int:
     if not isinstance(b, Size):
-        return a if b == 1 else _made({monomial: factor * b for monomial, factor in a._terms.items()})
+        return a if b == 1 else from_terms({monomial: factor * b for monomial, factor in a._terms.items()})
     terms: _Terms = {}
     for left, x in a._terms.items():
         for right, y in b._terms.items():
@@ -121,7 +117,7 @@ def _multiply(a: Size, b: Int) -> Int:
             if len(monomial) > _MOST_FACTORS:
                 raise Error("a size's expression has too many factors")
             terms[monomial] = terms.get(monomial, 0) + x * y
-    return _made(terms)
+    return from_terms(terms)
 
 
 @functools.lru_cache(1 << 14)
@@ -130,7 +126,7 @@ def _floor_divide(a: Int, b: Int) -> Int:
     if known(b < 0):
         return -a // -b
     if isinstance(b, Size):
-        whole, rest = _long_division(a, b)
+        whole, rest = long_division(a, b)
         common = math.gcd(divisor(a), divisor(b))
         positive = maximum(b, 1)
         for periods in (0, -1):
@@ -139,19 +135,22 @@ def _floor_divide(a: Int, b: Int) -> Int:
         a, b = (a // common, maximum(b // common, 1))
         corners = [x // y for x in bounds(a) for y in bounds(b)]
         return _of_atom("//", (a, b), min(corners), max(corners)) if isinstance(b, Size) else a // b
-    if (exact := _made({m: f // b for m, f in _terms(a).items() if m and not f % b})) != 0:
+    if (exact := from_terms({m: f // b for m, f in terms_of(a).items() if m and not f % b})) != 0:
         return exact + (a - exact * b) // b
     if isinstance(a, Size) and a._terms[_leading(a)] < 0:
         # So -(-a // b) is one quotient, with tight bounds.
         return -((b - 1 - a) // b)
-    whole = _made({monomial: factor // b for monomial, factor in _terms(a).items()})
+    whole = from_terms({monomial: factor // b for monomial, factor in terms_of(a).items()})
     rest = a - whole * b
     low, high = (bound // b for bound in bounds(rest))
     if low == high or not isinstance(rest, Size):
         return whole + low
     common = math.gcd(b, divisor(rest - constant_of(rest)))
-    rest, b = _made({monomial: factor // common for monomial, factor in rest._terms.items()}), b // common
-    for monomial, factor in _terms(rest).items():
+    rest, b = (
+        from_terms({monomial: factor // common for monomial, factor in rest._terms.items()}),
+        b // common,
+    )
+    for monomial, factor in terms_of(rest).items():
         # (x // c + y) // b is (x + c y) // (c b).
         if factor == 1 and len(monomial) == 1 and monomial[0].kind == "//":
             x, c = monomial[0].operands
@@ -223,13 +222,8 @@ class Size(_LikeInt):
 
     @cached_property
     def _text(self) -> str:
-        ordered = sorted(self._terms, key=lambda each: (self._terms[each] > 0, _rank(each)), reverse=True)
-        parts = [(self._terms[each] < 0, _spell(each, abs(self._terms[each]))) for each in ordered]
-        # A leading minus would otherwise bind to a quotient's numerator.
-        first = (
-            f"-({parts[0][1]})" if parts[0][0] and "//" in parts[0][1] else "-" * parts[0][0] + parts[0][1]
-        )
-        return first + "".join(f" {'-' if is_negative else '+'} {text}" for is_negative, text in parts[1:])
+        ordered = sorted(self._terms, key=lambda each: (self._terms[each] > 0, rank(each)), reverse=True)
+        return spell_sum([(each, self._terms[each]) for each in ordered])
 
     @cached_property
     def _dims(self) -> tuple[Dim, ...]:
@@ -272,7 +266,7 @@ class Dim(Size):
         self.usual = min(max(middle if usual is None else int(usual) // step, low, 1), high) * step
         # With only one size to take, it is a number in any arithmetic.
         atom = _Atom("dim", (), low, high, self).interned()
-        super().__init__({(atom,): step} if low < high else _terms(self.least))
+        super().__init__({(atom,): step} if low < high else terms_of(self.least))
 
     @property
     def _declaration(self) -> str:
@@ -304,22 +298,12 @@ class Condition:
 
     @property
     def sides(self) -> tuple[Int, Int]:
-        left = _made({monomial: max(factor, 0) for monomial, factor in self.slack._terms.items()})
+        left = from_terms({monomial: max(factor, 0) for monomial, factor in self.slack._terms.items()})
         return left, left - self.slack
 
 
 Int = int | Size
 Truth = bool | Condition
-
-
-class Requirement(NamedTuple):
-    condition: Truth
-    # What is wrong where it fails.
-    reason: str
-
-
-class Refused(Error):
-    """A program or a graph does not take these sizes."""
 
 
 class Point:
@@ -353,13 +337,6 @@ class Point:
         value = _applied(atom.kind, self(atom.operands), atom.dim, dim)
         self._known[atom] = value
         return value
-
-
-def check(requirements: Iterable[Requirement], point: Point) -> None:
-    for condition, reason in requirements:
-        if not possible(point(condition)):
-            given = " and ".join(f"{dim} is {point(dim)}" for dim in dims_of(condition))
-            raise Refused(f"{reason}; the model needs {condition}, but {given}")
 
 
 def _applied(kind: str, operands: tuple[Int, ...], dim: Dim, value: Any) -> Int:
@@ -400,7 +377,7 @@ def equal(a: Int, b: Int) -> Truth:
     if not isinstance(difference, Size):
         return difference == 0
     sign = 1 if difference._terms[_leading(difference)] > 0 else -1
-    return Condition(Size(_terms(difference * sign)), is_equality=True)
+    return Condition(Size(terms_of(difference * sign)), is_equality=True)
 
 
 def known(condition: Truth) -> bool:
@@ -439,7 +416,7 @@ def maximum(a: Int, b: Int) -> Int:
 def _unclamped(x: Int, floor: int) -> Int:
     """A size that is `x` wherever either is above `floor`. A stack of windows would otherwise nest maxima."""
     constant = constant_of(x)
-    match list(_terms(x - constant).items()):
+    match list(terms_of(x - constant).items()):
         case [((atom,), factor)] if factor > 0 and atom.kind in ("max", "//"):
             (inner, number), own = atom.operands, (floor - constant) // factor
             if isinstance(number, int) and atom.kind == "//":
@@ -469,10 +446,6 @@ def divisor(x: Int) -> int:
     return math.gcd(*x._terms.values()) if isinstance(x, Size) else abs(x)
 
 
-def gcd(*values: Int) -> int:
-    return math.gcd(*map(divisor, values))
-
-
 def constant_of(x: Int) -> int:
     """The term that does not change."""
     return x._terms.get((), 0) if isinstance(x, Size) else x
@@ -482,45 +455,8 @@ def quotient(a: Int, b: Int) -> Int | None:
     """The q for which a == q * b, if there is one."""
     if not isinstance(b, Size):
         return a // b if b and divisor(a) % b == 0 else None
-    whole, rest = _long_division(a, b)
+    whole, rest = long_division(a, b)
     return whole if rest == 0 else None
-
-
-def split(a: Int, b: Int) -> tuple[Int, Int]:
-    """(q, r) with a == q * b + r, where q takes what it can without a quotient of its own."""
-    if isinstance(b, Size):
-        return _long_division(a, b)
-    if not isinstance(a, Size):
-        return divmod(a, b)
-    whole = _made({atoms: f // b for atoms, f in a._terms.items() if f % b == 0 or not atoms})
-    return whole, a - whole * b
-
-
-def greatest_quotient(a: Int, b: Int) -> Int:
-    """A size that a // max(b, 1) never exceeds. It is short where `a` is a multiple of `b`, rounded up."""
-    if isinstance(b, Size):
-        unrounded = a
-        for atoms, factor in _terms(a).items():
-            is_rounded = len(atoms) == 1 and atoms[0].kind == "//" and factor > 0
-            if is_rounded and (times := quotient(factor, atoms[0].operands[1])) is not None:
-                unrounded += times * atoms[0].operands[0] - Size({atoms: factor})
-        whole, rest = _long_division(unrounded, b)
-        if known(whole >= 0) and isinstance(rest, int):
-            return whole + rest // maximum(b, 1)
-    return a // maximum(b, 1)
-
-
-def monomials(x: Int) -> list[tuple[Int, int]]:
-    """The products that it is a sum of, each with its factor."""
-    return [(_made({atoms: 1}), _terms(x)[atoms]) for atoms in sorted(_terms(x), key=_rank)]
-
-
-def envelope(values: Iterable[Int]) -> Int:
-    """One size that none of these exceeds in magnitude."""
-    factors: dict[Int, int] = {}
-    for product, factor in (term for x in values for term in monomials(x)):
-        factors[product] = max(factors.get(product, 0), abs(factor))
-    return sum(abs(product) * factor for product, factor in factors.items())
 
 
 def is_bounded(dim: Dim) -> bool:
@@ -541,16 +477,16 @@ def require_one_range_each(dims: Iterable[Dim]) -> None:
             )
 
 
-def _rank(monomial: _Monomial) -> tuple[Any, ...]:
+def rank(monomial: Monomial) -> tuple[Any, ...]:
     return len(monomial), [atom.key for atom in reversed(monomial)]
 
 
-def _leading(x: Size) -> _Monomial:
-    return max(x._terms, key=_rank)
+def _leading(x: Size) -> Monomial:
+    return max(x._terms, key=rank)
 
 
 @functools.lru_cache(1 << 14)
-def _long_division(a: Int, b: Size) -> tuple[Int, Int]:
+def long_division(a: Int, b: Size) -> tuple[Int, Int]:
     """(q, r) with a == q * b + r, where b's leading term divides none of r's."""
     lead = _leading(b)
     whole: Int = 0
@@ -561,12 +497,12 @@ def _long_division(a: Int, b: Size) -> tuple[Int, Int]:
         if left is None or factor % b._terms[lead]:
             rest, a = rest + Size({first: factor}), a - Size({first: factor})
         else:
-            step = _made({left: factor // b._terms[lead]})
+            step = from_terms({left: factor // b._terms[lead]})
             whole, a = whole + step, a - step * b
     return whole, rest + a
 
 
-def _without(monomial: _Monomial, factors: _Monomial) -> _Monomial | None:
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     left = list(monomial)
     for atom in factors:
         if atom not in left:
@@ -592,7 +528,7 @@ def _least(x: Int) -> int:
     if len(signs) <= 1 or len(atoms) > _MOST_ATOMS_RELATED:
         return plain
     atom = max(atoms, key=_KEY)
-    scale = _made({rest: f for m, f in x._terms.items() if (rest := _without(m, (atom,))) is not None})
+    scale = from_terms({rest: f for m, f in x._terms.items() if (rest := _without(m, (atom,))) is not None})
     return max([plain, *_least_without(atom, scale, x - scale * Size({(atom,): 1}))])
 
 
@@ -616,26 +552,3 @@ def _least_without(atom: _Atom, scale: Int, rest: Int) -> Iterator[int]:
             yield -(-_least(scale * end + rest * b) // b)
         elif (times := quotient(scale, b)) is not None:
             yield _least(times * end + rest)
-
-
-def _spell(monomial: _Monomial, factor: int) -> str:
-    words = []
-    for atom in monomial:
-        if atom.kind == "dim":
-            name, step = atom.dim.name, atom.dim.multiple_of
-            is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-            common = math.gcd(factor, step)
-            factor //= common
-            words.append(
-                ((name if is_plain else repr(name)) + f"//{step // common}" * (step > common), step > common)
-            )
-        elif atom.kind == "//":
-            a, b = (
-                text if text.isalnum() or text.isidentifier() else f"({text})"
-                for text in map(str, atom.operands)
-            )
-            words.append((f"{a}//{b}", True))
-        else:
-            words.append((f"{atom.kind}({', '.join(map(str, atom.operands))})", False))
-    words = [(str(factor), False)] * (factor != 1 or not words) + words
-    return "*".join(f"({word})" if is_quotient and len(words) > 1 else word for word, is_quotient in words)

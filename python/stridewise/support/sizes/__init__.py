@@ -1,0 +1,71 @@
+"""Sizes that change: integer polynomials over named dimensions, quotients, minima and maxima.
+
+A size that does not change is always a plain `int`. `==` asks whether two sizes are the same expression. Any
+other comparison gives a `Condition`, whose truth value is an error unless it is the same for all sizes.
+"""
+
+from stridewise.support.sizes.algebra import (
+    UNBOUNDED,
+    Condition,
+    Dim,
+    Int,
+    Point,
+    Size,
+    Truth,
+    Undecided,
+    bit_length,
+    bounds,
+    constant_of,
+    dims_of,
+    divisor,
+    equal,
+    greatest,
+    is_bounded,
+    is_fixed,
+    known,
+    maximum,
+    minimum,
+    possible,
+    quotient,
+    require_one_range_each,
+    undecided_in,
+    usual,
+)
+from stridewise.support.sizes.factoring import envelope, gcd, greatest_quotient, monomials, split
+from stridewise.support.sizes.requirements import Refused, Requirement, check
+
+__all__ = [
+    "UNBOUNDED",
+    "Condition",
+    "Dim",
+    "Int",
+    "Point",
+    "Refused",
+    "Requirement",
+    "Size",
+    "Truth",
+    "Undecided",
+    "bit_length",
+    "bounds",
+    "check",
+    "constant_of",
+    "dims_of",
+    "divisor",
+    "envelope",
+    "equal",
+    "gcd",
+    "greatest",
+    "greatest_quotient",
+    "is_bounded",
+    "is_fixed",
+    "known",
+    "maximum",
+    "minimum",
+    "monomials",
+    "possible",
+    "quotient",
+    "require_one_range_each",
+    "split",
+    "undecided_in",
+    "usual",
+]

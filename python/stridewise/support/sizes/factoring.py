@@ -1,0 +1,58 @@
+"""Takes sizes apart into factors and terms, from which kernels build and bound their indices."""
+
+import math
+from collections.abc import Iterable
+
+from stridewise.support.sizes.algebra import (
+    Int,
+    Size,
+    divisor,
+    from_terms,
+    known,
+    long_division,
+    maximum,
+    quotient,
+    rank,
+    terms_of,
+)
+
+
+def gcd(*values: Int) -> int:
+    return math.gcd(*map(divisor, values))
+
+
+def split(a: Int, b: Int) -> tuple[Int, Int]:
+    """(q, r) with a == q * b + r, where q takes what it can without a quotient of its own."""
+    if isinstance(b, Size):
+        return long_division(a, b)
+    if not isinstance(a, Size):
+        return divmod(a, b)
+    whole = from_terms({atoms: f // b for atoms, f in terms_of(a).items() if f % b == 0 or not atoms})
+    return whole, a - whole * b
+
+
+def greatest_quotient(a: Int, b: Int) -> Int:
+    """A size that a // max(b, 1) never exceeds. It is short where `a` is a multiple of `b`, rounded up."""
+    if isinstance(b, Size):
+        unrounded = a
+        for atoms, factor in terms_of(a).items():
+            is_rounded = len(atoms) == 1 and atoms[0].kind == "//" and factor > 0
+            if is_rounded and (times := quotient(factor, atoms[0].operands[1])) is not None:
+                unrounded += times * atoms[0].operands[0] - Size({atoms: factor})
+        whole, rest = long_division(unrounded, b)
+        if known(whole >= 0) and isinstance(rest, int):
+            return whole + rest // maximum(b, 1)
+    return a // maximum(b, 1)
+
+
+def monomials(x: Int) -> list[tuple[Int, int]]:
+    """The products that it is a sum of, each with its factor."""
+    return [(from_terms({atoms: 1}), terms_of(x)[atoms]) for atoms in sorted(terms_of(x), key=rank)]
+
+
+def envelope(values: Iterable[Int]) -> Int:
+    """One size that none of these exceeds in magnitude."""
+    factors: dict[Int, int] = {}
+    for product, factor in (term for x in values for term in monomials(x)):
+        factors[product] = max(factors.get(product, 0), abs(factor))
+    return sum(abs(product) * factor for product, factor in factors.items())
