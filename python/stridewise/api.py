@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mlir import ir
+from mlir.dialects import func
 
 from stridewise.codegen.compilation.assemble import assemble, assemble_without_constants
 from stridewise.codegen.compilation.program_cache import CachedProgram
@@ -16,6 +17,7 @@ from stridewise.dialects import module as modules
 from stridewise.errors import Error, needing_memory
 from stridewise.frontends import sources
 from stridewise.frontends.copies import copy_graph
+from stridewise.frontends.dimensions import GivenDims, GivenShapes
 from stridewise.frontends.graph import is_told_sizes
 from stridewise.frontends.reader import is_mlir_file, is_onnx_file, read_model
 from stridewise.passes.pipeline import Pass, default_pipeline, run_passes
@@ -27,9 +29,6 @@ from stridewise.runtime.program import Program
 from stridewise.support.binding import shown_by
 from stridewise.targets import chips
 from stridewise.targets.target import Target
-
-# A size, a `Dim`, or the least and greatest of a range.
-Extent = int | tuple[int, int]
 
 _KEYWORD_TYPES: dict[str, tuple[Any, str]] = {
     "target": (str | list | tuple, 'the name of a chip, such as "gfx942", or a list of them'),
@@ -48,8 +47,8 @@ def compile(
     model: Any,
     *,
     target: str | Sequence[str] | None = None,
-    shapes: Mapping[str, Sequence[Extent]] | None = None,
-    dims: Mapping[str, Extent] | None = None,
+    shapes: GivenShapes | None = None,
+    dims: GivenDims | None = None,
     input_strides: Mapping[str, Sequence[int]] | None = None,
     output_layout: str | Mapping[str, str | Sequence[int]] = "preserve",
     precision: str | None = None,
@@ -91,18 +90,25 @@ def compile(
 def assemble_for_each(fused: ir.Module, targets: Sequence[Target], *, tune: bool = False) -> list[Plan]:
     """No pass knows the chip, so the plans differ only in their kernels, and share their constants."""
     plans: list[Plan] = []
-    for chip in targets:
-        # Tuning marks the graph with one chip's schedules.
-        module = modules.clone(fused) if tune and targets[1:] else fused
-        graph = modules.main_graph(module)
-        if tune:
-            tune_kernels(graph, chip)
+    for graph, chip in graph_for_each(fused, targets, tune=tune):
         if plans:
             bare, _ = assemble_without_constants(graph, chip)
             plans.append(dataclasses.replace(bare, constants=plans[0].constants))
         else:
             plans.append(assemble(graph, chip))
     return plans
+
+
+def graph_for_each(
+    fused: ir.Module, targets: Sequence[Target], *, tune: bool
+) -> Iterator[tuple[func.FuncOp, Target]]:
+    """Tuning marks a graph with one chip's schedules, so each then gets a copy, which lives for its turn."""
+    for chip in targets:
+        module = modules.clone(fused) if tune and targets[1:] else fused
+        graph = modules.main_graph(module)
+        if tune:
+            tune_kernels(graph, chip)
+        yield graph, chip
 
 
 def _require_shown_dims(plan: Plan) -> None:

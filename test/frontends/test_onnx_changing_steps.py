@@ -8,11 +8,9 @@ import pytest
 
 import stridewise as sw
 from frontends.test_onnx_recurrent import GATES, layer
-from helpers import checks
+from helpers import checks, ranged_nodes
 from helpers.onnx_models import assert_same, imported_ops, normal, parse_model
 from stridewise import api
-from stridewise.dialects import interpreter, verifier
-from stridewise.dialects import module as modules
 from stridewise.frontends.graph import module_of
 from stridewise.frontends.onnx import import_model
 from stridewise.passes.pipeline import default_pipeline, run_passes
@@ -31,15 +29,7 @@ def compiled(model, dims=RANGES, **options):
 
 
 def interpreted(model, dims=RANGES):
-    module = module_of(import_model(model, dims=dims))
-    verifier.verify(module)
-
-    def run(feeds):
-        graph = modules.main_graph(module)
-        results = interpreter.interpret(graph, [feeds[name] for name in modules.input_names(graph)])
-        return dict(zip(modules.output_names(graph), results))
-
-    return run
+    return ranged_nodes.interpreted(model, dims=dims)
 
 
 def check(model, run, all_feeds, **tolerances):

@@ -39,8 +39,8 @@ def changing_shapes(case, *, apart):
     return model, shapes
 
 
-def interpreted(model, shapes):
-    module = module_of(import_model(model, shapes=shapes))
+def interpreted(model, shapes=None, dims=None):
+    module = module_of(import_model(model, shapes=shapes, dims=dims))
     verifier.verify(module)
 
     def run(feeds):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from stridewise.errors import Error
 from stridewise.support import size_text
+from stridewise.support.binding import axis_name
+from stridewise.support.sizes import Int
 
 # A stride that is text is an expression of dimensions.
 Strides = tuple[int | str, ...]
@@ -209,16 +211,16 @@ def _strides(text: str) -> Strides:
     return tuple(int(each) if re.fullmatch(r"-?\d*", each) else each for each in text.split(","))
 
 
-def _shape(name: str, text: str) -> tuple[int, ...]:
+def _shape(name: str, text: str) -> tuple[Int, ...]:
     axes = _BETWEEN_AXES.split(text) if text else ()
-    return tuple(_extent(f"{name}_axis{axis}", each) for axis, each in enumerate(axes))
+    return tuple(_extent(axis_name(name, axis), each) for axis, each in enumerate(axes))
 
 
-def _extent(name: str, text: str) -> int:
+def _extent(name: str, text: str) -> Int:
     return size_text.parse_range(name, text) if ".." in text else _size(text)
 
 
-def _extent_or_expression(name: str, text: str) -> int | str:
+def _extent_or_expression(name: str, text: str) -> Int | str:
     return text if ".." not in text and re.search(r"[^\W\d]", text) else _extent(name, text)
 
 

@@ -102,6 +102,12 @@ def mirrored(g: Graph, weight: Tensor) -> Tensor:
     return g.reshape(flipped, (groups * filters, channels, *window))
 
 
+def box_corners(g: Graph, boxes: Tensor, centered: bool) -> Tensor:
+    """Axis 0 has a box's centre and size, or opposite corners. Gives its least corner and its greatest."""
+    a, b = boxes[:2], boxes[2:]
+    return g.concat([a - b / 2, a + b / 2] if centered else [g.minimum(a, b), g.maximum(a, b)])
+
+
 def boxes_overlap(g: Graph, a: Tensor, b: Tensor, threshold: Tensor) -> Tensor:
     """Whether their intersection over union is above the threshold. Axis 0 has a box's two corners."""
     height, width = (g.minimum(a[n + 2], b[n + 2]) - g.maximum(a[n], b[n]) for n in (0, 1))

@@ -7,6 +7,7 @@ from stridewise.dialects.building import arguments
 from stridewise.dialects.layout import Shape
 from stridewise.errors import Error
 from stridewise.support import sizes
+from stridewise.support.binding import axis_name
 from stridewise.support.sizes import Dim, Int
 
 GivenSize = Int | tuple[int, int]
@@ -35,7 +36,7 @@ def normalized(
         what, axes = f'the shape of input "{name}"', dict(enumerate(declared.get(name) or ()))
         listed = shape if isinstance(shape, tuple | list) else _checked(shape, what)
         names = (axes.get(axis) for axis in range(len(listed)))
-        symbols = [x if isinstance(x, str) else f"{name}_axis{axis}" for axis, x in enumerate(names)]
+        symbols = [x if isinstance(x, str) else axis_name(name, axis) for axis, x in enumerate(names)]
         by_input[name] = _checked(list(map(ranged, listed, symbols)), what)
     by_symbol = {name: _checked([ranged(x, name)], f'dimension "{name}"')[0] for name, x in dims.items()}
     sizes.require_one_range_each(sizes.dims_of([*by_input.values(), *by_symbol.values()]))

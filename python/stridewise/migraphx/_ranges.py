@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from stridewise.migraphx._refusals import Refusal
 from stridewise.support import sizes
+from stridewise.support.binding import axis_name
 from stridewise.support.sizes import UNBOUNDED, Dim, Int
 
 # A dimension's name ends with its optimals, so that a plain .swx file keeps them.
@@ -76,7 +77,3 @@ class Symbols:
                 self._sizes[key] = as_size(each, name)
             found.append(self._sizes[key])
         return found
-
-
-def axis_name(input: str, axis: int) -> str:
-    return f"{input}_axis{axis}"

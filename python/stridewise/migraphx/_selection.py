@@ -7,7 +7,7 @@ from stridewise.dialects.building import loops
 from stridewise.dialects.building.assumptions import assume_equal, fitted
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
-from stridewise.frontends.compositions import boxes_overlap
+from stridewise.frontends.compositions import box_corners, boxes_overlap
 from stridewise.frontends.graph import Graph, outputs_of, promise_sizes
 from stridewise.frontends.onnx.operators import selection
 from stridewise.frontends.onnx.registry import OPERATORS, Node, Operator
@@ -78,8 +78,7 @@ def _corners(g: Graph, boxes: Tensor, order: Tensor, centered: bool) -> Tensor:
     images, size, _ = boxes.shape
     columns = g.transpose(g.cast(g.reshape(boxes, (images * size, 4)), dtypes.F32))
     given = g.gather(columns, order + g.iota((images, 1, 1)) * size, 1, checked=False)
-    a, b = given[:2], given[2:]
-    return g.concat([a - b / 2, a + b / 2] if centered else [g.minimum(a, b), g.maximum(a, b)])
+    return box_corners(g, given, centered)
 
 
 def _kept(g: Graph, corners: Tensor, passes: Tensor, threshold: Tensor, steps: Int) -> Tensor:
@@ -106,7 +105,7 @@ def _trimmed(g: Graph, listed: Tensor, count: Tensor) -> Tensor:
     name = f"{COUNT}{sum(name.startswith(COUNT) for name in outputs_of(g))}"
     promise_sizes(g)
     g.output(name, count)
-    greatest = min(sizes.bounds(listed.shape[0])[1], UNBOUNDED)
+    greatest = min(sizes.greatest(listed.shape[0]), UNBOUNDED)
     return listed[: Dim(name, 0, greatest)]
 
 

@@ -22,6 +22,7 @@ from stridewise.frontends.aten.formulas import applied, evaluated, whole_point
 from stridewise.frontends.aten.symbols import Translation
 from stridewise.pytorch.partition import Partition, Role, operator_name
 from stridewise.pytorch.signature import Signature
+from stridewise.support.binding import admits
 from stridewise.support.sizes import UNBOUNDED, Dim, Int, Point, Truth
 
 _log = logging.getLogger("stridewise")
@@ -47,7 +48,7 @@ class Generalization:
     def point(self, arguments: Sequence[Any]) -> Point | None:
         """None if the facts do not hold for these arguments."""
         values = {dim.name: abs(read(arguments)) for dim, read in self._readers.items()}
-        if not all(_admits(dim, values[dim.name]) for dim in self._readers):
+        if not all(admits(dim, values[dim.name]) for dim in self._readers):
             return None
         point = whole_point(values)
         for n in self._signature.open:
@@ -151,10 +152,6 @@ def _dimension(number: torch.SymInt, value: int) -> Dim | None:
     moduli = [each.args[1] for each in environment.divisible if each.args[:1] == (symbol,)]
     step = int(sympy.ilcm(1, 1, *(each for each in moduli if each.is_Integer)))
     return Dim(symbol.name, least, greatest, usual=abs(value), multiple_of=step)
-
-
-def _admits(dim: Dim, value: int) -> bool:
-    return dim.least <= value <= dim.greatest and value % dim.multiple_of == 0
 
 
 def _nodes_that_matter(parts: Partition) -> list[fx.Node]:

@@ -58,4 +58,4 @@ def generalized(copy: Copy, shape: tuple[Int, ...]) -> tuple[Copy, dict[str, int
 
 
 def _greatest(size: Int) -> int:
-    return min(max(sizes.bounds(size)[1], 2), _LONGEST_STEP)
+    return min(max(sizes.greatest(size), 2), _LONGEST_STEP)

@@ -14,7 +14,7 @@ import numpy as np
 from stridewise.support import dtypes
 from stridewise.support.cached import cached_property
 from stridewise.support.lru import LruCache
-from stridewise.support.sizes import Dim, Int, Requirement, Truth, is_fixed
+from stridewise.support.sizes import Dim, Int, Point, Requirement, Truth, is_fixed
 from stridewise.support.strided import Strided
 
 # Offsets into the arena and the constants are multiples of this.
@@ -39,11 +39,15 @@ class TensorSpec(Strided):
     """A tensor's element type, shape and strides. Strides count elements and may be zero or negative."""
 
     dtype: np.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Int, ...]
+    strides: tuple[Int, ...]
 
     def __str__(self) -> str:
         return f"{dtypes.NAMES[self.dtype]}{list(self.shape)} strides {self.strides}"
+
+
+def spec_at(spec: TensorSpec, point: Point) -> TensorSpec:
+    return TensorSpec(spec.dtype, point(spec.shape), point(spec.strides))
 
 
 def span_bytes(spec: TensorSpec) -> int:

@@ -17,6 +17,7 @@ from stridewise.runtime.plan import (
     Variant,
     aligned,
     span_bytes,
+    spec_at,
 )
 from stridewise.support import sizes
 from stridewise.support.binding import bind
@@ -86,7 +87,7 @@ class _Sizer:
             self.ends.append(self._starts[-1] + aligned(max(point(buffer.nbytes), 0)))
 
     def spec(self, spec: TensorSpec) -> TensorSpec:
-        return TensorSpec(spec.dtype, self._point(spec.shape), self._point(spec.strides))
+        return spec_at(spec, self._point)
 
     def output(self, output: Output) -> Output:
         spec = self.spec(output.spec)

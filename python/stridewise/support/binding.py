@@ -20,16 +20,12 @@ def bind(dims: Iterable[Dim], shapes: Shapes, given: Mapping[str, int] | None = 
             if (shown := _linear(size)) and shown[0].name not in values:
                 dim, factor, offset = shown
                 values[dim.name] = (length - offset) // factor
-                sources[dim.name] = f"{label} has shape {tuple(actual)}, so from its axis {axis} it"
+                sources[dim.name] = from_axis(label, actual, axis)
     for dim in dims:
         if dim.name not in values:
             raise Refused(f'no input has an axis that gives the size of dimension "{dim.name}"')
-        if not dim.least <= values[dim.name] <= dim.greatest or values[dim.name] % dim.multiple_of:
-            step = f", in multiples of {dim.multiple_of}" if dim.multiple_of > 1 else ""
-            raise Refused(
-                f'dimension "{dim.name}" has the range {dim.least}..{dim.greatest}{step}, but '
-                f"{sources[dim.name]} is {values[dim.name]}; pass a size in it, or compile for another"
-            )
+        if not admits(dim, values[dim.name]):
+            raise out_of_range(dim, values[dim.name], sources[dim.name])
     point = Point(values)
     for label, declared, actual in shapes:
         if point(declared) != tuple(actual):
@@ -39,6 +35,28 @@ def bind(dims: Iterable[Dim], shapes: Shapes, given: Mapping[str, int] | None = 
                 f"{label} has shape {tuple(actual)}, but it must have shape {tuple(declared)}{here}"
             )
     return point
+
+
+def admits(dim: Dim, size: int) -> bool:
+    return dim.least <= size <= dim.greatest and size % dim.multiple_of == 0
+
+
+def out_of_range(dim: Dim, size: int, source: str) -> Refused:
+    step = f", in multiples of {dim.multiple_of}" if dim.multiple_of > 1 else ""
+    return Refused(
+        f'dimension "{dim.name}" has the range {dim.least}..{dim.greatest}{step}, but '
+        f"{source} is {size}; pass a size in it, or compile for another"
+    )
+
+
+def from_axis(label: str, shape: Sequence[int], axis: int) -> str:
+    """A `source` for `out_of_range`."""
+    return f"{label} has shape {tuple(shape)}, so from its axis {axis} it"
+
+
+def axis_name(input: str, axis: int) -> str:
+    """For a dimension that neither the model nor the user has named."""
+    return f"{input}_axis{axis}"
 
 
 def shown_by(shapes: Iterable[Sequence[Int]]) -> set[Dim]:

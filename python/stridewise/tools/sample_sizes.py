@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from stridewise.runtime.plan import TensorSpec
+from stridewise.runtime.plan import TensorSpec, spec_at
 from stridewise.support import sizes
 from stridewise.support.sizes import Dim, Point, Refused, Requirement
 
@@ -21,7 +21,7 @@ _FIRST_ODD = 3
 
 def sized(specs: Mapping[str, TensorSpec], values: Values) -> dict[str, TensorSpec]:
     point = Point(values)
-    return {name: TensorSpec(x.dtype, point(x.shape), point(x.strides)) for name, x in specs.items()}
+    return {name: spec_at(spec, point) for name, spec in specs.items()}
 
 
 def spell(values: Values) -> str:
