@@ -266,6 +266,7 @@ def test_what_must_be_known_names_its_dimension(body):
     [
         ("y = Gather<axis=1>(x, s3)", 4, 3),
         ("y = Squeeze(x, i1)", 1, 2),
+        ("y = Expand(w2, M)", 2, 3),
         ("t = Concat<axis=0>(back, i4) y = Reshape(x, t)", 6, 5),
         ("t = Sub(M, i3) y = ConstantOfShape(t)", 3, 2),
         # At 2, the size would be a -1.

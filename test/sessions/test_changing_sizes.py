@@ -58,6 +58,12 @@ def test_an_axis_that_may_broadcast_gets_a_program_for_each_way(compiled):
     assert counts(check, [{"a": normal(8), "b": normal(8)}]) == [0]
 
 
+def test_an_axis_is_expanded_once_it_is_1():
+    check = Checked(parse_model("(float[A] a, float[B] b) => (float[?] y) { s = Shape(b) y = Expand(a, s) }"))
+    pairs = [(2, 2), (3, 3), (1, 5), (1, 7), (4, 1), (6, 6)]
+    assert counts(check, [{"a": normal(a), "b": normal(b)} for a, b in pairs]) == [1, 1, 1, 0, 1, 0]
+
+
 def test_a_size_that_follows_from_others_is_no_symbol_of_its_own(compiled):
     text = """(float[past] cache, float[new] x, float[all] mask) => (float[?] y) {
         joined = Concat<axis = 0>(cache, x)  y = Mul(joined, mask)

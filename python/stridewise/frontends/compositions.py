@@ -5,18 +5,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stridewise.dialects.building import checks
+from stridewise.dialects.building import arguments, checks
 from stridewise.dialects.building.assumptions import assume, assume_equal, fitted
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.support import dtypes
-from stridewise.support.sizes import Int, maximum, possible
+from stridewise.support.sizes import Int, equal, maximum, possible
 
 
 def assume_shape(g: Graph, shape: Sequence[Int]) -> None:
     """For sizes that a model has computed."""
     for size in shape:
         assume(g, size >= 0, f"shape {tuple(shape)} has a negative size")
+
+
+def expanded(g: Graph, x: Tensor, shapes: Sequence[tuple[Int, ...]]) -> Tensor:
+    """Broadcast together with shapes that no operand has, so that nothing else holds them to the result."""
+    result = arguments.broadcast_shape([x.shape, *shapes])
+    for shape in shapes:
+        for asked, size in zip(reversed(shape), reversed(result)):
+            assume(g, asked == 1 or equal(asked, size), f"cannot expand {x.shape} to {shape}")
+    return g.broadcast(x, result)
 
 
 def positions(g: Graph, shape: Sequence[Int], axis: int) -> Tensor:

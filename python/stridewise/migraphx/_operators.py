@@ -158,11 +158,11 @@ def _multibroadcast(
     g: Graph, x: Tensor, *like: Tensor, out_lens: Ints = (), out_dyn_dims: Any = ()
 ) -> Tensor:
     """`out_dyn_dims` only describes what the other inputs decide."""
-    from stridewise.dialects.building.arguments import broadcast_shape
+    from stridewise.frontends.compositions import expanded
 
     if out_dyn_dims and not like:
         raise Error("out_dyn_dims does not say which size a run has; give an input to broadcast against")
-    return g.broadcast(x, broadcast_shape(each.shape for each in (x, *like)) if like else out_lens)
+    return expanded(g, x, [each.shape for each in like]) if like else g.broadcast(x, out_lens)
 
 
 @_operator

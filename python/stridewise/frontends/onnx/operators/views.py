@@ -8,7 +8,7 @@ from stridewise.dialects.building import arguments
 from stridewise.dialects.building.assumptions import assume, assume_equal, fitted
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
-from stridewise.frontends.compositions import assume_shape
+from stridewise.frontends.compositions import assume_shape, expanded
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.registry import Ints, Node, Sizes, operator
 from stridewise.frontends.onnx.values import Value
@@ -39,7 +39,7 @@ def transpose(g: Graph, x: Tensor, *, perm: Ints | None = None) -> Tensor:
 @operator("Expand", gives_views=True, ranged=True)
 def expand(g: Graph, x: Tensor, shape: Sizes) -> Tensor:
     assume_shape(g, shape)
-    return g.broadcast(x, arguments.broadcast_shape([x.shape, shape]))
+    return expanded(g, x, [shape])
 
 
 @operator("Reshape", gives_views=True, ranged=True)
