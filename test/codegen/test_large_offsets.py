@@ -44,6 +44,7 @@ def test_items_that_lie_far_apart(name):
     x[...] = items
     # `run` would copy the gaps too.
     workspace = Workspace(LoadedPlan(program._plan, SimulatedDevice(checked=True), {}))
+    workspace.arena.reserve(program._plan.arena_bytes)
     addresses = {(Space.INPUT, 0): x.ctypes.data, (Space.RESULT, 0): y.ctypes.data}
     workspace.launcher.enqueue(workspace.in_order(addresses), workspace.own_stream)
     checks.assert_close(y, want, case.tolerance)
