@@ -105,30 +105,20 @@ def filtered(tail, type="float[?,?]"):
         ("n = Shape<end = 1>(rows)  k = Min(n, five)  y, i = TopK<axis = 0>(rows, k)", "float[?,?]"),
         ("y = Gather(rows, ends)", "float[?,?]"),
         ("big = Less(rows, nothing)  y = NonZero(big)", "int64[?,?]"),
+        ("t = Transpose(rows)  y = MatMul(t, rows)", "float[?,?]"),
+        ("y = Softmax<axis = 0>(rows)", "float[?,?]"),
+        ("y = Slice(rows, last, five)", "float[?,?]"),
+        ("y = Gather(rows, last)", "float[?,?]"),
+        ("t = Transpose(rows)  y = Flatten<axis = 0>(t)", "float[?,?]"),
     ],
 )
-def test_one_program_serves_a_whole_bucket(tail, type, compiled):
+def test_one_program_serves_every_count(tail, type, compiled):
     check = filtered(tail, type)
     check(x=with_positives(9))
     compiled.clear()
-    for count in (2, 40, 63):
+    for count in (1, 2, 40, 97):
         check(x=with_positives(count))
     assert not compiled
-    check(x=with_positives(1))
-
-
-@pytest.mark.parametrize(
-    "tail",
-    [
-        "t = Transpose(rows)  y = MatMul(t, rows)",
-        "y = Softmax<axis = 0>(rows)",
-        "y = Slice(rows, last, five)",
-        "y = Gather(rows, last)",
-        "t = Transpose(rows)  y = Flatten<axis = 0>(t)",
-    ],
-)
-def test_padding_never_reaches_a_result(tail):
-    filtered(tail)(x=with_positives(4))
 
 
 def test_a_count_decides_a_branch_that_holds_another_count():
