@@ -15,7 +15,7 @@ from stridewise.dialects.op import Compute, Op
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of, type_of
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.rewrite import Pattern, apply_patterns
-from stridewise.support.sizes import divisor, usual
+from stridewise.support.sizes import Int, divisor, usual
 from stridewise.support.strided import moves
 
 # How much of one row a workgroup loads at a time, where the row lies along memory and where across it.
@@ -89,7 +89,7 @@ def _choose_split(op: ops.RowOp) -> _Split | None:
     return _Split(shape, tuple(sorted([cut + 1, *within])), tuple(sorted([cut, *between])))
 
 
-def _divisors(number: int) -> list[int]:
+def _divisors(number: Int) -> list[Int]:
     whole = divisor(number)
     small = [each for each in range(1, math.isqrt(whole) + 1) if whole % each == 0]
     return small + [number // each for each in small]

@@ -13,7 +13,7 @@ from stridewise.sessions.engine import STREAM
 from stridewise.sessions.packaging import Coding, Packaging
 from stridewise.sessions.values import Array, Items, Value
 from stridewise.support import binding, dtypes, sizes
-from stridewise.support.sizes import Dim, Refused, Size
+from stridewise.support.sizes import Dim, Size
 
 
 @dataclass(frozen=True)
@@ -110,11 +110,8 @@ def require_shape(shape: Sequence[int], declared: Declared) -> None:
         takes = ", ".join("?" if size is None else str(size) for size in declared.shape)
         raise Error(f"{label} has shape {tuple(shape)}, but the model takes ({takes})")
     for axis, dim in declared.ranges.items():
-        if not dim.least <= shape[axis] <= dim.greatest or shape[axis] % dim.multiple_of:
-            try:
-                binding.bind([dim], [(label, [*shape[:axis], dim, *shape[axis + 1 :]], shape)])
-            except Refused as refusal:
-                raise Error(str(refusal)) from None
+        if not binding.admits(dim, shape[axis]):
+            raise binding.out_of_range(dim, shape[axis], binding.from_axis(label, shape, axis))
 
 
 def require_declared_type(declared: Declared, computed: np.dtype) -> None:

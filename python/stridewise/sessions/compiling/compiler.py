@@ -8,7 +8,6 @@ import numpy as np
 from stridewise import api
 from stridewise.codegen.compilation.assemble import assemble_without_constants
 from stridewise.codegen.compilation.fingerprint import compiler_fingerprint
-from stridewise.codegen.compilation.tuning import tune_kernels
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, ranges
 from stridewise.dialects.locations import nodes_of
@@ -61,12 +60,8 @@ class Compiler:
             options["keep_f32"] = words.intersection(kept)
         run_passes(module, api.pipeline(output_layout="dense", **options))
         plans, shared = [], None
-        for target in self._targets:
-            # Tuning marks the graph with one chip's schedules.
-            own = modules.clone(module) if self._tune and self._targets[1:] else module
-            if self._tune:
-                tune_kernels(modules.main_graph(own), target)
-            plan, constants = assemble_without_constants(modules.main_graph(own), target)
+        for fused, target in api.graph_for_each(module, self._targets, tune=self._tune):
+            plan, constants = assemble_without_constants(fused, target)
             shared = self._weights.share(constants) if shared is None else shared
             plans.append(plan)
         self.engine.compilations += 1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
-from stridewise.runtime.plan import TensorSpec
+from stridewise.runtime.plan import TensorSpec, spec_at
 from stridewise.sessions.compiling.origins import Axes, Axis
 from stridewise.sessions.versions import Elements, Inputs
 from stridewise.support import sizes
@@ -42,9 +42,7 @@ class Symbols:
 
     def specs(self) -> dict[str, TensorSpec]:
         point = Point(self._replaced)
-        return {
-            name: TensorSpec(x.dtype, point(x.shape), point(x.strides)) for name, x in self._specs.items()
-        }
+        return {name: spec_at(spec, point) for name, spec in self._specs.items()}
 
     def elements(self, name: str) -> Elements:
         if name not in self._elements:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stridewise.dialects.building.tensor import Tensor
-from stridewise.frontends.compositions import boxes_overlap
+from stridewise.frontends.compositions import box_corners, boxes_overlap
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.selection import (
     count_of,
@@ -38,9 +38,7 @@ def rank(
     in_image = g.reshape(order, (batch, -1)) + g.iota((batch, 1), 0, dtypes.I32) * size
     columns = g.transpose(g.cast(g.reshape(boxes, (-1, 4)), dtypes.F32))
     given = g.gather(columns, g.reshape(in_image, order.shape), 1, checked=False)
-    a, b = given[:2], given[2:]
-    corners = [a - b / 2, a + b / 2] if centered else [g.minimum(a, b), g.maximum(a, b)]
-    return {"order": order, "corners": g.concat(corners), "candidates": candidates}
+    return {"order": order, "corners": box_corners(g, given, bool(centered)), "candidates": candidates}
 
 
 def decide(
