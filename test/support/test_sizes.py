@@ -30,7 +30,7 @@ def expression(chance, depth):
         return DIMS[n := chance.randrange(len(DIMS))], np.array(VALUES)[:, n]
     ours, numpys = chance.choice(FUNCTIONS)
     (a, xs), (b, ys) = expression(chance, depth - 1), expression(chance, depth - 1)
-    if ours in (operator.floordiv, operator.mod) and not (ys > 0).all():
+    if ours in (operator.floordiv, operator.mod) and not ys.all():
         b, ys = 4, np.full(len(VALUES), 4)
     return ours(a, b), numpys(xs, ys)
 
@@ -68,6 +68,11 @@ def test_what_layouts_and_tiles_rely_on_is_proved():
     assert sizes.bounds(h % 8) == (0, 7) and sizes.bounds(h % n) == (0, 63)
     assert sizes.minimum(h, 4096) == h and sizes.maximum(sizes.minimum(h, 9), 1) == sizes.minimum(h, 9)
     assert sizes.divisor(n * h * 64) == 64 and not sizes.possible(sizes.equal(2 * h, 7))
+
+
+def test_a_divisor_may_change_sign():
+    a, b = DIMS[2] - 9, 2 * DIMS[1] - 5
+    assert all(point(divmod(a, b)) == divmod(point(a), point(b)) for point in POINTS)
 
 
 def test_a_stack_of_windows_has_one_clamp():

@@ -127,6 +127,8 @@ def _floor_divide(a: Int, b: Int) -> Int:
         return -a // -b
     if isinstance(b, Size):
         whole, rest = long_division(a, b)
+        if rest != 0 and not known(b >= 0):
+            return a * (2 * minimum(maximum(b, 0), 1) - 1) // maximum(abs(b), 1)
         common = math.gcd(divisor(a), divisor(b))
         positive = maximum(b, 1)
         for periods in (0, -1):
