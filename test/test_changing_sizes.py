@@ -39,6 +39,12 @@ def launches_at(program, *shapes):
     return sizing.for_shapes(plan_of(program), shapes).launches
 
 
+def test_a_size_that_overflows_the_other_operands_type_is_refused():
+    program = check_at(graph_of(lambda g, x: x < N, (N,), dtype="i8"), [(1,), (127,)], small_integers)
+    with pytest.raises(sw.Error, match=r"n is out of bounds for i8.* n is 128"):
+        program.run({"x0": np.zeros(128, np.int8)}, device=checks.DEVICE)
+
+
 def test_a_broadcast_output_is_a_view_for_every_size():
     program = check_at(graph_of(lambda g, x: g.broadcast(x, (N, 4, 4)), (N, 1, 4)), [(1,), (7,)])
     assert not program.launches
