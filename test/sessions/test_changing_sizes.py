@@ -64,6 +64,13 @@ def test_an_axis_is_expanded_once_it_is_1():
     assert counts(check, [{"a": normal(a), "b": normal(b)} for a, b in pairs]) == [1, 1, 1, 0, 1, 0]
 
 
+def test_a_shape_of_another_length_is_named_in_the_log(caplog):
+    check = Checked(parse_model("(float[24] x, int64[K] s) => (float[] y) { y = Reshape(x, s) }"))
+    for shape in [(2, 12), (2, 3, 4)]:
+        check(x=normal(24), s=np.array(shape))
+    assert 'the length of "shape" must be known' in caplog.text
+
+
 def test_a_size_that_follows_from_others_is_no_symbol_of_its_own(compiled):
     text = """(float[past] cache, float[new] x, float[all] mask) => (float[?] y) {
         joined = Concat<axis = 0>(cache, x)  y = Mul(joined, mask)

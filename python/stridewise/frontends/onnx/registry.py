@@ -30,7 +30,7 @@ from stridewise.frontends.onnx.constants import Constants
 from stridewise.frontends.onnx.scopes import ResolvedGraph
 from stridewise.frontends.onnx.values import TensorSequence, Value, kind_of
 from stridewise.support import limits
-from stridewise.support.sizes import Int, Size, Undecided, dims_of
+from stridewise.support.sizes import Int, Size, Undecided, bounds, dims_of
 
 Ints = tuple[int, ...]
 Sizes = tuple[Int, ...]
@@ -192,7 +192,8 @@ def _argument(parameter: inspect.Parameter, given: Any, constants: Constants) ->
         raise Error(f'"{parameter.name}" cannot be {kind_of(given)}')
     if isinstance(given, Tensor) and wanted in _FROM_CONSTANT:
         if wanted in (Ints, Sizes):
-            limits.LIST_LENGTH.check(math.prod(given.shape), f'"{parameter.name}" lists {{}} numbers')
+            shortest, _ = bounds(math.prod(given.shape))
+            limits.LIST_LENGTH.check(shortest, f'"{parameter.name}" lists {{}} numbers')
         required = constants.required_sizes if wanted in _FROM_SIZES else constants.required_value
         return _FROM_CONSTANT[wanted](required(given, parameter.name), parameter.name)
     return given
