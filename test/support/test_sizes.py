@@ -70,6 +70,13 @@ def test_what_layouts_and_tiles_rely_on_is_proved():
     assert sizes.divisor(n * h * 64) == 64 and not sizes.possible(sizes.equal(2 * h, 7))
 
 
+def test_a_dimension_of_one_size_is_a_number_in_arithmetic():
+    n, four = Dim("n", 1, 33), Dim("four", 4, 4)
+    for function in (sizes.minimum, sizes.maximum, divmod, operator.add, operator.mul):
+        for a, b in ((n, four), (four, n), (four, 1), (1, four), (four, four)):
+            assert function(a, b) == function(*(4 if x is four else x for x in (a, b)))
+
+
 def test_a_divisor_may_change_sign():
     a, b = DIMS[2] - 9, 2 * DIMS[1] - 5
     assert all(point(divmod(a, b)) == divmod(point(a), point(b)) for point in POINTS)

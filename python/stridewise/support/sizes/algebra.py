@@ -76,13 +76,19 @@ def _digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
+def _plain(x: Int) -> Int:
+    """A dimension with only one size to take is a number in any arithmetic."""
+    return x.least if isinstance(x, Dim) and x.least == x.greatest else x
+
+
 def _arithmetic(function: Any, *, reflected: bool = False) -> Any:
     def apply(self: Size, other: Any) -> Any:
         if not isinstance(other, int | Size):
             if not isinstance(other, numbers.Real):
                 return NotImplemented
             other = int(other) if isinstance(other, numbers.Integral) else self._refuse()
-        return function(other, self) if reflected else function(self, other)
+        a, b = _plain(self), _plain(other)
+        return function(b, a) if reflected else function(a, b)
 
     return apply
 
@@ -107,7 +113,9 @@ def _add(a: Int, b: Int, sign: int = 1) -> Int:
     return from_terms(terms)
 
 
-def _multiply(a: Size, b: Int) -> Int:
+def _multiply(a: Int, b: Int) -> Int:
+    if not isinstance(a, Size):
+        return a * b
     if not isinstance(b, Size):
         return a if b == 1 else from_terms({monomial: factor * b for monomial, factor in a._terms.items()})
     terms: _Terms = {}
@@ -123,6 +131,8 @@ def _multiply(a: Size, b: Int) -> Int:
 @functools.lru_cache(1 << 14)
 def _floor_divide(a: Int, b: Int) -> Int:
     """Where a changing divisor is zero, the quotient is arbitrary."""
+    if is_fixed((a, b)):
+        return a // b
     if known(b < 0):
         return -a // -b
     if isinstance(b, Size):
@@ -184,11 +194,10 @@ class Size(_LikeInt):
     __mod__ = _arithmetic(lambda a, b: a - a // b * b)
     __rmod__ = _arithmetic(lambda a, b: a - a // b * b, reflected=True)
     __divmod__ = _arithmetic(lambda a, b: (a // b, a % b))
+    __rdivmod__ = _arithmetic(lambda a, b: (a // b, a % b), reflected=True)
     __ge__, __le__ = _arithmetic(_at_least), _arithmetic(_at_least, reflected=True)
     __gt__ = _arithmetic(functools.partial(_at_least, margin=1))
     __lt__ = _arithmetic(functools.partial(_at_least, margin=1), reflected=True)
-    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _arithmetic(lambda a, b: a._refuse())
-    __rshift__ = __lshift__ = __and__ = __truediv__
 
     def __neg__(self) -> Int:
         return _multiply(self, -1)
@@ -202,7 +211,11 @@ class Size(_LikeInt):
     def _refuse(self) -> int:
         raise Undecided(f"the size {self}", dims_of(self))
 
+    def _refuse_with(self, other: Any) -> Any:
+        return self._refuse() if isinstance(other, numbers.Real | Size) else NotImplemented
+
     __index__ = __int__ = __float__ = bit_length = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __rshift__ = __lshift__ = __and__ = _refuse_with
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) and self._terms == other._terms
@@ -266,7 +279,6 @@ class Dim(Size):
         middle = 1 << (math.isqrt(max(low, 1) * high) - 1).bit_length()
         self.name, self.least, self.greatest = name, low * step, high * step
         self.usual = min(max(middle if usual is None else int(usual) // step, low, 1), high) * step
-        # With only one size to take, it is a number in any arithmetic.
         atom = _Atom("dim", (), low, high, self).interned()
         super().__init__({(atom,): step} if low < high else terms_of(self.least))
 
@@ -405,10 +417,12 @@ def bounds(x: Int) -> tuple[int, int]:
 
 
 def minimum(a: Int, b: Int) -> Int:
+    a, b = _plain(a), _plain(b)
     return a if known(a <= b) else b if known(b <= a) else _extreme(min, a, b)
 
 
 def maximum(a: Int, b: Int) -> Int:
+    a, b = _plain(a), _plain(b)
     if known(a >= b) or known(b >= a):
         return a if known(a >= b) else b
     a, b = (a, b) if isinstance(a, Size) else (b, a)
