@@ -127,8 +127,9 @@ def is_fixed(value: ir.Value) -> bool:
 def depends_on_sizes(op: Op) -> bool:
     """Whether what an op stores would differ between sizes, even if its operands were constant."""
     if not isinstance(op, Compute):
-        # No loop is folded, whatever its number of steps.
-        return isinstance(op, Looping)
+        # No loop is folded. Views are folded at the usual sizes, so an axis must have an element there.
+        changing = [size for size in shape_of(op.result) if not sizes.is_fixed(size)]
+        return isinstance(op, Looping) or 0 in sizes.usual(changing)
     return bool(op.changing_parameters) or not all(map(is_fixed, (op.result, *op.operands)))
 
 

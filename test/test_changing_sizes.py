@@ -14,6 +14,7 @@ from stridewise.dialects.layout import Layout
 from stridewise.runtime import sizing
 from stridewise.runtime.plan import SizeParameter
 from stridewise.runtime.program import plan_of
+from stridewise.support import sizes
 from stridewise.support.sizes import UNBOUNDED, Point
 
 N, M = sw.Dim("n", 1, 300), sw.Dim("m", 0, 200)
@@ -43,6 +44,13 @@ def test_a_size_that_overflows_the_other_operands_type_is_refused():
     program = check_at(graph_of(lambda g, x: x < N, (N,), dtype="i8"), [(1,), (127,)], small_integers)
     with pytest.raises(sw.Error, match=r"n is out of bounds for i8.* n is 128"):
         program.run({"x0": np.zeros(128, np.int8)}, device=checks.DEVICE)
+
+
+def test_a_constant_is_spread_over_an_axis_that_is_usually_empty():
+    def spread(g, x):
+        return x + g.exp(g.broadcast(g.constant([[1.0, 2.0]]), (3 - sizes.minimum(x.shape[0], 3), 1, 2)))
+
+    check_at(graph_of(spread, (sw.Dim("n", 1, 17, usual=17), 2)), [(1,), (2,), (17,)])
 
 
 def test_a_broadcast_output_is_a_view_for_every_size():
@@ -190,6 +198,16 @@ def test_indices_are_wide_only_at_the_sizes_that_need_it():
     side = sw.Dim("n", 1, 1 << 17)
     program = check_at(graph_of(lambda g, x: g.transpose(x) + x, (side, side)), [(5,)])
     assert [launches_at(program, (n, n))[0].kernel.endswith("_i64") for n in (99, 50_001)] == [False, True]
+
+
+def test_indices_that_always_fit_put_no_condition_on_a_launch():
+    def product(g, x, weight):
+        return g.pad(g.reshape(x[:, 1:], [m, 2, 4 * n]), [(1, 0), (4, 3), (0, 0)], 0.0) @ weight
+
+    # Division by sizes that may be zero gives bounds whose sum is too long to spell.
+    n, m = sw.Dim("n", 0, 131, usual=131), sw.Dim("m", 0, 5, usual=5)
+    program = sw.compile(graph_of(product, (8, 2, n, m), (4 * n, 1)), target="sm_90")
+    assert not launches_at(program, (8, 2, 131, 5), (524, 1))[-1].kernel.endswith("_i64")
 
 
 def test_an_unbounded_dimension_is_refused_where_indices_would_overflow():

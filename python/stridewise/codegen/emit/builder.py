@@ -90,7 +90,7 @@ class KernelBuilder:
 
     @property
     def greatest_narrowed(self) -> Int:
-        """No index that was taken to fit in 32 bits is further from zero."""
+        """No index that was taken to fit in 32 bits without proof is further from zero."""
         return sizes.envelope(self._narrowed)
 
     @property
@@ -270,7 +270,8 @@ class KernelBuilder:
         if max(map(abs, sizes.usual(ends))) >> 63:
             raise Error("an index needs more than 64 bits")
         changing = [] if self.has_wide_indices else [end for end in ends if not sizes.is_fixed(end)]
-        self._narrowed.update(changing)
+        # What fits at every size needs no condition.
+        self._narrowed.update(end for end in changing if any(x not in _INT32 for x in sizes.bounds(end)))
         fits = all(bound in _INT32 for end in ends if end not in changing for bound in sizes.bounds(end))
         return dtypes.I32 if fits else dtypes.I64
 
