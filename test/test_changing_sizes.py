@@ -46,6 +46,12 @@ def test_a_size_that_overflows_the_other_operands_type_is_refused():
         program.run({"x0": np.zeros(128, np.int8)}, device=checks.DEVICE)
 
 
+def test_a_product_of_sizes_that_overflows_32_bits_is_refused():
+    program = check_at(graph_of(lambda g, x: x < N * N * N * N, (N,), dtype="i32"), [(215,)], small_integers)
+    with pytest.raises(sw.Error, match=r"out of bounds for i32.* n is 216"):
+        program.run({"x0": np.zeros(216, np.int32)}, device=checks.DEVICE)
+
+
 def test_a_constant_is_spread_over_an_axis_that_is_usually_empty():
     def spread(g, x):
         return x + g.exp(g.broadcast(g.constant([[1.0, 2.0]]), (3 - sizes.minimum(x.shape[0], 3), 1, 2)))

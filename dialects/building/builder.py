@@ -38,8 +38,8 @@ class Builder(abc.ABC):
         if isinstance(value, Size):
             wanted = dtypes.as_dtype("i64" if dtype is None else dtype)
             is_number = elementwise.admits(elementwise.NUMBERS, wanted)
-            # Ordinary sizes overflow these types, and a fixed number that does so is refused too.
-            if dtypes.is_integer(wanted) and wanted.itemsize < 4:
+            # Sizes can overflow these types, and a fixed number that does so is refused too.
+            if dtypes.is_integer(wanted) and wanted.itemsize < 8:
                 lowest, highest = dtypes.integer_range(wanted)
                 for fits in (value >= lowest, value <= highest):
                     assume(self, fits, f"{value} is out of bounds for {dtypes.NAMES[wanted]}")
