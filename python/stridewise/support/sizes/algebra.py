@@ -211,7 +211,7 @@ class Size(_LikeInt):
     def _refuse(self) -> int:
         raise Undecided(f"the size {self}", dims_of(self))
 
-    def _refuse_with(self, other: Any) -> Any:
+    def _refuse_with(self, other: Any, modulus: Any = None, /) -> Any:
         return self._refuse() if isinstance(other, numbers.Real | Size) else NotImplemented
 
     __index__ = __int__ = __float__ = bit_length = _refuse
