@@ -1,5 +1,6 @@
 """Timing, checking and profiling on the GPU, through PyTorch. ROCm's PyTorch also calls its GPU "cuda"."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -9,9 +10,11 @@ import torch
 from steps import Record
 
 import stridewise as sw
+from stridewise.tools.performance import COPY_BYTES
 
 DEVICE = "cuda"
 WARM_UP_RUNS, SAMPLES, PROFILED_RUNS = 10, 50, 5
+_MOST_COLD_SAMPLES, _COLD_MICROSECONDS, _HEAD_START = 21, 20_000, 4
 
 # Enqueues on the current stream, and gives the outputs in order.
 Run = Callable[[], Any]
@@ -34,6 +37,35 @@ def milliseconds(run: Run, runs_per_sample: int) -> float:
     return statistics.median(samples)
 
 
+def cold_microseconds(run: Run) -> float:
+    """The median time of a run on the GPU, from an empty cache, and without the host's time to launch it.
+
+    The host enqueues each sample while the GPU is still emptying its cache. A slow run gets fewer samples.
+    """
+
+    def samples(count: int) -> list[float]:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+        for _ in range(_HEAD_START):
+            _evictor().sum()
+        for start, end in events:
+            # Reading leaves no lines that the run would have to write back.
+            _evictor().sum()
+            start.record()
+            run()
+            end.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) * 1e3 for start, end in events]
+
+    first = min(samples(2))
+    count = min(int(_COLD_MICROSECONDS / first), _MOST_COLD_SAMPLES)
+    return statistics.median(samples(count)) if count else first
+
+
+@functools.cache
+def _evictor() -> torch.Tensor:
+    return torch.ones(COPY_BYTES // 4, device=DEVICE)
+
+
 def host_microseconds(run: Run) -> float:
     samples = []
     for _ in range(SAMPLES):
@@ -51,7 +83,7 @@ def tensors(outputs: Iterable[Any]) -> list[torch.Tensor]:
 def relative_error(outputs: Iterable[Any], reference: Sequence[torch.Tensor]) -> float:
     """The largest of any output, or NaN if one holds a NaN."""
     pairs = zip(tensors(outputs), reference, strict=True)
-    return torch.stack([(got.float() - want).norm() / want.norm() for got, want in pairs]).max().item()
+    return torch.stack([(got.to(want.dtype) - want).norm() / want.norm() for got, want in pairs]).max().item()
 
 
 def is_repeatable(run: Run) -> bool:
@@ -59,7 +91,7 @@ def is_repeatable(run: Run) -> bool:
     first = [output.clone() for output in outputs]
     # A run that wrote nothing would otherwise agree with the one before it.
     for output in outputs:
-        output.fill_(torch.nan)
+        output.fill_(torch.nan if output.is_floating_point() else -1)
     return all(map(torch.equal, first, tensors(run())))
 
 
@@ -119,3 +151,12 @@ def copy_moving(nbytes: int) -> Run:
     source = torch.randn(nbytes // 8, device=DEVICE)
     destination = torch.empty_like(source)
     return lambda: destination.copy_(source)
+
+
+def frozen(module: torch.nn.Module, **options: Any) -> Callable[..., Any]:
+    """Compiled by Inductor, with its weights as constants. The options are those of `torch.compile`."""
+    from torch._inductor import config
+
+    # Dynamo reads this too, so an option of the backend would come too late.
+    config.freezing = True
+    return torch.compile(module, dynamic=False, **options)

@@ -38,7 +38,7 @@ def summary(rows: Sequence[Record]) -> str:
     cases = by_case(rows)
     machines = {f"{row['gpu']}, PyTorch {row['pytorch']}, {row['precision']}" for row in rows if "gpu" in row}
     lines = [*sorted(machines), "Times are in ms, and a ratio is the best peer's time over ours."]
-    lines += _table([{"case": name} | _cells(runners) for name, runners in cases.items()])
+    lines += table([{"case": name} | _cells(runners) for name, runners in cases.items()])
     for runner in (OURS, TUNED):
         for group in dict.fromkeys(row["group"] for row in rows):
             members = dict.fromkeys(row["case"] for row in rows if row["group"] == group)
@@ -52,15 +52,15 @@ def summary(rows: Sequence[Record]) -> str:
 def _cells(runners: Runners) -> dict[str, str]:
     def figure(runner: str, key: str, form: str = ".3f", unit: float = 1) -> str:
         value = runners.get(runner, {}).get(key)
-        return _text(None if value is None else value / unit, form)
+        return text(None if value is None else value / unit, form)
 
     return {
         "ours": figure(OURS, "ms"),
         "plain": figure(OURS, "plain_ms"),
         **{peer: figure(peer, "ms") for peer in PEERS},
-        "ratio": _text(speedup(runners, OURS), ".2f"),
+        "ratio": text(speedup(runners, OURS), ".2f"),
         "tuned": figure(TUNED, "ms"),
-        "tuned ratio": _text(speedup(runners, TUNED), ".2f"),
+        "tuned ratio": text(speedup(runners, TUNED), ".2f"),
         "host µs": figure(OURS, "host_us", ".0f"),
         "launches": figure(OURS, "launches", ".0f"),
         "MB": figure(OURS, "device_bytes", ".0f", 1e6),
@@ -83,7 +83,7 @@ def profiles(rows: Iterable[Record]) -> Iterable[str]:
             }
             for kernel in row["kernels"]
         ]
-        yield "\n".join([f"{row['case']}, {row['runner']}: {total:.0f} µs in kernels", *_table(cells), ""])
+        yield "\n".join([f"{row['case']}, {row['runner']}: {total:.0f} µs in kernels", *table(cells), ""])
 
 
 def compare(old_rows: Iterable[Record], new_rows: Iterable[Record]) -> tuple[str, bool]:
@@ -99,11 +99,11 @@ def compare(old_rows: Iterable[Record], new_rows: Iterable[Record]) -> tuple[str
             cells.append(
                 {
                     "case": name if runner == OURS else f"{name}, {runner}",
-                    "old ms": _text(before, ".3f"),
-                    "new ms": _text(after, ".3f"),
-                    "change": _text(change, "+.1%"),
-                    "old ratio": _text(speedup(old[name], runner), ".2f"),
-                    "new ratio": _text(speedup(new[name], runner), ".2f"),
+                    "old ms": text(before, ".3f"),
+                    "new ms": text(after, ".3f"),
+                    "change": text(change, "+.1%"),
+                    "old ratio": text(speedup(old[name], runner), ".2f"),
+                    "new ratio": text(speedup(new[name], runner), ".2f"),
                     "verdict": "REGRESSION" if worse else "faster" if change and change < -NOISE else "-",
                 }
             )
@@ -112,7 +112,7 @@ def compare(old_rows: Iterable[Record], new_rows: Iterable[Record]) -> tuple[str
         for cases in (old, new)
     ]
     caveats = ["The files differ in their GPU or precision."] * (settings[0] != settings[1])
-    return "\n".join(caveats + (_table(cells) or ["The files have no case in common."])), regressed
+    return "\n".join(caveats + (table(cells) or ["The files have no case in common."])), regressed
 
 
 def draw_chart(rows: Sequence[Record], path: Path) -> None:
@@ -144,11 +144,11 @@ def draw_chart(rows: Sequence[Record], path: Path) -> None:
     figure.savefig(path)
 
 
-def _text(value: float | None, form: str) -> str:
+def text(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
-def _table(rows: Sequence[dict[str, str]]) -> list[str]:
+def table(rows: Sequence[dict[str, str]]) -> list[str]:
     """Leaves out the columns that hold nothing."""
     headings = [key for key in (rows[0] if rows else ()) if any(row[key] != "-" for row in rows)]
     columns = [[heading, *(row[heading] for row in rows)] for heading in headings]
