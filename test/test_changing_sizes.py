@@ -40,6 +40,14 @@ def launches_at(program, *shapes):
     return sizing.for_shapes(plan_of(program), shapes).launches
 
 
+@pytest.mark.parametrize("number", [N // M, N % M, (N + 7) // (2 * M) + 1, N // (M - 9)], ids=str)
+def test_a_run_that_would_divide_a_size_by_zero_is_refused(number):
+    program = check_at(graph_of(lambda g, x, _: x * number, (N,), (M,)), [(7, 2), (1, 200)])
+    zero = 9 if "9" in str(number) else 0
+    with pytest.raises(sw.Error, match=f"a size is divided by zero.* m is {zero}"):
+        program.run({"x0": normal(5), "x1": normal(zero)}, device=checks.DEVICE)
+
+
 def test_a_size_that_overflows_the_other_operands_type_is_refused():
     program = check_at(graph_of(lambda g, x: x < N, (N,), dtype="i8"), [(1,), (127,)], small_integers)
     with pytest.raises(sw.Error, match=r"n is out of bounds for i8.* n is 128"):

@@ -10,6 +10,7 @@ from mlir.dialects import func
 from stridewise.dialects import locations
 from stridewise.dialects import module as modules
 from stridewise.dialects.building import arguments
+from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.builder import Builder, Operand, strided_layout
 from stridewise.dialects.building.tensor import Tensor, value_of
 from stridewise.dialects.op import Op
@@ -17,7 +18,7 @@ from stridewise.dialects.printing import to_text
 from stridewise.dialects.tensor_type import TensorType, shape_of
 from stridewise.errors import Error
 from stridewise.support import dtypes, limits
-from stridewise.support.sizes import Dim, Int, dims_of
+from stridewise.support.sizes import Dim, Int, dims_of, doubtful_divisors
 
 
 class Graph(Builder):
@@ -43,6 +44,7 @@ class Graph(Builder):
         with self._building():
             value = self._function.entry_block.add_argument(tensor_type.to_mlir(), self._location)
         self._inputs[name] = None
+        self._require_divisors([tensor_type.shape, tensor_type.layout.strides])
         return Tensor(self, value)
 
     def output(self, name: str, value: Operand) -> None:
@@ -56,7 +58,14 @@ class Graph(Builder):
 
     def _build(self, op: type[Op], *operands: Tensor, **parameters: Any) -> Tensor:
         self._budgets.ops.spend(1)
+        self._require_divisors(list(parameters.values()))
         return super()._build(op, *operands, **parameters)
+
+    def _require_divisors(self, expressions: list[Any]) -> None:
+        """An importer knows for itself which of its divisions an empty tensor excuses."""
+        for divisor in doubtful_divisors(expressions):
+            if not locations.nodes_of(self._location):
+                assume(self, divisor >= 1, "a size is divided by zero")
 
     def _next_op(self) -> ir.OpView:
         return modules.terminator(self._function)

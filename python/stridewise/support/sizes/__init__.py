@@ -31,7 +31,14 @@ from stridewise.support.sizes.algebra import (
     undecided_in,
     usual,
 )
-from stridewise.support.sizes.factoring import envelope, gcd, greatest_quotient, monomials, split
+from stridewise.support.sizes.factoring import (
+    doubtful_divisors,
+    envelope,
+    gcd,
+    greatest_quotient,
+    monomials,
+    split,
+)
 from stridewise.support.sizes.requirements import Refused, Requirement, check
 
 __all__ = [
@@ -51,6 +58,7 @@ __all__ = [
     "constant_of",
     "dims_of",
     "divisor",
+    "doubtful_divisors",
     "envelope",
     "equal",
     "gcd",

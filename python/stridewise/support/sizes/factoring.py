@@ -1,7 +1,8 @@
 """Takes sizes apart into factors and terms, from which kernels build and bound their indices."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from stridewise.support.sizes.algebra import (
     Int,
@@ -43,6 +44,18 @@ def greatest_quotient(a: Int, b: Int) -> Int:
         if known(whole >= 0) and isinstance(rest, int):
             return whole + rest // maximum(b, 1)
     return a // maximum(b, 1)
+
+
+def doubtful_divisors(x: Any) -> Iterator[Int]:
+    """What a size, or a tuple of them, divides by that is not known to be positive."""
+    if isinstance(x, tuple | list):
+        for each in x:
+            yield from doubtful_divisors(each)
+    for atom in (atom for atoms in terms_of(x) for atom in atoms) if isinstance(x, Size) else ():
+        yield from doubtful_divisors(atom.operands)
+        match list(terms_of(atom.operands[1]).items()) if atom.kind == "//" else None:
+            case [((clamp,), 1)] if clamp.kind == "max" and clamp.operands[1] == 1:
+                yield clamp.operands[0]
 
 
 def monomials(x: Int) -> list[tuple[Int, int]]:
