@@ -15,9 +15,10 @@ from stridewise.dialects.op import Looping, Map, Op
 from stridewise.dialects.tensor_type import TensorType, dtype_of, layout_of
 from stridewise.errors import Error
 from stridewise.passes.outline import unshare_kernels
+from stridewise.runtime.plan import POINTER_ALIGNMENT
 from stridewise.support import dtypes
 from stridewise.support.graphs import reachable
-from stridewise.support.sizes import greatest, possible
+from stridewise.support.sizes import divisor, greatest, possible
 
 _SMALLEST_NARROWED_TENSOR = 1024
 _SMALLEST_NARROWED_TABLE = 1 << 20
@@ -82,7 +83,11 @@ def _narrow_buffers(
                 _widen_on_entry(kernel, argument, dtype)
         multiplies = any(isinstance(op, ops.Matmul | ops.Attention) for op in modules.body(kernel))
         for position, result in enumerate(call.results):
-            uses = [(use.owner, use.operand_number) for use in result.uses]
+            rows = [use.owner.result for use in result.uses if _takes_aligned_rows(use.owner, dtype)]
+            reads = (use for each in (result, *rows) for use in each.uses)
+            uses = [
+                (use.owner, use.operand_number) for use in reads if not _takes_aligned_rows(use.owner, dtype)
+            ]
             if dtype_of(result) != dtypes.F32 or any(user not in calls for user, _ in uses):
                 continue
             arguments = [(calls[user], calls[user].arguments[at]) for user, at in uses]
@@ -91,9 +96,17 @@ def _narrow_buffers(
             large = result in activations and possible(layout_of(result).size >= _SMALLEST_NARROWED_TENSOR)
             if large or all(_is_only_a_factor(argument) for _, argument in arguments):
                 _narrow_on_exit(kernel, position, dtype, for_every_reader=large)
-                result.set_type(modules.returned(kernel)[position].type)
+                for each in (result, *rows):
+                    each.set_type(TensorType(dtype, layout_of(each)).to_mlir())
                 for reader, argument in arguments:
                     _widen_on_entry(reader, argument, dtype)
+
+
+def _takes_aligned_rows(op: ir.OpView, dtype: np.dtype) -> bool:
+    """Whether it is a loop's row, each of which would still start where a kernel's pointer may."""
+    if not isinstance(op, ops.Row):
+        return False
+    return divisor(layout_of(op.input).strides[0]) * dtype.itemsize % POINTER_ALIGNMENT == 0
 
 
 def _narrow_loop_buffers(graph: func.FuncOp, kernels: Iterable[func.FuncOp], dtype: np.dtype) -> None:
