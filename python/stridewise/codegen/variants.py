@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _MOST_SCHEDULES = 3
 # What one more kernel must save to be worth compiling: a share of the time, on average or at the worst.
-_LEAST_MEAN_GAIN, _LEAST_WORST_GAIN = 0.04, 0.3
+_LEAST_MEAN_GAIN, _LEAST_WORST_GAIN = 0.05, 0.35
 _SAMPLES_IN_AN_OCTAVE = 2
 # No tensor of a sampled size has more elements than this, or than the usual sizes give it.
 _MOST_SAMPLED_ELEMENTS = 1 << 27
@@ -99,16 +99,16 @@ def _samples(work: Int, elements: Int) -> list[Point]:
     most = max(_MOST_SAMPLED_ELEMENTS, sizes.usual(elements))
     found: dict[int, Point] = {}
     for step in range(steps + 1):
-        point = Point({dim.name: _part_way(dim, step / steps) for dim in dims})
+        point = Point({dim.name: part_way(dim, step / steps, dim.usual << 12) for dim in dims})
         if found and point(elements) > most:
             break
         found[round(math.log2(max(point(work), 1)) * _SAMPLES_IN_AN_OCTAVE)] = point
     return [found[key] for key in sorted(found)]
 
 
-def _part_way(dim: Dim, share: float) -> int:
-    """The usual size is halfway."""
-    ends = (max(dim.least, 1), dim.usual) if share < 0.5 else (dim.usual, min(dim.greatest, dim.usual << 12))
+def part_way(dim: Dim, share: float, most: int) -> int:
+    """On a logarithmic scale, from the least size above 0 to `most`, with the usual size halfway."""
+    ends = (max(dim.least, 1), dim.usual) if share < 0.5 else (max(dim.usual, 1), min(dim.greatest, most))
     size = ends[0] * (ends[1] / ends[0]) ** (2 * share - (share >= 0.5))
     return min(max(round(size / dim.multiple_of), 1) * dim.multiple_of, dim.greatest)
 

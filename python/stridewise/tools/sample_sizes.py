@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from stridewise.codegen.variants import part_way
 from stridewise.runtime.plan import TensorSpec, spec_at
 from stridewise.support import sizes
 from stridewise.support.sizes import Dim, Point, Refused, Requirement
@@ -58,14 +59,8 @@ class Sampler:
         return {dim.name: (self._chosen | free)[dim.name] for dim in self._dims}
 
     def _part_way(self, share: float) -> Values:
-        """On a logarithmic scale, with the usual sizes halfway."""
-
-        def size(dim: Dim) -> int:
-            low, high = (max(dim.least, 1), dim.usual) if share < 0.5 else (max(dim.usual, 1), dim.greatest)
-            between = low * (high / low) ** (2 * share - (share >= 0.5))
-            return _within(dim, round(between / dim.multiple_of) * dim.multiple_of if share else 0)
-
-        return self._with({dim.name: size(dim) for dim in self._free})
+        free = self._free
+        return self._with({x.name: part_way(x, share, x.greatest) if share else x.least for x in free})
 
     def _primes(self) -> Values:
         """Another one for each dimension, so that mixing two up shows. They count multiples."""

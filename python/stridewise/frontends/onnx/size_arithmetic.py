@@ -261,8 +261,6 @@ def _applied_to_floats(kind: str, operands: Sequence[Any], dtype: np.dtype, need
         return False
     if kind == "negative":
         return float_sizes.negated(operands[0])
-    if kind in ("isnan", "isinf"):
-        return False
     if len(operands) != 2:
         raise Inexpressible
     if kind in _COMPARISONS:

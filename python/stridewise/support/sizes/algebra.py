@@ -130,7 +130,7 @@ def _multiply(a: Int, b: Int) -> Int:
 
 @functools.lru_cache(1 << 14)
 def _floor_divide(a: Int, b: Int) -> Int:
-    """Where a changing divisor is zero, the quotient is arbitrary."""
+    """A divisor of zero is taken for one, as an empty tensor's indices need. Others must rule it out."""
     if is_fixed((a, b)):
         return a // b
     if known(b < 0):
@@ -247,7 +247,7 @@ class Size(_LikeInt):
 
     @cached_property
     def _usual(self) -> int:
-        return Point({dim.name: dim.usual for dim in self._dims})(self)
+        return _at_usual_sizes(self)
 
     def _atoms(self) -> set[_Atom]:
         return {atom for monomial in self._terms for atom in monomial}
@@ -384,6 +384,11 @@ def usual(x: Any) -> Any:
     if isinstance(x, Condition):
         return x.slack._usual == 0 if x.is_equality else x.slack._usual >= 0
     return x._usual if isinstance(x, Size) else tuple(map(usual, x)) if isinstance(x, tuple | list) else x
+
+
+@functools.lru_cache(1 << 14)
+def _at_usual_sizes(x: Size) -> int:
+    return Point({dim.name: dim.usual for dim in x._dims})(x)
 
 
 def equal(a: Int, b: Int) -> Truth:
