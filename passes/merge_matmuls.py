@@ -14,6 +14,7 @@ from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes import history
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.analysis.copy_cost import is_free_in_loads
+from stridewise.passes.analysis.gates import MOST_GATES, meet
 from stridewise.passes.cleanup import erase_dead_ops, sort_topologically
 
 
@@ -26,19 +27,27 @@ def merge_matmuls(graph: func.FuncOp) -> None:
             siblings.setdefault((op.input, op.dtype), []).append(op)
     for matmuls in siblings.values():
         for biased in (True, False):
-            chosen = [op for op in matmuls if _is_worth_merging(op, constants, biased=biased)]
+            alike = [op for op in matmuls if (_bias_add(op, constants) is not None) == biased]
+            ends = {op: (_bias_add(op, constants) or op).result for op in alike}
+            chosen = [op for op in alike if _needs_no_epilogue(ends[op])]
+            if are_gates := len(chosen) < 2 and _are_gates(list(ends.values())):
+                chosen = alike
             if len(chosen) > 1:
-                location = ir.Location.fused([op.location for op in chosen])
-                _merge(BuilderAt(modules.terminator(graph), location), chosen, constants)
+                g = BuilderAt(modules.terminator(graph), ir.Location.fused([op.location for op in chosen]))
+                _merge(g, chosen, constants, interleaved=are_gates)
     sort_topologically(graph)
     erase_dead_ops(graph)
 
 
-def _is_worth_merging(op: ops.Matmul, constants: set[ir.Value], *, biased: bool) -> bool:
-    """A slice of the merged result can have no epilogue, so it must not need one."""
-    bias = _bias_add(op, constants)
-    result = (bias or op).result
-    return (bias is not None) == biased and (_only_feeds_matmuls(result) or _is_rearranged(result))
+def _needs_no_epilogue(result: ir.Value) -> bool:
+    """A slice of the merged result has none, unless it is a gate."""
+    return _only_feeds_matmuls(result) or _is_rearranged(result)
+
+
+def _are_gates(results: Sequence[ir.Value]) -> bool:
+    """Three would leave a quarter of the kernel's columns idle."""
+    shapes = {shape_of(result) for result in results}
+    return len(results) in (2, MOST_GATES) and len(shapes) == 1 and meet(results)
 
 
 def _is_rearranged(value: ir.Value) -> bool:
@@ -67,25 +76,33 @@ def _bias_add(op: ops.Matmul, constants: set[ir.Value]) -> ops.Binary | None:
     return users[0] if is_add and any(operand in constants for operand in users[0].operands) else None
 
 
-def _merge(g: Builder, matmuls: Sequence[ops.Matmul], constants: set[ir.Value]) -> None:
-    weights = _side_by_side(g, [op.operands[1] for op in matmuls])
+def _merge(g: Builder, matmuls: Sequence[ops.Matmul], constants: set[ir.Value], *, interleaved: bool) -> None:
+    weights = _side_by_side(g, [op.operands[1] for op in matmuls], interleaved)
     merged = build(g, ops.Matmul, Tensor(g, matmuls[0].input), weights, dtype=matmuls[0].dtype)
     ends = [_bias_add(op, constants) or op for op in matmuls]
     if ends[0] != matmuls[0]:
         biases = [operand for add in ends for operand in add.operands if operand in constants]
-        merged += _side_by_side(g, biases)
+        merged += _side_by_side(g, biases, interleaved)
     bounds = itertools.accumulate((shape_of(end.result)[-1] for end in ends), initial=0)
-    for end, (start, stop) in zip(ends, itertools.pairwise(bounds)):
+    for n, (end, (start, stop)) in enumerate(zip(ends, itertools.pairwise(bounds))):
         history.hand_over(end, value_of(merged))
-        part = g.contiguous(merged[..., start:stop], layout_of(end.result).strides)
+        columns = slice(n, None, len(ends)) if interleaved else slice(start, stop)
+        part = g.contiguous(merged[..., columns], layout_of(end.result).strides)
         end.result.replace_all_uses_with(value_of(part))
 
 
-def _side_by_side(g: Builder, values: Sequence[ir.Value]) -> Tensor:
+def _side_by_side(g: Builder, values: Sequence[ir.Value], interleaved: bool) -> Tensor:
     """Joins along the last axis, without spelling out the broadcasts that they share."""
     outer = shape_of(values[0])[:-1]
     repeated = set.intersection(*(set(layout_of(value).repeated_axes) for value in values))
     with building(g):
         once = [views.without_repeats(value, sorted(repeated - {len(outer)})) for value in values]
-    joined = g.concat(once, -1)
+    if interleaved:
+        # Columns go first, so that each is copied in one run, and ends up as a kernel wants it.
+        *batch, rows, columns = shape_of(once[0])
+        swap = (*range(len(batch)), len(batch) + 1, len(batch))
+        turns = g.concat([g.transpose(x, swap)[..., None, :] for x in once], -2)
+        joined = g.transpose(g.reshape(turns, (*batch, columns * len(once), rows)), swap)
+    else:
+        joined = g.concat(once, -1)
     return g.broadcast(joined, (*outer, joined.shape[-1]))

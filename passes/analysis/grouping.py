@@ -20,6 +20,7 @@ from stridewise.dialects.op import Compute, Map, Pointwise, View
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights, widens_codes
 from stridewise.passes.analysis.copy_cost import is_free_in_loads
+from stridewise.passes.analysis.gates import Gates, gates_worth_fusing
 from stridewise.passes.analysis.placement import Placement
 from stridewise.passes.analysis.positions import table_values
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
@@ -43,6 +44,8 @@ class Group:
     # For each inlined op, in how many places it is computed.
     inlined: dict[Compute, int] = field(default_factory=dict)
     feeds_contraction: set[Compute] = field(default_factory=set)
+    # The one way in which the epilogue may cut up the seed's columns.
+    gates: Gates | None = None
 
     @property
     def members(self) -> list[Compute]:
@@ -216,7 +219,11 @@ def _as_consumer(group: Group, op: Compute) -> Placement | None:
         if isinstance(base.owner, Compute) and base.owner in group.placed:
             placement: Placement | None = group.placed[base.owner]
             for view in chain:
-                placement = placement and (placement.after(view) or _spread_over_rows(group, placement, view))
+                placement = placement and (
+                    placement.after(view)
+                    or _spread_over_rows(group, placement, view)
+                    or _as_gate(group, placement, view)
+                )
             placements.add(placement)
     if len(placements) != 1 or not (agreed := placements.pop()):
         return None
@@ -244,6 +251,18 @@ def _spread_over_rows(group: Group, placement: Placement, view: View) -> Placeme
     aligned = placement.reshape((1,) * (len(space) - len(placement.shape)) + placement.shape)
     short = usual(math.prod(space[axis] for axis in group.seed.axes)) <= _LONGEST_REVISITED_ROW
     return group.space if short and aligned == per_row else None
+
+
+def _as_gate(group: Group, placement: Placement, view: View) -> Placement | None:
+    gates = None if placement.per_row else gates_worth_fusing(group.seed, view)
+    if (
+        not gates
+        or group.gates not in (None, gates)
+        or placement != group.space.reshape(shape_of(view.input))
+    ):
+        return None
+    group.gates = gates
+    return Placement.of_gate(group.seed, gates, view)
 
 
 def _read_placement(group: Group, reader: Compute, position: int) -> Placement | None:

@@ -15,6 +15,7 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Layout, Shape, inverse
 from stridewise.dialects.op import Anchor, Pointwise, View
 from stridewise.dialects.tensor_type import shape_of
+from stridewise.passes.analysis.gates import Gates, gate_views
 from stridewise.support.strided import moves
 
 
@@ -27,7 +28,7 @@ class Placement:
 
     points: Layout
     numberings: tuple[Layout, ...]
-    # Whether the space has one point for each row of a reduction.
+    # Whether the space has one point for each row of a reduction, or for each column of a product's gates.
     per_row: bool = field(default=False, compare=False)
     # Which space, in a kernel that bundles several maps that have nothing to do with each other.
     part: int = 0
@@ -36,6 +37,11 @@ class Placement:
     def of(points: Layout, *, per_row: bool = False, part: int = 0) -> "Placement":
         """For a value that has the space's own shape."""
         return Placement(_canonical(points), (_canonical(points),), per_row, part)
+
+    @staticmethod
+    def of_gate(product: ir.OpView, gates: Gates, view: View) -> "Placement":
+        points = Layout.dense(gates.shape_of_one(shape_of(product.result)))
+        return Placement.of(points, per_row=True).reshape(shape_of(view.result))
 
     @property
     def shape(self) -> Shape:
@@ -68,10 +74,13 @@ def find_placements(kernel: func.FuncOp) -> dict[ir.Value, Placement]:
     placed: dict[ir.Value, Placement] = {}
     # A value that depends on an anchor exists at one point only, which following the anchor finds.
     anchors = [op for op in body if isinstance(op, Anchor)]
+    gates = gate_views(kernel)
     for op in body:
         known = next((placed[operand] for operand in op.operands if operand in placed), None)
         if isinstance(op, Anchor):
             placed[op.result] = _own_space(op.result, per_row=isinstance(op, ops.Reduce))
+        elif op in gates:
+            placed[op.result] = Placement.of_gate(anchors[0], gates[op][0], op)
         elif known:
             # Fusion lets a view spread such a value only over its own row.
             placed[op.result] = (known.after(op) or _own_space(op.result)) if isinstance(op, View) else known

@@ -85,7 +85,7 @@ def test_f16_keeps_its_types():
 
 @pytest.mark.parametrize(
     ("op_type", "attributes", "launches"),
-    [("RNN", {}, 1), ("GRU", {"linear_before_reset": 1}, 2), ("GRU", {}, 3), ("LSTM", {}, 2)],
+    [("RNN", {}, 1), ("GRU", {"linear_before_reset": 1}, 1), ("GRU", {}, 2), ("LSTM", {}, 1)],
 )
 def test_steps_share_their_kernels(op_type, attributes, launches):
     model, _ = layer(op_type, 32, 1, 10, lengths=[9], direction="bidirectional", **attributes)

@@ -154,6 +154,17 @@ class RandomGraph:
             return x.tensor @ self.operand((*batch, columns, size)) * (1 / (1 + columns))
         return self.operand((*batch, size, rows)) @ x.tensor * (1 / (1 + rows))
 
+    def gates(self, x):
+        if x.twin.ndim < 2:
+            return None
+        count, size, depth = self.random.randint(2, 4), self.random.choice(SIZES), x.twin.shape[-1]
+        whole = x.tensor @ self.operand((depth, count * size)) * (1 / (1 + depth))
+        in_turn = self.random.random() < 0.3
+        first, *others = (
+            whole[..., n::count] if in_turn else whole[..., n * size : (n + 1) * size] for n in range(count)
+        )
+        return sum(others, self.g.tanh(first))
+
     def attention(self, x):
         if x.twin.ndim < 2:
             return None
@@ -226,7 +237,19 @@ COMPUTED = [
     *["unary"] * 2,
     *["binary"] * 4,
     *["where", "reduce", "norm", "norm_in_pieces", "softmax", "scan"],
-    *["matmul", "matmul", "conv", "conv", "pool", "pad", "concat", "gather", "attention", "branches"],
+    *[
+        "matmul",
+        "matmul",
+        "gates",
+        "conv",
+        "conv",
+        "pool",
+        "pad",
+        "concat",
+        "gather",
+        "attention",
+        "branches",
+    ],
 ]
 
 

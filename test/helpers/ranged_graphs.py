@@ -216,6 +216,19 @@ class RangedGraph:
             return self.averaged(self.call("matmul", x, self.operand((*batch, columns, size))), columns)
         return self.averaged(self.call("matmul", self.operand((*batch, size, rows)), x), rows)
 
+    def gates(self, x):
+        count, size = self.random.randint(2, 4), self.random.choice(FIXED)
+        if x.ndim < 2 or self.elements([*x.shape[:-1], count * size]) > LARGEST:
+            return None
+        whole = self.averaged(self.call("matmul", x, self.operand((x.shape[-1], count * size))), x.shape[-1])
+        result = self.call("tanh", self.columns(whole, slice(0, size)))
+        for start in range(size, count * size, size):
+            result = self.call("subtract", result, self.columns(whole, slice(start, start + size)))
+        return result
+
+    def columns(self, x, which):
+        return self.call("slice", x, (*[slice(None)] * (x.ndim - 1), which))
+
     def attention(self, x):
         keys, columns = self.size(), self.random.choice(FIXED)
         if (
@@ -302,6 +315,7 @@ STEPS = [
         "matmul",
         "matmul",
         "matmul",
+        "gates",
         "conv",
         "conv",
         "pool",

@@ -20,15 +20,30 @@ func.func @projections_that_feed_a_matmul_with_their_biases(%x: !x) -> !x {
   return %2 : !x
 }
 
-// CHECK-LABEL: @not_where_an_epilogue_would_be_lost
-// CHECK-NOT: sw.concat
-func.func @not_where_an_epilogue_would_be_lost(%x: !x) -> !x {
+// CHECK-LABEL: @gates_are_interleaved
+// CHECK: %[[WIDE:.*]] = "sw.matmul"(%arg0, %{{.*}}) {{.*}} -> !f32_4x8
+// CHECK-DAG: %[[GATE:.*]] = "sw.slice"(%[[WIDE]]) {starts = array<i64: 0, 0>, steps = array<i64: 1, 2>
+// CHECK-DAG: %[[UP:.*]] = "sw.slice"(%[[WIDE]]) {starts = array<i64: 0, 1>, steps = array<i64: 1, 2>
+// CHECK: "sw.binary"(%[[GATE]], %[[UP]])
+func.func @gates_are_interleaved(%x: !x) -> !x {
   %a = "sw.weight"() {file = "w.bin", offset = 0} : () -> !x
   %b = "sw.weight"() {file = "w.bin", offset = 64} : () -> !x
   %gate = "sw.matmul"(%x, %a) : (!x, !x) -> !x
   %up = "sw.matmul"(%x, %b) : (!x, !x) -> !x
   %0 = "sw.binary"(%gate, %up) {kind = "multiply"} : (!x, !x) -> !x
   return %0 : !x
+}
+
+// CHECK-LABEL: @not_where_an_epilogue_would_be_lost
+// CHECK-NOT: sw.concat
+func.func @not_where_an_epilogue_would_be_lost(%x: !x) -> (!x, !x) {
+  %a = "sw.weight"() {file = "w.bin", offset = 0} : () -> !x
+  %b = "sw.weight"() {file = "w.bin", offset = 64} : () -> !x
+  %0 = "sw.matmul"(%x, %a) : (!x, !x) -> !x
+  %1 = "sw.matmul"(%x, %b) : (!x, !x) -> !x
+  %2 = "sw.unary"(%0) {kind = "tanh"} : (!x) -> !x
+  %3 = "sw.unary"(%1) {kind = "tanh"} : (!x) -> !x
+  return %2, %3 : !x, !x
 }
 
 // CHECK-LABEL: @not_weights_known_only_at_run_time

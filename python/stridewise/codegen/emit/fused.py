@@ -29,6 +29,7 @@ from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.locations import blame
 from stridewise.dialects.op import Anchor, Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.passes.analysis.gates import gate_views
 from stridewise.passes.analysis.placement import find_placements
 from stridewise.passes.mark_rounding import rounded_values
 from stridewise.support import dtypes, packing, sizes
@@ -55,6 +56,9 @@ class FusedFunction:
         # The template says here what an anchor's result is, at the point that it is working on.
         self.anchor_values: dict[ir.Value, Callable[[Indices, int], Vec]] = {}
         self.placements = find_placements(function)
+        self._gate_views = gate_views(function)
+        self._gate_values: dict[ir.Value, Vec] = {}
+        self.gates = next((gates for gates, _ in self._gate_views.values()), None)
         self.rounded = rounded_values(function, modules.rounded_results(function))
         self._checks = [check.result for check in modules.checks(function)]
         # A check that lines up with the iteration space is one more output, and so is masked as they are.
@@ -72,6 +76,8 @@ class FusedFunction:
     def value_at(self, value: ir.Value, index: Indices, width: int = 1) -> Vec:
         """A 16-bit float may come back in f32, unrounded, and an f32 that was loaded narrow, still narrow."""
         while isinstance(view := value.owner, View):
+            if value in self._gate_values:
+                return self._gate_values[value]
             value, index = view.input, operand_index(view, index)
         return self.builder.once((value, index), lambda: self._compute(value, index, width))
 
@@ -103,13 +109,16 @@ class FusedFunction:
     ) -> Callable[[], None]:
         """Computes what `store` would store, and gives the function that writes it."""
         outputs = [output for output in self.outputs if self.placements[output].per_row == per_row]
-        writes = [self._prepare_write(each, self.index_in(each, index), width, mask) for each in outputs]
+        return in_turn(
+            [self._prepare_write(each, self.index_in(each, index), width, mask) for each in outputs]
+        )
 
-        def write() -> None:
-            for each in writes:
-                each()
-
-        return write
+    def compute_gate(self, number: int, point: Indices, width: int) -> None:
+        """From now on, the views that take this gate have the values at this point."""
+        for view in (view for view, (_, own) in self._gate_views.items() if own == number):
+            self._gate_values[view.result] = self.value_at(
+                view.input, self.index_in(view.input, point), width
+            )
 
     def place_of(self, value: ir.Value, index: Indices) -> tuple[Memory, Index] | None:
         """Where an element lies, if it is an input's, apart from being moved about or widened."""
@@ -204,6 +213,14 @@ class FusedFunction:
             with blame(op.location):
                 result = _emit(op, self, index, width)
         return result.to(dtype_of(value)) if value in self.rounded else result
+
+
+def in_turn(writes: list[Callable[[], None]]) -> Callable[[], None]:
+    def write() -> None:
+        for each in writes:
+            each()
+
+    return write
 
 
 def combiner(kind: str) -> Callable[[Vec, Vec], Vec]:

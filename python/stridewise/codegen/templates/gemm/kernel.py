@@ -2,8 +2,9 @@
 
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.templates.gemm.cost import schedule_options
+from stridewise.codegen.templates.gemm.gated import GatedProblem
 from stridewise.codegen.templates.gemm.persistent import emit_persistent
-from stridewise.codegen.templates.gemm.problems import conv_problem, matmul_problem
+from stridewise.codegen.templates.gemm.problems import Problem, conv_problem, matmul_problem
 from stridewise.codegen.templates.gemm.split import Split, emit_split
 from stridewise.codegen.templates.gemm.tiled import emit_tiled
 from stridewise.dialects import ops
@@ -12,8 +13,14 @@ from stridewise.dialects.tensor_type import shape_of
 
 def emit_gemm(fused: FusedFunction) -> None:
     (op,) = fused.anchors
-    describe = conv_problem if isinstance(op, ops.Conv) else matmul_problem
-    problem, operand = describe(op, fused.storage_order(shape_of(op.result))), op.operand_name(op.input)
+    describe, shape = conv_problem if isinstance(op, ops.Conv) else matmul_problem, shape_of(op.result)
+    if gates := fused.gates:
+        # A thread's runs must follow the gates' axis, however the results are stored.
+        order = sorted(range(len(shape)), key=lambda axis: axis == len(shape) + gates.axis)
+        problem: Problem = GatedProblem.of(describe(op, tuple(order)), gates)
+    else:
+        problem = describe(op, fused.storage_order(shape))
+    operand = op.operand_name(op.input)
     schedule = fused.choose(*schedule_options(fused, problem, operand))
     if isinstance(schedule, Split):
         emit_split(fused, problem, operand, schedule)

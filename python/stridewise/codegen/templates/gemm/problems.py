@@ -28,6 +28,8 @@ class Problem:
     right: Factor
     # From (batch, row, column) to the result's index.
     locate: Callable[[Index, Index, Index], Indices]
+    # How many consecutive columns the epilogue needs in one thread.
+    least_run: int = 1
 
     @property
     def depth(self) -> int:
@@ -43,18 +45,23 @@ class Problem:
     def store(self, fused: FusedFunction, batch: Index, points: Iterable[tuple[Index, Index, Vec]]) -> None:
         """Runs the epilogue on runs of consecutive columns: (row, column of each element, products)."""
         waiting: list[Callable[[], None]] = []
-        result = fused.anchors[0].result
+        dtype = dtypes.computed_in(dtype_of(fused.anchors[0].result))
         for row, column, products in points:
-            mask = within(row, self.left.rows) + within(column, self.right.rows)
             # Narrow integers are summed in i32, and wrap only now.
-            with fused.at_point(result, products.to(dtypes.computed_in(dtype_of(result)))):
-                waiting.append(fused.prepare_store(self.locate(batch, row, column), products.width, mask))
+            waiting.append(self.prepare_store(fused, batch, row, column, products.to(dtype)))
             # A load cannot pass a store that might alias it, so several points load before any stores.
             if len(waiting) * products.width >= _ELEMENTS_STORED_TOGETHER:
                 while waiting:
                     waiting.pop(0)()
         for write in waiting:
             write()
+
+    def prepare_store(
+        self, fused: FusedFunction, batch: Index, row: Index, column: Index, products: Vec
+    ) -> Callable[[], None]:
+        mask = within(row, self.left.rows) + within(column, self.right.rows)
+        with fused.at_point(fused.anchors[0].result, products):
+            return fused.prepare_store(self.locate(batch, row, column), products.width, mask)
 
     def at(self, point: sizes.Point) -> "Problem":
         """With fixed sizes, none of them zero, for estimating its cost."""

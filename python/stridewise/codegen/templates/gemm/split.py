@@ -92,7 +92,7 @@ def emit_split(fused: FusedFunction, problem: Problem, operand: str, split: Spli
     builder.barrier()
 
     size = split.rows * split.columns
-    run_width = max(min(size // builder.threads, _PADDING), 1)
+    run_width = max(min(size // builder.threads, _PADDING), problem.least_run)
     for first in range(0, size, builder.threads * run_width):
         flat = thread * run_width + first + element_number(run_width)
         down, across = unflatten(flat, (split.rows, split.columns))

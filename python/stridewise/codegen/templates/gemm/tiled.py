@@ -36,7 +36,7 @@ class TileProduct:
         self.right = self.loop.tile(tiling.columns, tiling.k_tiles)
         self.multiplier = self.loop.multiplier(tiling.columns)
         # A copy takes rows in any order for nothing, so each thread can end up with whole vectors to store.
-        self.run = 1 if tiling.stager == "registers" else _COLUMNS_STORED_TOGETHER
+        self.run = problem.least_run if tiling.stager == "registers" else _COLUMNS_STORED_TOGETHER
 
     def transfers(self, corner: Indices, step: Index) -> list[Transfer]:
         (batch, top, leftmost), k = corner, step * self.left.vectors * self.left.width
