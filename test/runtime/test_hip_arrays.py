@@ -59,6 +59,25 @@ def test_graphs_follow_the_pointers_and_are_bounded(double):
 
 
 @under_double
+def test_with_new_addresses_in_every_run_the_launches_that_take_none_are_replayed(double):
+    inner = [plans.add(plans.SCRATCH, plans.CONSTANT, plans.SCRATCH)] * 5
+    first, last = plans.affine().launches
+    again = plans.add(plans.SCRATCH, plans.X, plans.SCRATCH)
+    program = Program(dataclasses.replace(plans.affine(), launches=(first, *inner, again, *inner, last)))
+    arrays, results = [ForeignArray(plans.sample(seed)) for seed in range(8)], []
+    # At first only the result moves, and then the input does too.
+    order = [0, 0, 0, *range(8)]
+    for n, seed in enumerate(order):
+        if n == len(order) - 3:
+            double.calls.clear()
+        results.append(program.run({"x": arrays[seed]})["y"])
+    names = "hipGraphInstantiateWithFlags", "hipGraphLaunch", "hipModuleLaunchKernel"
+    assert [double.calls.count(name) for name in names] == [0, 3 * 2, 3 * 3]
+    for seed, y in zip(order, results):
+        np.testing.assert_array_equal(read(y), 3 * plans.sample(seed) + 11 * plans.WEIGHTS.reshape(8, 8))
+
+
+@under_double
 def test_many_runs_hold_no_more_than_a_few(double):
     program, x = Program(plans.affine()), ForeignArray(X)
     counts = []
