@@ -110,12 +110,13 @@ class Segment:
         if math.gcd(*addresses) % POINTER_ALIGNMENT:
             inputs = [_realigned(x) if x.data_ptr() % POINTER_ALIGNMENT else x for x in inputs]
             addresses = list(map(torch.Tensor.data_ptr, inputs))
+        # First, so that results which the caller keeps do not take the block that the last arena had.
+        arena = self._bytes(sized.plan.arena_bytes)
         outputs = [described.allocate() for _, described in sized.outputs]
         buffers = [
             outputs[sized.owners[n]] if n in sized.owners else self._bytes(nbytes)
             for n, nbytes in enumerate(sized.plan.result_bytes)
         ]
-        arena = self._bytes(sized.plan.arena_bytes)
         addresses += map(torch.Tensor.data_ptr, (*buffers, arena))
         self._enqueue(sized.plan, tuple(addresses))
         for n in sized.copied:
@@ -126,7 +127,8 @@ class Segment:
         return outputs
 
     def _enqueue(self, plan: Plan, addresses: tuple[int, ...]) -> None:
-        handle = torch.cuda.current_stream(self._device).cuda_stream if self._is_gpu else DEFAULT_STREAM
+        # What Inductor calls too. `torch.cuda.current_stream` takes as long as a launch.
+        handle = torch._C._cuda_getCurrentRawStream(self._device.index) if self._is_gpu else DEFAULT_STREAM
         is_captured = self._is_gpu and torch.cuda.is_current_stream_capturing()
         enqueue = self._launcher.enqueue_each if is_captured else self._launcher.enqueue
         with self._runner.current():

@@ -28,6 +28,8 @@ class Signature:
         self.open = sorted({*self._numbers, *self._open_tensors, *self._offsets})
 
     def key(self, arguments: Sequence[Any]) -> Hashable:
+        if not self.open:
+            return ()
         return (
             *[arguments[n] for n in self._numbers],
             *[(arguments[n].shape, arguments[n].stride()) for n in self._open_tensors],

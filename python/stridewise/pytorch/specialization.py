@@ -1,5 +1,7 @@
 """Compiles an ATen graph when it is called, for all the sizes that Dynamo lets through if it can."""
 
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,6 +16,8 @@ from stridewise.pytorch.signature import MOST_SPECIALIZATIONS, REMEMBERED_KEYS, 
 from stridewise.pytorch.stitching import Stitching
 from stridewise.support import forking
 from stridewise.support.lru import LruCache
+
+_version_of = operator.attrgetter("_version")
 
 
 class SpecializingGraph:
@@ -75,6 +79,7 @@ class _Frozen:
     def __init__(self, arguments: list[Any], positions: Sequence[int]) -> None:
         # Writes to a tensor made in inference mode are not counted.
         self.positions = [n for n in positions if not arguments[n].is_inference()]
+        self._is_frozen = list(map(set(self.positions).__contains__, range(len(arguments))))
         self._stamps = self._stamp(arguments)
         # While these live, no other tensor can have their addresses.
         self._storages = [arguments[n].untyped_storage() for n in self.positions]
@@ -82,8 +87,10 @@ class _Frozen:
     def matches(self, arguments: list[Any]) -> bool:
         return self._stamp(arguments) == self._stamps
 
-    def _stamp(self, arguments: list[Any]) -> list[tuple[int, int]]:
-        return [(arguments[n].data_ptr(), arguments[n]._version) for n in self.positions]
+    def _stamp(self, arguments: list[Any]) -> list[int]:
+        # A model has hundreds of weights, and every call waits for this. So no Python runs for each.
+        weights = list(itertools.compress(arguments, self._is_frozen))
+        return [*map(torch.Tensor.data_ptr, weights), *map(_version_of, weights)]
 
 
 def side_effect(node: fx.Node) -> str | None:

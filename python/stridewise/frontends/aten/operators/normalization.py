@@ -84,8 +84,8 @@ def batch_norm(
 ) -> tuple[Any, ...]:
     inverse = 1 / g.sqrt(widened(variance) + epsilon)
     factor = inverse if scale is None else inverse * scale
-    y = (x - per_channel(g, mean, x)) * per_channel(g, factor, x)
-    return y if bias is None else y + per_channel(g, bias, x), mean, inverse
+    shift = -mean * factor if bias is None else bias - mean * factor
+    return widened(x) * per_channel(g, factor, x) + per_channel(g, shift, x), mean, inverse
 
 
 @operator("cudnn_batch_norm", "miopen_batch_norm")
