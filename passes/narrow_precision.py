@@ -80,7 +80,7 @@ def _narrow_buffers(
                     call.operands[position] = ops.Cast.build(
                         operand, dtype=dtype, saturate=True, layout=layout
                     )
-                _widen_on_entry(kernel, argument, dtype)
+                widen_on_entry(kernel, argument, dtype)
         multiplies = any(isinstance(op, ops.Matmul | ops.Attention) for op in modules.body(kernel))
         for position, result in enumerate(call.results):
             rows = [use.owner.result for use in result.uses if _takes_aligned_rows(use.owner, dtype)]
@@ -95,11 +95,11 @@ def _narrow_buffers(
                 continue
             large = result in activations and possible(layout_of(result).size >= _SMALLEST_NARROWED_TENSOR)
             if large or all(_is_only_a_factor(argument) for _, argument in arguments):
-                _narrow_on_exit(kernel, position, dtype, for_every_reader=large)
+                narrow_on_exit(kernel, position, dtype, for_every_reader=large)
                 for each in (result, *rows):
                     each.set_type(TensorType(dtype, layout_of(each)).to_mlir())
                 for reader, argument in arguments:
-                    _widen_on_entry(reader, argument, dtype)
+                    widen_on_entry(reader, argument, dtype)
 
 
 def _takes_aligned_rows(op: ir.OpView, dtype: np.dtype) -> bool:
@@ -127,11 +127,11 @@ def _narrow_loop_buffers(graph: func.FuncOp, kernels: Iterable[func.FuncOp], dty
         if stays_aligned and all(_is_only_a_factor(kernel.arguments[at]) for kernel, at in reads):
             for value in stored:
                 writer = by_name[value.owner.callee.value]
-                _narrow_on_exit(writer, value.result_number, dtype, for_every_reader=False)
+                narrow_on_exit(writer, value.result_number, dtype, for_every_reader=False)
             for value in (*stored, *(each.result for each in sharing)):
                 value.set_type(TensorType(dtype, layout_of(value)).to_mlir())
             for kernel, at in reads:
-                _widen_on_entry(kernel, kernel.arguments[at], dtype)
+                widen_on_entry(kernel, kernel.arguments[at], dtype)
 
 
 def _is_only_a_factor(value: ir.Value) -> bool:
@@ -167,7 +167,7 @@ def _is_an_embedding_table(constant: ir.Value, argument: ir.Value) -> bool:
     return table is not None and bool(max(table.max(), -table.min()) <= _LARGEST_MODERATE_CONSTANT)
 
 
-def _narrow_on_exit(kernel: func.FuncOp, position: int, dtype: np.dtype, *, for_every_reader: bool) -> None:
+def narrow_on_exit(kernel: func.FuncOp, position: int, dtype: np.dtype, *, for_every_reader: bool) -> None:
     terminator = modules.terminator(kernel)
     value = terminator.operands[position]
     with ir.InsertionPoint(terminator), value.owner.location:
@@ -181,7 +181,7 @@ def _narrow_on_exit(kernel: func.FuncOp, position: int, dtype: np.dtype, *, for_
         value.replace_all_uses_except(rounded, narrowed.owner.operation)
 
 
-def _widen_on_entry(kernel: func.FuncOp, argument: ir.Value, dtype: np.dtype) -> None:
+def widen_on_entry(kernel: func.FuncOp, argument: ir.Value, dtype: np.dtype) -> None:
     layout = layout_of(argument)
     argument.set_type(TensorType(dtype, layout).to_mlir())
     with ir.InsertionPoint.at_block_begin(kernel.entry_block):

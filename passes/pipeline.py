@@ -35,6 +35,7 @@ from stridewise.passes.record_requirements import record_requirements
 from stridewise.passes.set_input_strides import set_input_strides
 from stridewise.passes.simplify import simplify
 from stridewise.passes.split_long_rows import split_long_rows
+from stridewise.passes.store_narrow import store_narrow
 from stridewise.passes.widen_attention import widen_attention
 
 
@@ -84,6 +85,7 @@ PASSES = {
             fuse_layernorm,
             widen_attention,
             fuse_kernels,
+            store_narrow,
             narrow_precision,
             concat_in_place,
             bundle_maps,
