@@ -36,7 +36,7 @@ def choose_layouts(graph: func.FuncOp) -> None:
     for op in modules.body(graph):
         if isinstance(op, ops.Conv) and op.input not in constants and repays_a_copy(op):
             conv = _with_patches_as_channels(op) if _takes_patches(op) else op
-            _widen_loads(conv, constant_weight=op.operands[1] in constants)
+            _widen_loads(conv, may_pad=op.operands[1] in constants or repays_a_copy(conv, 1))
     erase_dead_ops(graph)
     constants, decoded = compile_time_values(graph), decoded_weights(graph)
     for op in modules.body(graph):
@@ -46,6 +46,9 @@ def choose_layouts(graph: func.FuncOp) -> None:
                     with ir.InsertionPoint(op), op.location:
                         order = _wanted_order(op, position)
                         op.operands[position] = decoded_in_order(operand, order, decoded, _packed)
+                elif isinstance(op, ops.Conv) and position == 1 and repays_a_copy(op, position):
+                    with ir.InsertionPoint(op), op.location:
+                        op.operands[position] = _packed(operand, _wanted_order(op, position))
     erase_dead_ops(graph)
 
 
@@ -85,12 +88,12 @@ def _with_patches_as_channels(conv: ops.Conv) -> ops.Conv:
     return result.owner
 
 
-def _widen_loads(conv: ops.Conv, *, constant_weight: bool) -> None:
+def _widen_loads(conv: ops.Conv, *, may_pad: bool) -> None:
     """Gives a convolution whole vectors of channels: an image's three become eight, the rest being zero."""
     g, (x, weight) = BuilderAt(conv), conv.operands
     shape = shape_of(x)
     vector = _CHANNELS_IN_A_VECTOR * (2 if dtype_of(x).itemsize == 1 else 1)
-    missing = -shape[1] % vector if constant_weight else 0
+    missing = -shape[1] % vector if may_pad else 0
     layout = Layout.dense((shape[0], shape[1] + missing, *shape[2:]), _channels_last(len(shape)))
     if missing:
         widths = [(0, missing if axis == 1 else 0) for axis in range(len(shape))]

@@ -11,6 +11,9 @@ from stridewise.support.sizes import greatest, usual
 
 # From this many uses of each element on, gathering it once costs less than doing so for every tile.
 _USES_THAT_REPAY_A_COPY = 512
+# From this many products on, a convolution's weight is worth packing in every run.
+_FEWEST_CONV_PRODUCTS = 1 << 22
+_SMALLEST_NARROWED_INPUT = 1 << 16
 # A smaller convolution takes about as long as the copy's launch would.
 _FEWEST_CONV_RESULTS = 1 << 16
 
@@ -21,6 +24,9 @@ def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:
         return usual(shape_of(op.result)[-1 - position]) >= _USES_THAT_REPAY_A_COPY
     if isinstance(op, ops.Attention):
         return usual(op.scores_shape[-2 if position else -1]) >= _USES_THAT_REPAY_A_COPY
+    if position == 1:
+        depth = math.prod(shape_of(op.operands[1])[1:])
+        return usual(layout_of(op.result).size * depth) >= _FEWEST_CONV_PRODUCTS
     filters, _, *window = usual(shape_of(op.operands[1]))
     # Where sizes change, a launch too many costs the small ones far less than narrow loads cost the large.
     large = greatest(layout_of(op.result).size) >= _FEWEST_CONV_RESULTS
@@ -32,6 +38,8 @@ def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:
 def copy_pays(copy: ops.Contiguous) -> bool:
     for reader, position in views.readers(copy.result):
         if ops.is_factor(reader, position) and repays_a_copy(reader, position):
+            if isinstance(reader, ops.Conv) and position == 1:
+                return True
             operand = reader.operands[position]
             uncopied = views.derive(views.trace(operand)[1], layout_of(copy.input))
             wide = slice(1, 2) if isinstance(reader, ops.Conv) else slice(-2, None)
@@ -39,6 +47,13 @@ def copy_pays(copy: ops.Contiguous) -> bool:
             if scattered and 1 in layout_of(operand).strides[wide]:
                 return True
     return False
+
+
+def _narrows_an_input(cast: ops.Cast) -> bool:
+    """As autocast does to each weight. Tiles that need converting cannot be copied asynchronously."""
+    narrows = dtype_of(cast.input) == dtypes.F32 and cast.dtype in (dtypes.F16, dtypes.BF16)
+    is_large = usual(layout_of(cast.result).size) >= _SMALLEST_NARROWED_INPUT
+    return narrows and is_large and isinstance(views.storage(cast.input), ir.BlockArgument)
 
 
 def is_free_in_loads(op: ir.OpView) -> bool:
@@ -53,6 +68,8 @@ def is_free_in_loads(op: ir.OpView) -> bool:
             for r, at in readers
         )
     if isinstance(op, ops.Cast):
+        if _narrows_an_input(op):
+            return not any(ops.is_factor(*read) and repays_a_copy(*read) for read in views.readers(op.result))
         # Quantising in the loads would have them read several times the bytes.
         return not dtypes.is_code(op.dtype) or dtype_of(op.input).itemsize == 1
     return isinstance(op, ops.Contiguous) and not copy_pays(op)
