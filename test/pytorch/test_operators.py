@@ -36,6 +36,15 @@ CASES = {
     "extremes": (lambda x: (tuple(x.max(1)), x.argmin(), x.amin(0)), torch.stack([SPECIAL, SPECIAL.isinf()])),
     "sorts": (lambda x: (tuple(x.topk(2)), x.argsort(dim=0, descending=True)), X),
     "gathers": (lambda x, n: (x[n], x[n, -n], x.gather(1, n), x.view(4, 2, 3)[n, :, n % 3]), X, PICKS),
+    "gathers on a grid": (
+        lambda x, n: (x[:, :, n[0, :, None], -n[1]], x[n[:1, 1:2], n[1]], x[:, n[:, :1], n[:, 1:]]),
+        IMAGE,
+        PICKS,
+    ),
+    "slices of padding": (
+        lambda x: [F.pad(x, (0, 2))[at] + 1 for at in ((..., slice(6)), (..., slice(1, 7)), slice(3))],
+        X,
+    ),
     "scatters": (lambda x, n: (x.scatter_add(1, n, x), x.index_put((n[0],), x[0])), X, PICKS),
     "movement": (lambda x: (x.repeat(2, 1, 2), x.roll(2, 1), x.tril(), F.pad(x, (2, -1), value=3)), X),
     "norms": (lambda x: (F.group_norm(x, 2), F.layer_norm(x, (7, 6), x[0, 0]), F.rms_norm(x, (6,))), IMAGE),

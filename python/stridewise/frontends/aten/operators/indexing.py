@@ -44,9 +44,30 @@ def _take_along(g: Graph, x: Tensor, axis: int, indices: Tensor) -> Tensor:
 
 @operator("index.Tensor", "_unsafe_index.Tensor")
 def index(g: Graph, x: Tensor, indices: Indices) -> Tensor:
-    taken = _take(g, x, indices)
+    taken = _take_by_axis(g, x, indices) if _is_a_grid(indices) else _take(g, x, indices)
     _check_each(g, x, indices)
     return taken
+
+
+def _is_a_grid(indices: Indices) -> bool:
+    """Whether they index adjacent axes, and each varies only along its own, as an interpolation's do."""
+    given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
+    rank = len(given)
+    if rank < 2 or given[-1][0] - given[0][0] >= rank or max(each.ndim for _, each in given) != rank:
+        return False
+    return all(
+        each.dtype in (dtypes.I32, dtypes.I64)
+        and all(size == 1 or own == n for own, size in enumerate(each.shape, rank - each.ndim))
+        for n, (_, each) in enumerate(given)
+    )
+
+
+def _take_by_axis(g: Graph, x: Tensor, indices: Indices) -> Tensor:
+    """That needs no table of every position, and keeps the operand's layout."""
+    for axis, each in enumerate(indices):
+        if each is not None:
+            x = g.gather(x, g.reshape(each, (math.prod(each.shape),)), axis, checked=False)
+    return x
 
 
 def _take(g: Graph, x: Tensor, indices: Indices) -> Tensor:

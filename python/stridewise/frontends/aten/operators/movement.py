@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from stridewise.dialects import ops, views
 from stridewise.dialects.building import arguments
 from stridewise.dialects.building.assumptions import assume
-from stridewise.dialects.building.tensor import Tensor
+from stridewise.dialects.building.tensor import Tensor, value_of
 from stridewise.dialects.layout import Layout
+from stridewise.dialects.tensor_type import shape_of
 from stridewise.errors import Error
 from stridewise.frontends.aten.descriptions import Described
 from stridewise.frontends.aten.operators.operands import along, as_type, axes_of, axis_of
@@ -19,7 +21,6 @@ operator("copy")(lambda g, destination, source, non_blocking: g.broadcast(source
 operator("expand")(lambda g, x, size, *, implicit, result: g.broadcast(x, result.shape))
 operator("repeat")(tiled)
 operator("select.int")(lambda g, x, dim, index: along(x, dim, index))
-operator("slice.Tensor")(lambda g, x, dim, start, end, step: along(x, dim, slice(start, end, step)))
 operator("unbind.int")(lambda g, x, dim, *, result: [along(x, dim, n) for n in range(len(result))])
 
 
@@ -33,6 +34,20 @@ def same_values(g: Graph, x: Tensor, *_: Any) -> Tensor:
 @operator("prims.squeeze", "prims.collapse_view", "prims.split_dim", "prims.reshape")
 def reshape(g: Graph, x: Tensor, *_: Any, result: Described) -> Tensor:
     return g.reshape(x, result.shape)
+
+
+@operator("slice.Tensor")
+def slice_along(
+    g: Graph, x: Tensor, dim: int, start: Any, end: Any, step: int, *, result: Described
+) -> Tensor:
+    """On a GPU, PyTorch aligns an attention's mask by padding its rows and slicing them. We undo that."""
+    part = along(x, dim, slice(start, end, step))
+    base, chain = views.trace(value_of(part))
+    pad = base.owner
+    if isinstance(pad, ops.Pad) and shape_of(pad.input) == result.shape and set(pad.low) == {0}:
+        crops = (isinstance(op, ops.Slice) and (set(op.starts), set(op.steps)) == ({0}, {1}) for op in chain)
+        return Tensor(g, pad.input) if all(crops) else part
+    return part
 
 
 @operator("view.dtype")

@@ -1,0 +1,41 @@
+"""What PyTorch's decompositions and unfrozen weights must not cost."""
+
+import math
+
+from helpers.torch_checks import check, normal, torch
+
+F = torch.nn.functional
+
+
+def arguments(program, *, written=False):
+    return [a.spec for launch in program.launches for a in launch.arguments if a.written == written]
+
+
+def test_16_bit_tensors_are_not_stored_wide_around_an_operator_that_widens_them():
+    def function(x, w):
+        enlarged = F.interpolate(F.conv2d(x, w), scale_factor=2, mode="bilinear")
+        return F.conv2d(F.pad(F.conv2d(enlarged, w), (1, 1, 1, 1), mode="reflect"), w)
+
+    x, w = normal(1, 16, 32, 32).half(), normal(16, 16, 1, 1).half() / 4
+    (program,) = check(function, x, w, tolerance=5e-3)
+    assert {spec.dtype.itemsize for spec in arguments(program, written=True)} == {2}
+
+
+def test_a_large_convolution_packs_a_weight_that_is_an_input():
+    (program,) = check(F.conv2d, normal(1, 32, 20, 20), normal(64, 32, 3, 3))
+    assert (64, 32, 3, 3) in {spec.shape for spec in arguments(program, written=True) if spec.strides[1] == 1}
+
+
+def test_a_large_product_reads_what_autocast_has_narrowed_once():
+    with torch.autocast("cpu", torch.bfloat16):
+        (program,) = check(F.linear, normal(512, 256).bfloat16(), normal(256, 256))
+    assert {a.spec.dtype.itemsize for a in program.launches[-1].arguments} == {2}
+
+
+def test_a_mask_that_is_aligned_as_on_a_gpu_is_not_expanded():
+    def function(x, keeps):
+        mask = torch.where(keeps[:, None, None].expand(2, 1, 21, 21), 0.0, -math.inf)
+        return F.scaled_dot_product_attention(x, x, x, F.pad(mask, (0, 3))[..., :21].expand(2, 2, 21, 21))
+
+    (program,) = check(function, normal(2, 2, 21, 16), torch.arange(21) < torch.tensor([[21], [9]]))
+    assert all(spec.span <= 2 * 21 for spec in arguments(program) if spec.shape[-1] != 16)
