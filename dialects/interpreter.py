@@ -241,6 +241,13 @@ def _softmax(op: ops.Softmax, x: np.ndarray, visible: np.ndarray | None = None) 
     return _weights_and_log_sum(op, _widen(x), np.True_ if visible is None else visible, op.axes)[0]
 
 
+@_meaning.register
+def _log_softmax(op: ops.LogSoftmax, x: np.ndarray) -> np.ndarray:
+    x = _widen(x)
+    shifted = x - x.max(op.axes, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.exp(shifted).sum(op.axes, keepdims=True))
+
+
 def _weights_and_log_sum(op: Op, x: np.ndarray, visible: Any, axes: Any) -> tuple[np.ndarray, np.ndarray]:
     peak = x.max(axes, keepdims=True, initial=-np.inf)
     shift = np.where(peak == -np.inf, 0, peak)

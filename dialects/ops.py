@@ -352,6 +352,12 @@ class Softmax(RowOp, name="softmax"):
         return _normalized("softmax", x, axes)
 
 
+class LogSoftmax(RowOp, name="log_softmax"):
+    @staticmethod
+    def infer(x: TensorType, *, axes: Axes) -> TensorType:
+        return _normalized("log_softmax", x, axes)
+
+
 class Scan(Anchor, name="scan"):
     """Inclusive: element i combines elements 0 to i."""
 

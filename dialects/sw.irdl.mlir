@@ -194,6 +194,15 @@ irdl.dialect @sw {
     irdl.attributes {"axes" = %axes}
   }
 
+  irdl.operation @log_softmax {
+    %x = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %axes = irdl.base "#builtin.dense_array"
+    irdl.operands(x: %x)
+    irdl.results(result: %result)
+    irdl.attributes {"axes" = %axes}
+  }
+
   irdl.operation @scan {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"

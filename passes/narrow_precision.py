@@ -91,7 +91,7 @@ def _narrow_buffers(
             if dtype_of(result) != dtypes.F32 or any(user not in calls for user, _ in uses):
                 continue
             arguments = [(calls[user], calls[user].arguments[at]) for user, at in uses]
-            if multiplies and any(_is_scores(x) or _is_scaled_down(x) for _, x in arguments):
+            if multiplies and any(_is_scores(x) or _is_scaled_down(x) or _is_summed(x) for _, x in arguments):
                 continue
             large = result in activations and possible(layout_of(result).size >= _SMALLEST_NARROWED_TENSOR)
             if large or all(_is_only_a_factor(argument) for _, argument in arguments):
@@ -156,6 +156,11 @@ def _is_scaled_down(value: ir.Value) -> bool:
     products = (op for op, _ in views.readers(value) if isinstance(op, ops.Binary) and op.kind == "multiply")
     factors = (views.uniform_constant(operand) for op in products for operand in op.operands)
     return any(factor and abs(factor) < 1 / _LARGEST_MODERATE_CONSTANT for factor in factors)
+
+
+def _is_summed(value: ir.Value) -> bool:
+    """As the pieces of a split product are."""
+    return all(isinstance(op, ops.Reduce) and op.kind == "sum" for op, _ in views.readers(value))
 
 
 def _is_an_embedding_table(constant: ir.Value, argument: ir.Value) -> bool:

@@ -16,12 +16,13 @@ from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.passes.analysis.terms import Viewed
 from stridewise.passes.rewrite import apply_patterns, pattern
+from stridewise.passes.unflatten_norm import unflatten_norm
 from stridewise.support.sizes import is_fixed
 
 
 def raise_layernorm(graph: func.FuncOp) -> None:
     """Replaces layernorm and RMSNorm written in pieces with one op."""
-    apply_patterns(graph, [raise_quotient, raise_scale_and_shift])
+    apply_patterns(graph, [raise_quotient, raise_scale_and_shift, unflatten_norm])
 
 
 @pattern(ops.Binary)

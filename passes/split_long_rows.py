@@ -1,126 +1,200 @@
-"""One workgroup owns a row, so a few long rows would leave most of the chip idle. They take two steps."""
+"""One workgroup combines a whole row, so a few long rows would leave most of the chip idle.
+
+Each is cut into pieces instead. One kernel finds the pieces' results, in f32 at least, and another merges
+them in a fixed order. Where the op gives a result for every element, a third kernel applies what was merged.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import ops
+from stridewise.dialects import elementwise, ops
 from stridewise.dialects.building.builder import Builder, BuilderAt
-from stridewise.dialects.building.tensor import Tensor, value_of, widened
-from stridewise.dialects.layout import Layout, Shape
-from stridewise.dialects.op import Compute, Op
-from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of, type_of
+from stridewise.dialects.building.tensor import Tensor, build, value_of
+from stridewise.dialects.op import SCHEDULE, Anchor
+from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.passes.analysis import split_cost
 from stridewise.passes.analysis.compile_time import compile_time_values
+from stridewise.passes.analysis.split_cost import Extent, rows_time, streaming_time
+from stridewise.passes.pieces import Cut, Rows, in_pieces, is_ragged
 from stridewise.passes.rewrite import Pattern, apply_patterns
-from stridewise.support.sizes import Int, divisor, usual
-from stridewise.support.strided import moves
+from stridewise.support import dtypes
+from stridewise.support.sizes import usual
 
-# How much of one row a workgroup loads at a time, where the row lies along memory and where across it.
-_STEP_ALONG, _STEP_ACROSS = 2048, 16
-_ROWS_IN_A_WORKGROUP_ACROSS = 16
-# A thread's loads wait for each other, and this many take longer than the launches that splitting adds.
-_MOST_STEPS = {ops.Reduce: 64, ops.Layernorm: 256}
-_WORKGROUPS_THAT_FILL_A_CHIP = 256
-_FEWEST_PIECES = 8
-
-
-@dataclass(frozen=True)
-class _Split:
-    """The operand's shape with one axis cut in two, and the axes that each step combines."""
-
-    shape: Shape
-    within_pieces: Shape
-    between_pieces: Shape
+_COST_OF_PADDING = 1.1
+# A product's pieces are whole steps of its main loop. Padded factors cannot be copied straight to LDS.
+_PRODUCT_STEP, _COST_OF_PADDED_FACTORS = 64, 1.5
+# The estimate for a product is rough, and a GEMM has schedules of its own for a fairly long sum.
+_GAIN_FOR_A_PRODUCT = 1.25
+# From here on, a window has enough elements to share among threads.
+_FEWEST_TAPS = 32
 
 
 def split_long_rows(graph: func.FuncOp) -> None:
-    """Has reductions and instance norms of a few long rows combine pieces of each row, then the pieces."""
+    """Has a few long rows or sums combine pieces first, and then merge the pieces' results."""
     constants = compile_time_values(graph)
 
-    def split_row(op: ops.RowOp) -> ir.Value | None:
-        eligible = isinstance(op, ops.Reduce) or _normalizes_feature_maps(op)
-        split = _choose_split(op) if eligible and op.result not in constants else None
-        if split is None:
+    def split(op: Anchor) -> ir.Value | None:
+        if op.result in constants or SCHEDULE in op.attributes or not usual(layout_of(op.input).size) > 0:
             return None
-        g = _InOperandOrder(op)
-        x = widened(g.reshape(op.input, split.shape))
-        if isinstance(op, ops.Layernorm):
-            whole = _normalize(g, op, x, split)
-        else:
-            pieces = g.reduce(op.kind, x, split.within_pieces, keepdims=True)
-            whole = g.reduce(op.kind, pieces, split.between_pieces, keepdims=True)
-        whole = g.cast(g.reshape(whole, shape_of(op.result)), dtype_of(op.result))
-        return value_of(g.layout_like(whole, op.result))
+        if isinstance(op, ops.Pool):
+            return _pool_as_reduction(op)
+        return _split_product(op) if isinstance(op, ops.Matmul) else _split_rows(op)
 
-    apply_patterns(graph, [Pattern(ops.RowOp, split_row)])
+    apply_patterns(graph, [Pattern((ops.RowOp, ops.Scan, ops.Matmul, ops.Pool), split)])
 
 
-def _normalizes_feature_maps(op: ops.RowOp) -> bool:
-    """An instance or group norm. A layernorm stays in one kernel with its neighbours, whatever its length."""
-    return isinstance(op, ops.Layernorm) and min(op.axes, default=0) >= 2 and moves(shape_of(op.input)[1])
-
-
-def _choose_split(op: ops.RowOp) -> _Split | None:
-    layout = layout_of(op.input)
-    length = usual(math.prod(layout.shape[axis] for axis in op.axes))
-    rows = usual(layout.size) // max(length, 1)
-    along = rows == 1 or layout.order[-1] in op.axes
-    step = _STEP_ALONG if along else _STEP_ACROSS
-    workgroups = rows if along else rows // _ROWS_IN_A_WORKGROUP_ACROSS
-    if not rows or length < step * _MOST_STEPS[type(op)] or workgroups >= _WORKGROUPS_THAT_FILL_A_CHIP:
+def _split_rows(op: ops.RowOp | ops.Scan) -> ir.Value | None:
+    # Only a decomposed attention has a second operand.
+    if len(op.operands) > 1:
         return None
-    # Pieces are runs of the row as it is stored. Across memory, both steps are equally slow for a length.
-    wanted = length / (4 * step) if along else math.sqrt(length)
-    axes = [axis for axis in layout.order if axis in op.axes]
-    choices = [
-        (usual(math.prod(layout.shape[axis] for axis in axes[:n]) * outer), n, outer)
-        for n, cut in enumerate(axes)
-        for outer in _divisors(layout.shape[cut])
-    ]
-    pieces, n, outer = min(choices, key=lambda choice: abs(math.log(choice[0] / wanted)))
-    if not _FEWEST_PIECES <= pieces <= length // _FEWEST_PIECES:
+    rows = Rows.of(layout_of(op.input), (op.axis,) if isinstance(op, ops.Scan) else op.axes)
+    rule, source = _RULES[type(op)], op.input.owner
+    stored = source.input if isinstance(source, ops.Cast) else op.input
+    itemsize, wide = dtype_of(stored).itemsize, dtypes.computed_in(dtype_of(op.input)).itemsize
+    nbytes, applies = usual(layout_of(op.input).size) * itemsize, not isinstance(op, ops.Reduce)
+
+    def time(cut: Cut) -> float:
+        pieces, results = cut.extents
+        partials = rule.statistics * wide * math.prod(axis.size for axis in results)
+        first = rows_time(pieces, itemsize, rule.statistics, writes=0) * _COST_OF_PADDING**cut.is_ragged
+        merge = rows_time(results, rule.statistics * wide, reads=1, writes=0) + streaming_time(partials)
+        # A scan's padding has to be cut off again, by a copy.
+        maps = applies + (cut.is_ragged and isinstance(op, ops.Scan))
+        return first + merge - split_cost.LAUNCH + maps * streaming_time(2 * nbytes)
+
+    whole = rows_time(rows.extents, itemsize, rule.reads, writes=applies)
+    if (cut := split_cost.cheapest(whole, lambda: {cut: time(cut) for cut in rows.cuts()})) is None:
         return None
-    cut = axes[n]
-    between, within = ([axis + (axis > cut) for axis in part] for part in (axes[:n], axes[n + 1 :]))
-    shape = (*layout.shape[:cut], outer, layout.shape[cut] // outer, *layout.shape[cut + 1 :])
-    return _Split(shape, tuple(sorted([cut + 1, *within])), tuple(sorted([cut, *between])))
+    g = BuilderAt(op)
+    return rows.restored(rule.rewrite(g, op, cut, lambda: rows.read(g, op.input)), op.result)
 
 
-def _divisors(number: Int) -> list[Int]:
-    whole = divisor(number)
-    small = [each for each in range(1, math.isqrt(whole) + 1) if whole % each == 0]
-    return small + [number // each for each in small]
+# Gives the operand, in the shape of its `Rows`.
+Read = Callable[[], Tensor]
 
 
-def _normalize(g: Builder, op: ops.Layernorm, x: Tensor, split: _Split) -> Tensor:
-    """The variance is the mean of the pieces' variances plus the variance of their means."""
-    # Each kernel widens for itself, so that no wide copy is stored.
-    result = widened(Tensor(g, op.input))
-    per_row = [1 if axis in op.axes else size for axis, size in enumerate(result.shape)]
+def _reduce(g: Builder, op: ops.Reduce, cut: Cut, read: Read) -> Tensor:
+    x = read()
+    partials = g.reduce(op.kind, cut.pieces(x, elementwise.identity(op.kind, x.dtype)), cut.within, True)
+    return g.reduce(op.kind, partials, cut.between, True)
+
+
+def _layernorm(g: Builder, op: ops.Layernorm, cut: Cut, read: Read) -> Tensor:
+    """The squares about a row's mean are those about its pieces' means, plus those of the means."""
+    x, result, length = read(), read(), cut.rows.length
+    pieces = cut.pieces(x, 0)
     if op.centered:
-        means = g.mean(x, split.within_pieces, keepdims=True)
-        variances = g.mean(_square(x - means), split.within_pieces, keepdims=True)
-        mean = g.mean(means, split.between_pieces, keepdims=True)
-        variances += _square(means - mean)
-        result -= g.reshape(mean, per_row)
+        elements, sums = cut.elements(x), g.sum(pieces, cut.within, True)
+        means = sums / elements
+        if cut.is_ragged:
+            # A NaN marks the padding. One in the operand reaches the result through the mean.
+            deviations = cut.pieces(x, math.nan) - means
+            deviations = g.where(g.isnan(deviations), 0, deviations)
+        else:
+            deviations = pieces - means
+        mean = g.sum(sums, cut.between, True) / length if cut.is_ragged else g.mean(means, cut.between, True)
+        squares = g.sum(_square(deviations), cut.within, True) + _square(means - mean) * elements
+        result -= cut.per_row(mean)
     else:
-        variances = g.mean(_square(x), split.within_pieces, keepdims=True)
-    variance = g.mean(variances, split.between_pieces, keepdims=True)
-    return result * g.reshape(1 / g.sqrt(variance + op.epsilon), per_row)
+        squares = g.sum(_square(pieces), cut.within, True)
+    return result * cut.per_row(1 / g.sqrt(g.sum(squares, cut.between, True) / length + op.epsilon))
+
+
+def _softmax(g: Builder, op: ops.Softmax | ops.LogSoftmax, cut: Cut, read: Read) -> Tensor:
+    pieces = cut.pieces(read(), -math.inf)
+    peaks = g.max(pieces, cut.within, True)
+    totals = g.sum(g.exp(pieces - g.where(g.equal(peaks, -math.inf), 0, peaks)), cut.within, True)
+    peak = g.max(peaks, cut.between, True)
+    total = g.sum(totals * g.exp(peaks - peak), cut.between, True)
+    shifted = read() - cut.per_row(peak)
+    if isinstance(op, ops.LogSoftmax):
+        return shifted - cut.per_row(g.log(total))
+    result = g.exp(shifted) * cut.per_row(1 / total)
+    if op.nan_to_zero or op.masked_to_zero:
+        is_zero = g.isnan(total) if op.nan_to_zero else g.equal(peak, -math.inf)
+        result = g.where(cut.per_row(is_zero), 0, result)
+    return result
+
+
+def _scan(g: Builder, op: ops.Scan, cut: Cut, read: Read) -> Tensor:
+    x, axis, shape = read(), cut.axis, cut.rows.shape
+    start, outer = elementwise.identity(op.kind, x.dtype), (slice(None),) * cut.axis
+    totals = g.reduce(op.kind, cut.pieces(x, start), cut.within, True)
+    shifted = g.pad(totals, [(int(a == axis), 0) for a in range(totals.ndim)], g.constant(start, x.dtype))
+    before = g.scan(op.kind, shifted[(*outer, slice(cut.count))], axis)
+    own = g.scan(op.kind, cut.pieces(read(), start), axis + 1)
+    result = g.cast(g.elementwise(elementwise.COMBINERS[op.kind], before, own), dtype_of(op.result))
+    result = g.reshape(result, (*shape[:axis], cut.count * cut.length, *shape[axis + 1 :]))
+    if not cut.is_ragged:
+        return result
+    whole = {"starts": (0,) * len(shape), "steps": (1,) * len(shape), "shape": shape}
+    return g.contiguous(build(g, ops.Slice, result, **whole))
+
+
+class _Rule(NamedTuple):
+    rewrite: Callable[[Builder, Any, Cut, Read], Tensor]
+    # How often the op reads a row that stays whole, and how many numbers it keeps of a piece.
+    reads: int
+    statistics: int
+
+
+_RULES: dict[type, _Rule] = {
+    ops.Reduce: _Rule(_reduce, reads=1, statistics=1),
+    ops.Layernorm: _Rule(_layernorm, reads=3, statistics=2),
+    ops.Softmax: _Rule(_softmax, reads=2, statistics=2),
+    ops.LogSoftmax: _Rule(_softmax, reads=2, statistics=2),
+    ops.Scan: _Rule(_scan, reads=1, statistics=1),
+}
+
+
+def _split_product(op: ops.Matmul) -> ir.Value | None:
+    """The pieces of the sum become a batch."""
+    (*outer, rows, columns), depth = usual(shape_of(op.result)), shape_of(op.input)[-1]
+    batch, itemsize, wide = math.prod(outer), dtype_of(op.input).itemsize, dtypes.computed_in(op.dtype)
+
+    def time(length: int) -> float:
+        count, results = -(-usual(depth) // length), batch * rows * columns
+        first = split_cost.product_time(batch * count, rows, columns, length, itemsize)
+        # The partial sums are written as well as read.
+        partials = [Extent(count, is_combined=True), Extent(results, is_combined=False)]
+        merge = rows_time(partials, wide.itemsize, reads=1, writes=1)
+        return first * _COST_OF_PADDED_FACTORS ** is_ragged(depth, length) + merge
+
+    length = split_cost.cheapest(
+        split_cost.product_time(batch, rows, columns, usual(depth), itemsize),
+        lambda: {length: time(length) for length in split_cost.piece_lengths(depth, _PRODUCT_STEP)},
+        _GAIN_FOR_A_PRODUCT,
+    )
+    if length is None:
+        return None
+    g, axis = BuilderAt(op), len(outer)
+    a, b = (in_pieces(Tensor(g, x), at, length, 0) for x, at in zip(op.operands, (axis + 1, axis)))
+    a = g.transpose(a, (*range(axis), axis + 1, axis, axis + 2))
+    partials = build(g, ops.Matmul, a, b, precision=op.precision, dtype=wide)
+    return value_of(g.layout_like(g.cast(g.sum(partials, axis), op.dtype), Tensor(g, op.result)))
+
+
+def _pool_as_reduction(op: ops.Pool) -> ir.Value | None:
+    """Large windows that do not overlap are rows."""
+    kept = len(shape_of(op.input)) - len(op.window)
+    outer, counts = shape_of(op.result)[:kept], shape_of(op.result)[kept:]
+    tile = all(count == 1 or stride == taps for count, stride, taps in zip(counts, op.strides, op.window))
+    is_plain = set(op.low + op.high) == {0} and set(op.dilations) == {1}
+    if not (tile and is_plain and math.prod(op.window) >= _FEWEST_TAPS):
+        return None
+    g = BuilderAt(op)
+    x, covered = Tensor(g, op.input), (*outer, *(count * taps for count, taps in zip(counts, op.window)))
+    if covered != x.shape:
+        x = build(g, ops.Slice, x, starts=(0,) * x.ndim, steps=(1,) * x.ndim, shape=covered)
+    cells = g.reshape(x, (*outer, *(n for pair in zip(counts, op.window) for n in pair)))
+    return value_of(
+        g.layout_like(g.reduce(op.kind, cells, range(kept + 1, cells.ndim, 2)), Tensor(g, op.result))
+    )
 
 
 def _square(x: Tensor) -> Tensor:
     return x * x
-
-
-class _InOperandOrder(BuilderAt):
-    """Layouts have been chosen by now, so a result keeps its first operand's order of axes."""
-
-    def _build(self, op: type[Op], *operands: Tensor, **parameters: Any) -> Tensor:
-        if issubclass(op, Compute) and "layout" not in parameters:
-            shape = op.infer(*(type_of(value_of(x)) for x in operands), **parameters).shape
-            parameters["layout"] = Layout.dense(shape, layout_of(value_of(operands[0])).order)
-        return super()._build(op, *operands, **parameters)

@@ -202,6 +202,10 @@ class Builder(abc.ABC):
         x = self._tensor(x)
         return self._build(ops.Softmax, x, axes=arguments.axes(axis, x.ndim))
 
+    def log_softmax(self, x: Operand, axis: Any = -1) -> Tensor:
+        x = self._tensor(x)
+        return self._build(ops.LogSoftmax, x, axes=arguments.axes(axis, x.ndim))
+
     def scan(self, kind: str, x: Operand, axis: int | None = None) -> Tensor:
         """A running `reduce`. `cumsum` and `cumprod` are also methods."""
         x = self._countable(self.reshape(x, (-1,)) if axis is None else x, kind)

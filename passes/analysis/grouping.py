@@ -6,7 +6,6 @@ other member is *inlined*: it is recomputed wherever it is read, so all its read
 """
 
 import heapq
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -17,22 +16,20 @@ from stridewise.dialects import loops, ops, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import Compute, Map, Pointwise, View
-from stridewise.dialects.tensor_type import layout_of, shape_of
+from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights, widens_codes
 from stridewise.passes.analysis.copy_cost import is_free_in_loads
 from stridewise.passes.analysis.gates import Gates, gates_worth_fusing
 from stridewise.passes.analysis.placement import Placement
 from stridewise.passes.analysis.positions import table_values
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
-from stridewise.support.sizes import usual
+from stridewise.support import dtypes
 from stridewise.support.strided import moves
 
 # Bounds a kernel's registers, arguments and compile time.
 _MOST_OPS = 48
 _MOST_ROW_OPS = 4
 _MOST_RECOMPUTATIONS = 4
-# One workgroup owns a row, so work on a longer one is better spread over a kernel of its own.
-_LONGEST_REVISITED_ROW = 1 << 15
 
 
 @dataclass(eq=False)
@@ -213,6 +210,8 @@ def _as_consumer(group: Group, op: Compute) -> Placement | None:
         and _is_better_stored(views.storage(op.input), op)
     ):
         return None
+    if _widens_floats(op) and _is_left_to_its_readers(group, op):
+        return None
     placements: set[Placement | None] = set()
     for operand in op.operands:
         base, chain = views.trace(operand)
@@ -243,14 +242,40 @@ def _is_better_stored(codes: ir.Value, cast: Compute) -> bool:
     return any(isinstance(reader, Compute) and not isinstance(reader, Pointwise) for reader in readers)
 
 
+def _widens_floats(op: ir.OpView) -> bool:
+    return (
+        isinstance(op, ops.Cast)
+        and op.dtype == dtypes.F32
+        and dtype_of(op.input) in (dtypes.F16, dtypes.BF16)
+    )
+
+
+def _is_left_to_its_readers(group: Group, cast: Compute) -> bool:
+    """Whether other kernels would read a widened copy, though they can widen as they load."""
+
+    def feeds_another_kernel(op: ir.OpView) -> bool:
+        return all(
+            not _shares_rows(group, reader, group.space, as_consumer=True)
+            if isinstance(reader, ops.RowOp) and shape_of(reader.input) == group.space.shape
+            else isinstance(reader, ops.RowOp | ops.Scan | ops.Pad)
+            for reader, _ in views.readers(op.result)
+        )
+
+    # The last step of a split op has a cast of its own, beside that of the first.
+    twins = [op for op, _ in views.readers(views.storage(cast.input)) if op != cast and _widens_floats(op)]
+    starts_rows = any(
+        isinstance(r, ops.Reduce | ops.Pad) for op in twins for r, _ in views.readers(op.result)
+    )
+    return feeds_another_kernel(cast) or starts_rows
+
+
 def _spread_over_rows(group: Group, placement: Placement, view: View) -> Placement | None:
     """A row's statistic, broadcast along that same row, lines up with the whole space."""
     space, per_row = group.space.shape, group.per_row()
     if not per_row or not isinstance(view, ops.Broadcast) or view.shape != space:
         return None
     aligned = placement.reshape((1,) * (len(space) - len(placement.shape)) + placement.shape)
-    short = usual(math.prod(space[axis] for axis in group.seed.axes)) <= _LONGEST_REVISITED_ROW
-    return group.space if short and aligned == per_row else None
+    return group.space if aligned == per_row else None
 
 
 def _as_gate(group: Group, placement: Placement, view: View) -> Placement | None:

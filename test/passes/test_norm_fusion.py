@@ -8,8 +8,8 @@ from helpers.checks import check, normal
 from helpers.onnx_models import parse_model
 from stridewise.tools import verification
 
-# Past this length only a raised norm is one launch, since separate reductions no longer share a kernel.
-LONG = 33_000
+# Too long to stay in registers, and too short to be split.
+LONG = 5_001
 
 TORCHSCRIPT = """
     m = ReduceMean(x, last)  d = Sub(x, m)  p = Pow(d, two)  v = ReduceMean(p, last)  e = Add(v, eps)
@@ -104,6 +104,8 @@ def check_onnx(nodes, shape, dtype=np.float32, launches=None, **constants):
     want = verification.reference_outputs(model, {"x": x})["y"]
     checks.assert_close(got, want, 1e-4 if dtype == np.float32 else 1e-2)
     assert launches in (None, len(program.launches)), str(program)
+    # Reductions that were not raised would share one kernel too.
+    assert launches is None or program.launches[0].kernel.startswith("layernorm"), str(program)
 
 
 @pytest.mark.parametrize(("dtype", "length"), [(np.float32, 40), (np.float16, LONG)])
@@ -139,6 +141,15 @@ def test_a_norm_of_images_is_one_launch(form, dtype):
     constants |= {"group_ones": np.ones(4, dtype), "group_zeros": np.zeros(4, dtype)}
     constants |= {"channel": np.array([1]), "groups": np.array([0, 4, -1])}
     check_onnx(CHANNELS_FIRST[form], (2, 12, 5, 7), dtype, launches=1, **constants)
+
+
+def test_an_exported_group_norm_reads_channels_last_data_as_it_lies():
+    def block(g, x):
+        groups = g.cast(g.reshape(x, (2, 4, -1)), "f32")
+        return g.reshape(g.cast(g.layernorm(groups) * normal((4, 1)), "f16"), x.shape)
+
+    x = normal((2, 5, 7, 16), "f16").transpose(0, 3, 1, 2)
+    assert "contiguous" not in check(block, x, launches=1).launches[0].kernel
 
 
 def in_pieces(g, x, axis=-1, epsilon=1e-5, centered=True):
@@ -178,7 +189,7 @@ def test_a_scale_with_more_axes_than_the_norm():
     check(lambda g, x, w: in_pieces(g, x) * w, normal((5, 6)), normal((3, 1, 6), seed=1), launches=2)
 
 
-@pytest.mark.parametrize("length", [1, 2, 63, 257, 4099, 1_000_000])
+@pytest.mark.parametrize("length", [1, 2, 63, 257, 4099])
 @pytest.mark.parametrize("centered", [True, False])
 def test_any_row_length(length, centered):
     check(

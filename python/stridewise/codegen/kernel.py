@@ -13,7 +13,8 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.templates.attention.kernel import emit_attention
 from stridewise.codegen.templates.gemm.kernel import emit_gemm
 from stridewise.codegen.templates.pointwise import emit_pointwise
-from stridewise.codegen.templates.rows import emit_rows, emit_scan
+from stridewise.codegen.templates.rows.kernel import emit_rows
+from stridewise.codegen.templates.rows.scan import emit_scan
 from stridewise.codegen.templates.segments import emit_search, emit_segment_reduce
 from stridewise.codegen.templates.sorting import emit_sort
 from stridewise.codegen.templates.window import emit_direct_conv, emit_pool

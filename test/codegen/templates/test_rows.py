@@ -16,6 +16,8 @@ SHAPES = [
     ((3, 40, 70), 1),
     ((4, 5, 6), (0, 2)),
     ((6, 50), None),
+    ((2, 600, 16), 1),
+    ((5, 1, 259), -1),
 ]
 
 
@@ -27,7 +29,8 @@ def test_reductions(shape, axis):
 @pytest.mark.parametrize(("shape", "axis"), SHAPES)
 def test_norms_and_softmax(shape, axis):
     def rows(g, x):
-        return g.layernorm(x, axis=axis), g.layernorm(x, axis=axis, centered=False), g.softmax(x, axis)
+        norms = g.layernorm(x, axis=axis), g.layernorm(x, axis=axis, centered=False)
+        return *norms, g.softmax(x, axis), g.log_softmax(x, axis)
 
     check(rows, normal(shape))
 
@@ -53,7 +56,7 @@ def test_reducing_nothing_gives_the_identity():
 
 
 def test_a_row_of_a_million_elements():
-    check(lambda g, x: g.layernorm(x + 1), normal((1, 1_000_000)), launches=1)
+    check(lambda g, x: g.layernorm(x + 1), normal((1, 1_000_000)), launches=3)
 
 
 def test_variance_survives_a_large_mean():
@@ -70,6 +73,12 @@ def test_softmax_of_huge_and_masked_scores():
     check(lambda g, x: g.softmax(x), x)
 
 
+def test_a_softmax_that_reads_its_row_from_memory_survives_a_masked_start():
+    x = normal((3, 12_001)) * 9
+    x[0, :9000] = x[1] = -np.inf
+    check(lambda g, x: g.softmax(x), x, launches=1)
+
+
 def test_reductions_over_the_same_rows_share_a_kernel():
     def log_softmax(g, x):
         shifted = x - g.max(x, -1, True)
@@ -80,7 +89,16 @@ def test_reductions_over_the_same_rows_share_a_kernel():
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((3, 5), 1), ((2, 1000), 1), ((50, 7), 0), ((2, 30, 3), 1), ((70, 64), 1)]
+    ("shape", "axis"),
+    [
+        ((3, 5), 1),
+        ((2, 1000), 1),
+        ((50, 7), 0),
+        ((2, 30, 3), 1),
+        ((70, 64), 1),
+        ((2, 5001), 1),
+        ((700, 16), 0),
+    ],
 )
 @pytest.mark.parametrize("kind", ["sum", "max"])
 def test_scans(shape, axis, kind):

@@ -50,7 +50,8 @@ class FusedFunction:
         self._function = function
         # Those that the template may use at the usual sizes, once it has offered some. It uses the first.
         self.schedules: list[Any] = []
-        self.anchors: list[Any] = [op for op in modules.body(function) if isinstance(op, Anchor)]
+        self.body = modules.body(function)
+        self.anchors: list[Any] = [op for op in self.body if isinstance(op, Anchor)]
         self.inputs: list[ir.Value] = list(function.arguments)
         stored = modules.returned(function)
         # The template says here what an anchor's result is, at the point that it is working on.

@@ -20,6 +20,12 @@ def softmax(g: Graph, x: Tensor, dim: int, half_to_float: Any, *, result: Descri
     return g.softmax(x, dim) if x.ndim else g.softmax(x[None])[0]
 
 
+@operator("_log_softmax")
+def log_softmax(g: Graph, x: Tensor, dim: int, half_to_float: Any, *, result: Described) -> Tensor:
+    x = g.cast(x, result.dtype)
+    return g.log_softmax(x, dim) if x.ndim else g.log_softmax(x[None])[0]
+
+
 @operator("_safe_softmax")
 def safe_softmax(g: Graph, x: Tensor, dim: int, dtype: Any, *, result: Described) -> Tensor:
     rows = g.cast(x if x.ndim else x[None], result.dtype)

@@ -33,11 +33,8 @@ def softmax(g: Graph, x: Tensor, *, axis: int | None = None, node: Node) -> Tens
 
 
 @operator("LogSoftmax", ranged=True)
-@rounded_once
 def log_softmax(g: Graph, x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
-    axes = _softmax_axes(x, axis, node)
-    shifted = x - g.reduce("max", x, axes, keepdims=True)
-    return shifted - g.log(g.reduce("sum", g.exp(shifted), axes, keepdims=True))
+    return g.log_softmax(x, _softmax_axes(x, axis, node))
 
 
 @operator("Hardmax", ranged=True)

@@ -1,0 +1,88 @@
+"""Whether a long axis is better cut into pieces. Times are in nanoseconds.
+
+Passes do not know the chip, so these are round figures for a large one. A small chip is full either way, and
+loses only a launch or two.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from stridewise.support import sizes
+from stridewise.support.sizes import Int
+
+T = TypeVar("T")
+
+LAUNCH = 3000
+# In bytes for each nanosecond: of the whole chip's memory, and of one compute unit's reads from the cache.
+_BANDWIDTH, _CACHE_BANDWIDTH_OF_A_UNIT = 3000, 45
+_UNITS = 128
+# So many workgroups get half of the bandwidth.
+_HALF_FULL = 100
+_ELEMENTS_OF_A_SMALL_WORKGROUP, _ELEMENTS_IN_REGISTERS = 2048, 1 << 15
+_SECTOR_BYTES, _LINE_BYTES, _CACHE_BYTES = 32, 128, 24 << 20
+_COST_OF_A_CACHED_READ = 0.4
+# What a unit multiplies in a nanosecond, by the bytes in a factor.
+_PRODUCTS_OF_A_UNIT = {1: 2000, 2: 1500, 4: 150, 8: 50}
+_TILE_SIDES = (16, 32, 64, 128)
+# Pieces keep some neighbours from fusing, so they must be this much faster.
+_LEAST_GAIN = 1.2
+_SHORTEST_PIECE = 8
+
+
+class Extent(NamedTuple):
+    """One axis of a tensor, at the usual sizes."""
+
+    size: int
+    is_combined: bool
+
+
+def piece_lengths(size: Int, multiple: int) -> Iterator[int]:
+    """The lengths worth trying: powers of two, and those that leave no ragged piece."""
+    whole, usual = sizes.divisor(size), sizes.usual(size)
+    small = [n for n in range(1, min(math.isqrt(whole), 1 << 12) + 1) if whole % n == 0]
+    lengths = {*small, *(whole // n for n in small), *(1 << n for n in range(usual.bit_length()))}
+    return (n for n in sorted(lengths) if n % multiple == 0 and _SHORTEST_PIECE <= n <= usual // 2)
+
+
+def cheapest(whole: float, candidates: Callable[[], dict[T, float]], gain: float = 1) -> T | None:
+    """The fastest way to split, given each one's time. None if staying whole is about as fast."""
+    if whole < 2 * LAUNCH * _LEAST_GAIN or not (times := candidates()):
+        return None
+    best = min(times, key=times.__getitem__)
+    return best if times[best] * _LEAST_GAIN * gain < whole else None
+
+
+def streaming_time(nbytes: float, workgroups: float = math.inf) -> float:
+    """Of a launch that moves so many bytes."""
+    return LAUNCH + nbytes / _BANDWIDTH * (1 + _HALF_FULL / max(workgroups, 1))
+
+
+def rows_time(axes: Sequence[Extent], itemsize: int, reads: int, writes: int) -> float:
+    """Of the rows template, on axes that are listed from outermost in memory, with so many sweeps."""
+    axes = [axis for axis in axes if axis.size > 1] or [Extent(1, is_combined=True)]
+    size, length = math.prod(a.size for a in axes), math.prod(a.size for a in axes if a.is_combined)
+    is_along, run = axes[-1].is_combined, 1
+    while axes and axes[-1].is_combined == is_along:
+        run *= axes.pop().size
+    # A workgroup takes whole rows, and enough of them to fill the cache lines that it reads.
+    share = max(
+        length * (1 if is_along else min(run, _LINE_BYTES // itemsize)), _ELEMENTS_OF_A_SMALL_WORKGROUP
+    )
+    is_cached = min(size, share * 2 * _UNITS) * itemsize <= _CACHE_BYTES
+    rereading = 0 if share <= _ELEMENTS_IN_REGISTERS else _COST_OF_A_CACHED_READ if is_cached else 1
+    # A row that comes in short runs shares their sectors with other rows.
+    waste = 1 + _SECTOR_BYTES / (run * itemsize) if is_along and run < length else 1
+    return streaming_time(size * itemsize * waste * (1 + (reads - 1) * rereading + writes), size / share)
+
+
+def product_time(batch: int, rows: int, columns: int, depth: int, itemsize: int) -> float:
+    """With the best size of tile: small ones read the factors more often, and large ones leave units idle."""
+
+    def with_tiles(side: int) -> float:
+        rounds = -(-batch * -(-rows // side) * -(-columns // side) // _UNITS)
+        down, across = min(side, rows), min(side, columns)
+        loading = (down + across) * itemsize / _CACHE_BANDWIDTH_OF_A_UNIT
+        return LAUNCH + rounds * depth * max(loading, down * across / _PRODUCTS_OF_A_UNIT[itemsize])
+
+    return max(min(map(with_tiles, _TILE_SIDES)), streaming_time(batch * (rows + columns) * depth * itemsize))

@@ -1,0 +1,1 @@
+"""A group of threads for each row: reductions, norms, softmax and scans."""
