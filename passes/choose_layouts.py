@@ -12,6 +12,7 @@ from stridewise.dialects.building.tensor import Tensor, build, value_of
 from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.op import Compute
 from stridewise.dialects.tensor_type import TensorType, dtype_of, layout_of, shape_of
+from stridewise.passes.analysis import windows
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights
 from stridewise.passes.analysis.copy_cost import repays_a_copy
 from stridewise.passes.cleanup import erase_dead_ops
@@ -122,8 +123,12 @@ def _wanted_order(op: ops.Contraction, position: int) -> Shape:
     """The summed axis innermost, so that one wide load serves a matrix instruction."""
     rank = len(shape_of(op.operands[position]))
     if isinstance(op, ops.Conv):
-        depthwise_weight = position == 1 and op.groups > 1 and shape_of(op.operands[1])[1] == 1
-        return (*range(1, rank), 0) if depthwise_weight else _channels_last(rank)
+        # A thread of a direct convolution takes a vector of filters, if there are that many.
+        filters, channels = shape_of(op.operands[1])[:2]
+        by_filter = (
+            position == 1 and windows.is_direct(op) and sizes.gcd(filters, 4) >= sizes.gcd(channels, 4)
+        )
+        return (*range(1, rank), 0) if by_filter else _channels_last(rank)
     return (*range(rank - 2), rank - 1, rank - 2) if position == op.FACTORS - 1 else tuple(range(rank))
 
 

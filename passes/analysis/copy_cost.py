@@ -6,6 +6,7 @@ from mlir import ir
 
 from stridewise.dialects import ops, views
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.passes.analysis import windows
 from stridewise.support import dtypes
 from stridewise.support.sizes import greatest, usual
 
@@ -30,9 +31,8 @@ def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:
     filters, _, *window = usual(shape_of(op.operands[1]))
     # Where sizes change, a launch too many costs the small ones far less than narrow loads cost the large.
     large = greatest(layout_of(op.result).size) >= _FEWEST_CONV_RESULTS
-    return (
-        position == 0 and op.groups == 1 and large and filters * math.prod(window) >= _USES_THAT_REPAY_A_COPY
-    )
+    uses = 0 if position or op.groups > 1 or windows.is_direct(op) else filters * math.prod(window)
+    return large and uses >= _USES_THAT_REPAY_A_COPY
 
 
 def copy_pays(copy: ops.Contiguous) -> bool:

@@ -17,17 +17,15 @@ from stridewise.codegen.templates.rows.kernel import emit_rows
 from stridewise.codegen.templates.rows.scan import emit_scan
 from stridewise.codegen.templates.segments import emit_search, emit_segment_reduce
 from stridewise.codegen.templates.sorting import emit_sort
-from stridewise.codegen.templates.window import emit_direct_conv, emit_pool
+from stridewise.codegen.templates.window.kernel import emit_window
 from stridewise.codegen.variants import DEFAULT, Choice
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, ranges
-from stridewise.dialects.tensor_type import shape_of
 from stridewise.errors import Error
+from stridewise.passes.analysis import windows
 from stridewise.runtime.plan import SizeParameter, TileMap, Variant
 from stridewise.support import size_text, sizes
 from stridewise.targets.target import Target
-
-_FEWEST_FILTERS_FOR_MATRIX_CORES = 8
 
 
 @dataclass(frozen=True)
@@ -150,15 +148,14 @@ def _spelled(x: Any) -> Any:
 
 def _template(fused: FusedFunction) -> Callable[[FusedFunction], None]:
     anchor = fused.anchors[0] if fused.anchors else None
-    if isinstance(anchor, ops.Conv) and anchor.groups > 1:
-        filters = shape_of(anchor.result)[1] // anchor.groups
-        return emit_gemm if sizes.usual(filters) >= _FEWEST_FILTERS_FOR_MATRIX_CORES else emit_direct_conv
+    if isinstance(anchor, ops.Conv) and windows.is_direct(anchor):
+        return emit_window
     templates = {
         ops.Attention: emit_attention,
         ops.Contraction: emit_gemm,
         ops.RowOp: emit_rows,
         ops.Scan: emit_scan,
-        ops.Pool: emit_pool,
+        ops.Pool: emit_window,
         ops.Sort: emit_sort,
         ops.Search: emit_search,
         ops.SegmentReduce: emit_segment_reduce,

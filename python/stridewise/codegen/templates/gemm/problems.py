@@ -10,7 +10,6 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices, Mask, unflatten, within
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Factor, Locate
-from stridewise.codegen.templates.window import slide
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
@@ -132,7 +131,7 @@ def conv_problem(op: ops.Conv, order: Shape) -> Problem:
     def pixel(group: Index, row: Index, k: Index) -> tuple[Indices, Mask]:
         image, *position = unflatten(row, [images, *space])
         *tap, channel = unflatten(k, [*window, channels])
-        seen, mask = slide(op, tuple(position), tuple(tap))
+        seen, mask = _slide(op, tuple(position), tuple(tap))
         return (image, group * channels + channel, *seen), mask
 
     def coefficient(group: Index, column: Index, k: Index) -> tuple[Indices, Mask]:
@@ -149,6 +148,14 @@ def conv_problem(op: ops.Conv, order: Shape) -> Problem:
     right = Factor(weight, filters, depth, coefficient, _is_inside(weight, 1, 0), 1, _aligned_run(weight, 1))
     problem = Problem(op.groups, left, right, result)
     return problem if order[-1] == 1 else problem.transposed()
+
+
+def _slide(op: ops.Conv, position: Indices, tap: Indices) -> tuple[Indices, Mask]:
+    """Where a tap of the window at an output position falls in the input, and whether that is inside."""
+    steps = zip(position, op.strides, tap, op.dilations, op.low)
+    seen = tuple(at * stride + offset * dilation - low for at, stride, offset, dilation, low in steps)
+    axes = zip(seen, shape_of(op.input)[-len(seen) :], op.low, op.high)
+    return seen, tuple(bound for at, size, low, high in axes if low + high != 0 for bound in within(at, size))
 
 
 def _aligned_run(value: ir.Value, axis: int) -> int:

@@ -1,0 +1,177 @@
+"""Each thread slides a window over a patch of results, which share in its registers all that it loads."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from mlir import ir
+
+from stridewise.codegen.emit.builder import element_number
+from stridewise.codegen.emit.fused import FusedFunction, combiner, identity
+from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, unflatten, within
+from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.window.cost import schedule_options
+from stridewise.codegen.templates.window.patches import THREADS, Patch, input_trip, stored_run, weight_trip
+from stridewise.codegen.templates.window.problem import Problem, describe
+from stridewise.dialects import elementwise, ops
+from stridewise.dialects.tensor_type import dtype_of
+from stridewise.support import dtypes, sizes
+from stridewise.support.sizes import Int
+from stridewise.targets.primitives import compute_by_now
+
+# From a first index, along each axis.
+Offsets = tuple[int, ...]
+# Gives the element at some offsets.
+Read = Callable[[Offsets], Vec]
+
+
+def emit_window(fused: FusedFunction) -> None:
+    builder, problem = fused.builder, describe(fused)
+    patch = fused.choose(*schedule_options(problem, builder.target))
+    grid = patch.grid(problem)
+    counts = [count for _, count, _ in grid]
+    threads = math.prod(counts)
+    block, thread = builder.launch(-(-threads // THREADS), THREADS)
+    number, corner = block * THREADS + thread, [ZERO] * len(problem.axes)
+    with builder.only_where(within(number, threads)):
+        for (axis, _, step), at in zip(
+            grid, unflatten(builder.variable(builder.emit(number), threads), counts)
+        ):
+            corner[axis] += at * step * patch.sides[axis]
+        # Or the wait would be part of the loop.
+        builder.await_earlier_kernels()
+        own = _OwnPatch(fused, problem, patch, tuple(corner))
+        own.store(own.accumulate())
+
+
+class _OwnPatch:
+    """One thread's work. Its totals are a scalar for each result, in row-major order."""
+
+    def __init__(self, fused: FusedFunction, problem: Problem, patch: Patch, corner: Indices) -> None:
+        self.fused, self.problem, self.patch, self.corner = fused, problem, patch, corner
+        (self.op,) = fused.anchors
+        self.kind = self.op.kind if isinstance(self.op, ops.Pool) else "sum"
+        self.dtype = dtypes.computed_in(dtype_of(self.op.result))
+        self.results = list(_box(patch.sides))
+
+    def accumulate(self) -> list[Vec]:
+        totals = [identity(self.kind, self.op.result)] * len(self.results)
+        stretches = (
+            _stretches(axis.steps, taps) for axis, taps in zip(self.problem.axes, self.patch.unrolled)
+        )
+        for stretch in itertools.product(*stretches):
+            starts, trips, taps = zip(*stretch)
+            trip = functools.partial(self._trip, starts, trips, taps)
+            totals = self.fused.builder.loop(math.prod(trips), totals, trip)
+        # Sunk into the branches of masked stores, the totals would keep all of their operands in registers.
+        compute_by_now([total.value for total in totals])
+        return totals
+
+    def store(self, totals: list[Vec]) -> None:
+        inner, run = self.problem.result.inner, stored_run(self.problem, self.patch.sides)
+        by_result, writes = dict(zip(self.results, totals)), []
+        for first in (result for result in self.results if result[inner] % run == 0):
+            index = _vector_at(self.corner, first, inner, run)
+            ragged = zip(index, self.problem.axes, self.patch.sides)
+            mask = _all(within(at, axis.results) for at, axis, side in ragged if axis.results % side != 0)
+            values = Vec.join([by_result[_moved(first, inner, n)] for n in range(run)])
+            with self.fused.at_point(self.op.result, values):
+                writes.append(self.fused.prepare_store(index, run, mask))
+        # A load cannot pass a store that might alias it.
+        for write in writes:
+            write()
+
+    def _trip(
+        self, starts: Offsets, trips: Sequence[Int], taps: Offsets, number: Index, totals: list[Vec]
+    ) -> list[Vec]:
+        problem, sides, unrolled = self.problem, self.patch.sides, self.patch.unrolled
+        first = tuple(start + at * count for start, at, count in zip(starts, unflatten(number, trips), taps))
+        seen, are_taps = zip(*(axis.seen(*at) for axis, *at in zip(problem.axes, self.corner, first)))
+
+        def inside(index: Indices) -> Mask:
+            padded = (within(at, x.size) for at, x in zip(index, problem.axes) if x.is_padded or x.is_walked)
+            return _all([*are_taps, *padded])
+
+        run = input_trip(problem, sides, unrolled).run
+        x = self._reader(self.op.input, seen, problem.input.inner, run, inside)
+        if problem.weight is None:
+            return self._pool(x, taps, totals)
+        start, run = (self.corner[1], *first[1:]), weight_trip(problem, sides, unrolled).run
+        weight = self._reader(self.op.operands[1], start, problem.weight.inner, run, lambda _: ())
+        for tap in _box(taps):
+            totals = [
+                _multiply_add(x(self._offsets(result, tap)), weight((result[1], *tap[1:])), total)
+                for result, total in zip(self.results, totals)
+            ]
+        return totals
+
+    def _pool(self, x: Read, taps: Offsets, totals: list[Vec]) -> list[Vec]:
+        combine = combiner(self.kind)
+        if self.kind in ("max", "min") and self.dtype == dtypes.F32:
+            # One instruction on most chips.
+            combine = lambda a, b: a.intrinsic(elementwise.COMBINERS[self.kind], b)  # noqa: E731
+
+        @functools.cache
+        def over(first: Offsets, counts: Offsets) -> Vec:
+            """Cuts a box of taps at the roundest offset, so that neighbouring results share its parts."""
+            if math.prod(counts) == 1:
+                return x(first)
+            n = max(range(len(counts)), key=lambda n: (counts[n] > 1, -self.patch.sides[n]))
+            dilation = self.problem.axes[n].dilation
+            cut = max(range(1, counts[n]), key=lambda cut: (at := first[n] // dilation + cut) & -at)
+            before = over(first, _moved(counts, n, cut - counts[n]))
+            return combine(before, over(_moved(first, n, cut * dilation), _moved(counts, n, -cut)))
+
+        firsts = (self._offsets(result, (0,) * len(taps)) for result in self.results)
+        return [combine(total, over(first, taps)) for first, total in zip(firsts, totals)]
+
+    def _offsets(self, result: Offsets, tap: Offsets) -> Offsets:
+        return tuple(axis.offset(*at) for axis, *at in zip(self.problem.axes, result, tap))
+
+    def _reader(
+        self, value: ir.Value, start: Indices, inner: int, run: int, inside: Callable[[Indices], Mask]
+    ) -> Read:
+        """An element comes from the aligned vector that holds it, which is loaded once."""
+        padding = elementwise.identity(self.kind, self.dtype)
+
+        @functools.cache
+        def vector(offsets: Offsets) -> Vec:
+            index = _vector_at(start, offsets, inner, run)
+            loaded = self.fused.value_at(value, index, run)
+            return self.fused.select(inside(index), loaded, padding, run).to(self.dtype)
+
+        @functools.cache
+        def element(offsets: Offsets) -> Vec:
+            position = (sizes.constant_of(start[inner].constant) + offsets[inner]) % run
+            return vector(_moved(offsets, inner, -position))[position]
+
+        return element
+
+
+def _stretches(steps: Int, unrolled: int) -> list[tuple[int, Int, int]]:
+    """The whole trips along an axis, and one for what they leave: (first tap, trips, taps in each)."""
+    rest = sizes.divisor(steps) % unrolled
+    return [(0, steps // unrolled, unrolled), *[(steps - rest, 1, rest)] * bool(rest)]
+
+
+def _multiply_add(a: Vec, b: Vec, total: Vec) -> Vec:
+    return a.intrinsic("fma", b, total) if dtypes.is_float(total.dtype) else a * b + total
+
+
+def _box(counts: Offsets) -> Iterator[Offsets]:
+    return itertools.product(*map(range, counts))
+
+
+def _moved(offsets: Offsets, axis: int, distance: int) -> Offsets:
+    return (*offsets[:axis], offsets[axis] + distance, *offsets[axis + 1 :])
+
+
+def _vector_at(start: Indices, offsets: Offsets, axis: int, run: int) -> Indices:
+    index = [at + offset for at, offset in zip(start, offsets)]
+    index[axis] += element_number(run)
+    return tuple(index)
+
+
+def _all(masks: Iterable[Mask]) -> Mask:
+    return tuple(itertools.chain(*masks))
