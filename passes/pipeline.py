@@ -32,6 +32,7 @@ from stridewise.passes.raise_attention import raise_attention
 from stridewise.passes.raise_integer_products import raise_integer_products
 from stridewise.passes.raise_layernorm import raise_layernorm
 from stridewise.passes.record_requirements import record_requirements
+from stridewise.passes.separate_pools import separate_pools
 from stridewise.passes.set_input_strides import set_input_strides
 from stridewise.passes.simplify import simplify
 from stridewise.passes.split_long_rows import split_long_rows
@@ -77,6 +78,7 @@ PASSES = {
             raise_integer_products,
             raise_attention,
             merge_matmuls,
+            separate_pools,
             choose_layouts,
             eliminate_contiguous,
             widen_attention,

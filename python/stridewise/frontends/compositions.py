@@ -93,24 +93,6 @@ def per_channel(g: Graph, values: Tensor, x: Tensor) -> Tensor:
     return g.reshape(values, (*values.shape, *[1] * (x.ndim - 2)))
 
 
-def with_gaps(g: Graph, x: Tensor, strides: Sequence[int]) -> Tensor:
-    """Puts `stride - 1` zeros after each element of the spatial axes."""
-    outer, space = x.shape[:2], x.shape[2:]
-    cells = g.reshape(x, (*outer, *(n for size in space for n in (size, 1))))
-    if any(stride > 1 for stride in strides):
-        gaps = [(0, after) for stride in strides for after in (0, stride - 1)]
-        cells = g.pad(cells, [(0, 0), (0, 0), *gaps])
-    return g.reshape(cells, (*outer, *(size * stride for size, stride in zip(space, strides))))
-
-
-def mirrored(g: Graph, weight: Tensor) -> Tensor:
-    """From a transposed convolution's weight, (group, channel, filter, *window), an ordinary one's."""
-    groups, channels, filters, *window = weight.shape
-    swapped = g.transpose(weight, (0, 2, 1, *range(3, weight.ndim)))
-    flipped = swapped[..., *[slice(None, None, -1)] * len(window)]
-    return g.reshape(flipped, (groups * filters, channels, *window))
-
-
 def box_corners(g: Graph, boxes: Tensor, centered: bool) -> Tensor:
     """Axis 0 has a box's centre and size, or opposite corners. Gives its least corner and its greatest."""
     a, b = boxes[:2], boxes[2:]

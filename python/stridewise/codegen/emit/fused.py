@@ -88,6 +88,8 @@ class FusedFunction:
 
     def assume(self, value: ir.Value, index: Indices, known: Vec) -> None:
         """Gives `value_at` an answer that the template has come by in a cheaper way."""
+        while isinstance(view := value.owner, View):
+            value, index = view.input, operand_index(view, index)
         self.builder.once(
             (value, index), lambda: known.to(dtype_of(value)) if value in self.rounded else known
         )

@@ -9,6 +9,7 @@ from stridewise.codegen.emit.builder import element_number
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices, Mask, unflatten, within
 from stridewise.codegen.emit.registers import Vec
+from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.support import sizes
@@ -24,13 +25,18 @@ def emit_pointwise(fused: FusedFunction) -> None:
     shape = shape_of(fused.outputs[0])
     if len(shape) > 1:
         written = fused.storage_order(shape)[-1]
-        innermost = {x: fused.storage_order(shape, x)[-1] for x in fused.inputs if x in fused.placements}
+        innermost = {x: fused.storage_order(shape, x)[-1] for x in fused.placements if _is_loaded(x)}
         for read in sorted(set(innermost.values()) - {written}):
             width = fused.vector_width(sizes.gcd(shape[read], shape[written]))
             if min(sizes.usual((shape[read], shape[written]))) >= _PATCH * width // 2:
                 turned = [x for x, axis in innermost.items() if axis == read]
                 return _emit_transposing(fused, turned, read, written, width)
     return fused.store(*one_vector_per_thread(fused, shape))
+
+
+def _is_loaded(value: ir.Value) -> bool:
+    """Whether it is an input, or parts of some, and so has the order that its layout says."""
+    return isinstance(value, ir.BlockArgument) or isinstance(value.owner, ops.Slice | ops.Concat)
 
 
 def _emit_side_by_side(fused: FusedFunction) -> None:

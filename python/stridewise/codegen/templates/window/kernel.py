@@ -139,12 +139,13 @@ class _OwnPatch:
         def vector(offsets: Offsets) -> Vec:
             index = _vector_at(start, offsets, inner, run)
             loaded = self.fused.value_at(value, index, run)
-            return self.fused.select(inside(index), loaded, padding, run).to(self.dtype)
+            return self.fused.select(inside(index), loaded, padding, run)
 
         @functools.cache
         def element(offsets: Offsets) -> Vec:
             position = (sizes.constant_of(start[inner].constant) + offsets[inner]) % run
-            return vector(_moved(offsets, inner, -position))[position]
+            # Widened as a vector, it would be masked after that, in twice as many registers.
+            return vector(_moved(offsets, inner, -position))[position].to(self.dtype)
 
         return element
 

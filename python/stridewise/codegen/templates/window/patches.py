@@ -124,7 +124,7 @@ def _unrolled(problem: Problem, sides: tuple[int, ...]) -> tuple[int, ...] | Non
         is_fixed = sizes.is_fixed(steps) and steps > 0
         options = {steps, *range(2, 9), 16} if is_fixed and steps <= _MOST_PRODUCTS else {2, 4, 8}
         if n == channels == problem.input.inner:
-            options = {problem.input.run}
+            options = {sizes.gcd(problem.input.run, steps)}
         for taps in sorted(options, reverse=True) if steps != 1 and not problem.axes[n].is_walked else ():
             # The taps that are left over get code of their own, which pays only where results share taps.
             rest = sizes.divisor(steps) % taps

@@ -7,9 +7,10 @@ from typing import Any
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.frontends.aten.descriptions import Described
 from stridewise.frontends.aten.registry import operator
-from stridewise.frontends.compositions import mirrored, pad_or_crop, per_channel, with_gaps
+from stridewise.frontends.compositions import per_channel
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.pooling import PoolAxis, pool, position_of_maximum, taps_counted
+from stridewise.frontends.pooling import PoolAxis, WindowAxis, pool, position_of_maximum, taps_counted
+from stridewise.frontends.transposed_convolution import transposed_convolution
 from stridewise.support import dtypes
 from stridewise.support.sizes import is_fixed
 
@@ -33,19 +34,13 @@ def convolution(
     transposed: bool,
     output_padding: Ints,
     groups: int,
-    *,
-    result: Described,
 ) -> Tensor:
     strides, padding, dilations = _each(x.ndim - 2, strides, padding, dilations)
     if transposed:
-        reaches = [(taps - 1) * dilation for taps, dilation in zip(weight.shape[2:], dilations)]
-        x = with_gaps(g, x, strides)
-        sizes = zip(reaches, padding, x.shape[2:], result.shape[2:])
-        x = pad_or_crop(g, x, [(reach - pad, want + pad - have) for reach, pad, have, want in sizes])
-        grouped = g.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
-        y = g.conv(x, mirrored(g, grouped), dilations=dilations, groups=groups)
-    else:
-        y = g.conv(x, weight, strides, list(zip(padding, padding)), dilations, groups)
+        ends = [pad - extra for pad, extra in zip(padding, *_each(x.ndim - 2, output_padding))]
+        axes = list(map(WindowAxis, x.shape[2:], weight.shape[2:], strides, dilations, padding, ends))
+        return transposed_convolution(g, x, weight, bias, axes, groups)
+    y = g.conv(x, weight, strides, list(zip(padding, padding)), dilations, groups)
     return y if bias is None else y + per_channel(g, bias, y)
 
 
