@@ -57,6 +57,7 @@ def _takes_patches(conv: ops.Conv) -> bool:
     """Whether its windows tile an image of few channels, as at the start of a vision transformer."""
     channels, window = shape_of(conv.input)[1], shape_of(conv.operands[1])[2:]
     plain = set(conv.low + conv.high) == {0} and sizes.is_fixed(channels) and set(conv.dilations) == {1}
+    plain = plain and conv.groups == 1
     return conv.strides == window and plain and max(window) > 1 and channels % _CHANNELS_IN_A_VECTOR != 0
 
 
@@ -94,7 +95,7 @@ def _widen_loads(conv: ops.Conv, *, may_pad: bool) -> None:
     g, (x, weight) = BuilderAt(conv), conv.operands
     shape = shape_of(x)
     vector = _CHANNELS_IN_A_VECTOR * (2 if dtype_of(x).itemsize == 1 else 1)
-    missing = -shape[1] % vector if may_pad else 0
+    missing = -shape[1] % vector if may_pad and conv.groups == 1 else 0
     layout = Layout.dense((shape[0], shape[1] + missing, *shape[2:]), _channels_last(len(shape)))
     if missing:
         widths = [(0, missing if axis == 1 else 0) for axis in range(len(shape))]

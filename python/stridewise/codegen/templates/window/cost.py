@@ -23,8 +23,9 @@ from stridewise.support.sizes import Point, usual
 from stridewise.targets.target import Target
 
 _SECTOR_BYTES, _LINE_BYTES, _WAVE = 32, 128, 32
-# Instructions: to find a thread's place, around each load and each store, and in a result's epilogue.
-_SETUP, _LOAD, _STORE, _FINISH = 60, 4, 6, 3
+# Instructions: to find a thread's place, around each load and each store, and for a result's epilogue
+# and each of its shuffles.
+_SETUP, _LOAD, _STORE, _FINISH, _SHUFFLE = 60, 4, 6, 3, 4
 # A compute unit's clocks: for an instruction, a line of its own cache, and a sector read from or written to
 # the shared one.
 _ISSUE, _LINE, _READ, _WRITE = 0.25, 1.0, 1.0, 2.0
@@ -50,9 +51,11 @@ def schedule_options(problem: Problem, target: Target) -> list[Option[Patch]]:
     demand = _Demand(*np.array([_demand(problem, patch) for patch in candidates]).T)
     sides = np.array([patch.sides for patch in candidates], float)
 
+    splits = [patch.split for patch in candidates]
+
     def costs(point: Point) -> list[float]:
         counts = np.ceil([max(point(axis.results), 1) for axis in problem.axes] / sides)
-        return list(_clocks(demand, counts.prod(1), target.compute_units))
+        return list(_clocks(demand, counts.prod(1) * splits, target.compute_units))
 
     results = math.prod(axis.results for axis in problem.axes)
     return by_work(candidates, costs, results, results)
@@ -76,13 +79,14 @@ def _demand(problem: Problem, patch: Patch) -> _Demand:
     sides, unrolled, axes = patch.sides, patch.unrolled, problem.axes
     x, weight = input_trip(problem, sides, unrolled), weight_trip(problem, sides, unrolled)
     results, run = math.prod(sides), stored_run(problem, sides)
-    trips = math.prod(-(-usual(axis.steps) // taps) for axis, taps in zip(axes, unrolled))
-    products = results * math.prod(usual(axis.steps) for axis in axes)
+    trips = math.prod(-(-usual(axis.steps) // taps) for axis, taps in zip(axes, unrolled)) / patch.split
+    products = results * math.prod(usual(axis.steps) for axis in axes) / patch.split
 
     words = -(-x.run * problem.input.itemsize // 4)
     each_trip = x.loads * (_LOAD + words * any(axis.is_padded for axis in axes)) + weight.loads
     each_trip += (x.elements + weight.elements) * (problem.input.itemsize < 4)
     instructions = _SETUP + products + trips * each_trip + results * _FINISH + results // run * _STORE
+    instructions += results * _SHUFFLE * math.log2(patch.split)
 
     wave, workgroup = _spread(problem, patch, _WAVE), _spread(problem, patch, THREADS)
     stride, sharing, size = (
@@ -92,9 +96,13 @@ def _demand(problem: Problem, patch: Patch) -> _Demand:
         (-(-n * side // max(share, side)), max(side // max(share, 1), 1) * step * nbytes)
         for n, side, share, step, nbytes in zip(wave, sides, sharing, stride, problem.input.strides)
     ]
+    moved.append((patch.split, unrolled[1] * problem.input.strides[1]) if problem.weight else (1, 0))
     lines = x.loads * _touched(x.run * problem.input.itemsize, moved, _LINE_BYTES)
     if problem.weight:
-        moved = [(wave[1], sides[1] * problem.weight.strides[0])]
+        moved = [
+            (wave[1], sides[1] * problem.weight.strides[0]),
+            (patch.split, unrolled[1] * problem.weight.strides[1]),
+        ]
         lines += weight.loads * _touched(weight.run * problem.weight.itemsize, moved, _LINE_BYTES)
     reach = [
         min((n * side - 1) // max(share, 1) * step + (usual(axis.taps) - 1) * axis.dilation + 1, whole)
@@ -109,7 +117,7 @@ def _demand(problem: Problem, patch: Patch) -> _Demand:
 
 def _spread(problem: Problem, patch: Patch, threads: float) -> list[float]:
     """Over how many patches along each axis so many neighbouring threads lie."""
-    spread = [1.0] * len(problem.axes)
+    spread, threads = [1.0] * len(problem.axes), threads / patch.split
     for axis, count, _ in reversed(patch.grid(problem)):
         taken = min(max(usual(count), 1), threads)
         spread[axis] *= taken

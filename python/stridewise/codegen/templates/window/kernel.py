@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from mlir import ir
 
@@ -13,7 +14,7 @@ from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, unflatten,
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.window.cost import schedule_options
 from stridewise.codegen.templates.window.patches import THREADS, Patch, input_trip, stored_run, weight_trip
-from stridewise.codegen.templates.window.problem import Problem, describe
+from stridewise.codegen.templates.window.problem import Axis, Problem, describe
 from stridewise.dialects import elementwise, ops
 from stridewise.dialects.tensor_type import dtype_of
 from stridewise.support import dtypes, sizes
@@ -26,23 +27,34 @@ Offsets = tuple[int, ...]
 Read = Callable[[Offsets], Vec]
 
 
+class _Stretch(NamedTuple):
+    """Some of the taps along an axis."""
+
+    first: Int
+    trips: Int
+    # In each trip.
+    taps: int
+
+
 def emit_window(fused: FusedFunction) -> None:
     builder, problem = fused.builder, describe(fused)
     patch = fused.choose(*schedule_options(problem, builder.target))
     grid = patch.grid(problem)
     counts = [count for _, count, _ in grid]
-    threads = math.prod(counts)
-    block, thread = builder.launch(-(-threads // THREADS), THREADS)
-    number, corner = block * THREADS + thread, [ZERO] * len(problem.axes)
-    with builder.only_where(within(number, threads)):
-        for (axis, _, step), at in zip(
-            grid, unflatten(builder.variable(builder.emit(number), threads), counts)
-        ):
-            corner[axis] += at * step * patch.sides[axis]
-        # Or the wait would be part of the loop.
-        builder.await_earlier_kernels()
-        own = _OwnPatch(fused, problem, patch, tuple(corner))
-        own.store(own.accumulate())
+    total = math.prod(counts)
+    block, thread = builder.launch(-(-total * patch.split // THREADS), THREADS)
+    number, part = (block * THREADS + thread) // patch.split, thread % patch.split
+    # Threads past the end repeat the last patch, since a shuffle needs all of a wave.
+    last = builder.emit(number).intrinsic("umin", builder.size(total - 1, builder.emit(number).dtype))
+    corner = [ZERO] * len(problem.axes)
+    for (axis, _, step), at in zip(grid, unflatten(builder.variable(last, total), counts)):
+        corner[axis] += at * step * patch.sides[axis]
+    # Or the wait would be part of the loop.
+    builder.await_earlier_kernels()
+    own = _OwnPatch(fused, problem, patch, tuple(corner))
+    totals = own.accumulate(part)
+    with builder.only_where(within(number, total) + within(part, 1)):
+        own.store(totals)
 
 
 class _OwnPatch:
@@ -55,15 +67,24 @@ class _OwnPatch:
         self.dtype = dtypes.computed_in(dtype_of(self.op.result))
         self.results = list(_box(patch.sides))
 
-    def accumulate(self) -> list[Vec]:
+    def accumulate(self, part: Index) -> list[Vec]:
+        """`part` says which this is of the threads that share the patch. All of them get its totals."""
+        builder, patch = self.fused.builder, self.patch
         totals = [identity(self.kind, self.op.result)] * len(self.results)
-        stretches = (
-            _stretches(axis.steps, taps) for axis, taps in zip(self.problem.axes, self.patch.unrolled)
-        )
-        for stretch in itertools.product(*stretches):
+        stretches = map(_stretches, self.problem.axes, patch.trips(self.problem), patch.unrolled)
+
+        def trip(stretch: Sequence[_Stretch], number: Index, totals: list[Vec]) -> list[Vec]:
             starts, trips, taps = zip(*stretch)
-            trip = functools.partial(self._trip, starts, trips, taps)
-            totals = self.fused.builder.loop(math.prod(trips), totals, trip)
+            turns = (
+                at * patch.split + part if n == 1 else at for n, at in enumerate(unflatten(number, trips))
+            )
+            return self._add(tuple(start + at * n for start, at, n in zip(starts, turns, taps)), taps, totals)
+
+        for stretch in itertools.product(*stretches):
+            trips = math.prod(each.trips for each in stretch)
+            totals = builder.loop(trips, totals, functools.partial(trip, stretch))
+        for bit in range(patch.split.bit_length() - 1):
+            totals = [total + builder.shuffle_xor(total, 1 << bit) for total in totals]
         # Sunk into the branches of masked stores, the totals would keep all of their operands in registers.
         compute_by_now([total.value for total in totals])
         return totals
@@ -82,11 +103,9 @@ class _OwnPatch:
         for write in writes:
             write()
 
-    def _trip(
-        self, starts: Offsets, trips: Sequence[Int], taps: Offsets, number: Index, totals: list[Vec]
-    ) -> list[Vec]:
+    def _add(self, first: Indices, taps: Offsets, totals: list[Vec]) -> list[Vec]:
+        """Adds a box of taps to the totals."""
         problem, sides, unrolled = self.problem, self.patch.sides, self.patch.unrolled
-        first = tuple(start + at * count for start, at, count in zip(starts, unflatten(number, trips), taps))
         seen, are_taps = zip(*(axis.seen(*at) for axis, *at in zip(problem.axes, self.corner, first)))
 
         def inside(index: Indices) -> Mask:
@@ -150,10 +169,10 @@ class _OwnPatch:
         return element
 
 
-def _stretches(steps: Int, unrolled: int) -> list[tuple[int, Int, int]]:
-    """The whole trips along an axis, and one for what they leave: (first tap, trips, taps in each)."""
-    rest = sizes.divisor(steps) % unrolled
-    return [(0, steps // unrolled, unrolled), *[(steps - rest, 1, rest)] * bool(rest)]
+def _stretches(axis: Axis, trips: Int, taps: int) -> list[_Stretch]:
+    """The whole trips along an axis, and one for what they leave."""
+    rest = sizes.divisor(axis.steps) % taps
+    return [_Stretch(0, trips, taps), *[_Stretch(axis.steps - rest, 1, rest)] * bool(rest)]
 
 
 def _multiply_add(a: Vec, b: Vec, total: Vec) -> Vec:

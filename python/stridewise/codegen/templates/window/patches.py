@@ -14,8 +14,9 @@ from stridewise.support.sizes import Int
 THREADS = 128
 _SIDES = (2, 4, 8, 16)
 # These bound a thread's registers, and the time to compile.
-_MOST_RESULTS, _MOST_STORES, _MOST_PRODUCTS, _MOST_LOADS = 64, 16, 512, 40
+_MOST_RESULTS, _MOST_STORES, _MOST_PRODUCTS, _MOST_LOADS = 64, 16, 576, 40
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
+_SPLITS, _MOST_FILTERS_TO_SPLIT = (1, 8, 32), 16
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,16 @@ class Patch:
     unrolled: tuple[int, ...]
     # How many neighbouring threads lie along the problem's `across` axis. With 0, as many as it has patches.
     lanes: int = 0
+    # How many neighbouring threads share a patch, and take its channels in turn.
+    split: int = 1
 
     def counts(self, problem: Problem) -> list[Int]:
         return [-(-axis.results // side) for axis, side in zip(problem.axes, self.sides)]
+
+    def trips(self, problem: Problem) -> list[Int]:
+        """Along each axis, without the one for the taps that are left over."""
+        trips = [axis.steps // taps for axis, taps in zip(problem.axes, self.unrolled)]
+        return [count // self.split if n == 1 else count for n, count in enumerate(trips)]
 
     def grid(self, problem: Problem) -> list[tuple[int, Int, int]]:
         """How threads are numbered, outermost first: an axis, a count, and the patches from one to the next.
@@ -61,7 +69,8 @@ def patches(problem: Problem) -> Iterator[Patch]:
         results = math.prod(sides)
         fits = results <= min(_MOST_RESULTS, _MOST_STORES * stored_run(problem, sides))
         if fits and (unrolled := _unrolled(problem, sides)):
-            yield from (Patch(sides, unrolled, lanes) for lanes in _lanes(problem, sides))
+            for lanes, split in itertools.product(_lanes(problem, sides), _splits(problem, unrolled)):
+                yield Patch(sides, unrolled, lanes, split)
 
 
 def stored_run(problem: Problem, sides: tuple[int, ...]) -> int:
@@ -135,6 +144,14 @@ def _unrolled(problem: Problem, sides: tuple[int, ...]) -> tuple[int, ...] | Non
                 break
             unrolled[n] = 1
     return tuple(unrolled)
+
+
+def _splits(problem: Problem, unrolled: tuple[int, ...]) -> list[int]:
+    """With few filters, only the channels can give a wave whole cache lines, or a chip enough threads."""
+    if not problem.weight or sizes.usual(problem.axes[1].results) > _MOST_FILTERS_TO_SPLIT:
+        return [1]
+    most = sizes.gcd(problem.axes[1].steps // unrolled[1], _SPLITS[-1])
+    return sorted({min(split, most) for split in _SPLITS})
 
 
 def _lanes(problem: Problem, sides: tuple[int, ...]) -> list[int]:
