@@ -14,6 +14,7 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.op import Pointwise
 from stridewise.dialects.tensor_type import shape_of
+from stridewise.passes.analysis import windows
 from stridewise.support.graphs import reachable
 from stridewise.support.sizes import is_fixed
 
@@ -37,7 +38,7 @@ class Gates:
 
 def gate_of(product: ir.OpView, view: ir.OpView) -> tuple[Gates, int] | None:
     """Which gate a view takes, of a value whose columns are the product's."""
-    is_dense_conv = isinstance(product, ops.Conv) and product.groups == 1
+    is_dense_conv = isinstance(product, ops.Conv) and product.groups == 1 and not windows.is_direct(product)
     if not (isinstance(view, ops.Slice) and (is_dense_conv or isinstance(product, ops.Matmul))):
         return None
     result, whole = shape_of(product.result), shape_of(view.input)

@@ -14,5 +14,5 @@ _LONGEST_SHORT_SUM = 32
 def is_direct(conv: ops.Conv) -> bool:
     filters, channels, *window = usual(shape_of(conv.operands[1]))
     return filters // conv.groups < _FEWEST_FILTERS_FOR_A_GEMM or (
-        channels < 8 and channels * math.prod(window) <= _LONGEST_SHORT_SUM
+        channels <= 4 and channels * math.prod(window) <= _LONGEST_SHORT_SUM
     )

@@ -3,9 +3,9 @@
 !signal = tensor<1x4x8xf32, #sw.strides<[32, 8, 1]>>
 !filters = tensor<4x4x3xf32, #sw.strides<[12, 3, 1]>>
 
-// The weight and the intermediate values go channels-last. The result keeps its layout.
+// The intermediate values go channels-last, and so few filters go innermost. The result keeps its layout.
 // CHECK-LABEL: @convolution
-// CHECK: %[[PACKED:.*]] = "sw.contiguous"{{.*}} -> tensor<4x4x3xf32, #sw.strides<[12, 1, 4]>>
+// CHECK: %[[PACKED:.*]] = "sw.contiguous"{{.*}} -> tensor<4x4x3xf32, #sw.strides<[1, 12, 4]>>
 // CHECK-NEXT: "sw.conv"(%arg0, %[[PACKED]]) {{.*}} -> tensor<1x4x8xf32, #sw.strides<[32, 1, 4]>>
 // CHECK-NEXT: {kind = "abs"} {{.*}} -> tensor<1x4x8xf32, #sw.strides<[32, 1, 4]>>
 // CHECK-NEXT: {kind = "exp"} {{.*}} -> tensor<1x4x8xf32, #sw.strides<[32, 8, 1]>>

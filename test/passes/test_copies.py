@@ -94,7 +94,7 @@ def test_fused_text_with_a_concatenation_in_place_compiles_again(tmp_path):
 
 @pytest.mark.parametrize(("channels", "stored"), [(3, 8), (16, 16)])
 def test_a_large_convolution_gets_its_input_in_vectors_of_channels(channels, stored):
-    weight = normal((64, channels, 3, 3), seed=1)
-    program = check(lambda g, x: g.conv(x, weight, padding=1), normal((1, channels, 32, 32)), launches=2)
+    weight = normal((64, channels, 7, 7), seed=1)
+    program = check(lambda g, x: g.conv(x, weight, padding=3), normal((1, channels, 32, 32)), launches=2)
     copy = program.launches[0].arguments[-1].spec
     assert (copy.shape[1], copy.strides[1]) == (stored, 1)

@@ -101,3 +101,8 @@ def test_a_large_pool_takes_two_steps_and_rounds_once(kind):
     # Rows add up to odd numbers beyond 2048, which f16 cannot hold.
     x = small_integers((1, 8, 14, 15), "f16") + np.float16(200) * (-1) ** np.arange(14, dtype="f2")[:, None]
     check(lambda g, x: g.pool(kind, x, (12, 13), padding=((5, 6), (6, 2))), x, tolerance=0, launches=2)
+
+
+def test_a_direct_convolutions_halves_can_gate_each_other():
+    weight = small_integers((16, 3, 3), seed=1)
+    check(lambda g, x: (y := g.conv(x, weight))[:, :8] * y[:, 8:], small_integers((2, 3, 20)), tolerance=0)
