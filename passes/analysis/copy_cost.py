@@ -31,7 +31,7 @@ def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:
     filters, _, *window = usual(shape_of(op.operands[1]))
     # Where sizes change, a launch too many costs the small ones far less than narrow loads cost the large.
     large = greatest(layout_of(op.result).size) >= _FEWEST_CONV_RESULTS
-    uses = 0 if position or windows.is_direct(op) else filters // op.groups * math.prod(window)
+    uses = 0 if windows.is_direct(op) else filters // op.groups * math.prod(window)
     return large and uses >= _USES_THAT_REPAY_A_COPY
 
 
