@@ -18,8 +18,10 @@ from stridewise.support.sizes import Int
 
 # From a step's projected input and the state before it, the state after it. The hidden state comes first.
 Cell = Callable[..., Sequence[Tensor]]
-# Unrolled steps share a kernel only if their slices of the projection and the mask are equally aligned.
+# Unrolled steps share a kernel only if their slices of the mask are equally aligned.
 _ROW_MULTIPLE = 16
+# The same for the projection. With whole vectors of units, a step's product also has wide loads.
+_UNIT_MULTIPLE = 8
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
@@ -42,7 +44,7 @@ class Recurrence:
 
 
 class _Layer:
-    """Holds tensors as (direction, batch, feature), in f32 at least."""
+    """Holds tensors as (direction, batch, feature), in f32 at least. Units that it adds stay zero."""
 
     def __init__(self, g: Graph, options: Recurrence, gates: int) -> None:
         x, w, r, b = options.x, options.w, options.r, options.b
@@ -51,7 +53,7 @@ class _Layer:
         require(
             clip is None or clip > 0, f'"clip" is {clip}, but must be positive; leave it out for no clipping'
         )
-        self._g, self._w, self._r, self._batch_first, self._clip = g, w, r, options.layout, clip
+        self._g, self._batch_first, self._clip = g, options.layout, clip
         x = fitted(g, x, (None, None, w.shape[-1] if w.ndim else None))
         self._x = self._swapped(x)
         self._unrolls = _unrolls(g, *self._x.shape[:2])
@@ -62,7 +64,19 @@ class _Layer:
         _require_shape("R", r, self.directions, width, self.size)
         _require_shape("B", b, self.directions, 2 * width)
         both = g.broadcast(g.constant(0, x.dtype), (self.directions, 2 * width)) if b is None else b
-        self.input_bias, self.hidden_bias = widened(both[:, None, :width]), widened(both[:, None, width:])
+        self._units = self.size + (-self.size % _UNIT_MULTIPLE if sizes.is_fixed(self.size) else 0)
+        self._w, self._r = self.padded(w, 1, gates), self.padded(self.padded(r, 1, gates), 2)
+        halves = both[:, None, :width], both[:, None, width:]
+        self.input_bias, self.hidden_bias = (widened(self.padded(half, 2, gates)) for half in halves)
+
+    def padded(self, x: Tensor, axis: int, gates: int = 1) -> Tensor:
+        """With zeros after each gate's units."""
+        if self._units == self.size:
+            return x
+        g, before, after = self._g, x.shape[:axis], x.shape[axis + 1 :]
+        widths = [(0, self._units - self.size if a == axis + 1 else 0) for a in range(x.ndim + 1)]
+        apart = g.pad(g.reshape(x, (*before, gates, self.size, *after)), widths)
+        return g.reshape(apart, (*before, gates * self._units, *after))
 
     def activations(self, *defaults: str) -> list[Activation]:
         count, wanted = len(defaults), len(defaults) * self.directions
@@ -79,10 +93,10 @@ class _Layer:
         return x if self._clip is None else self._g.minimum(self._g.maximum(x, -self._clip), self._clip)
 
     def gates(self, x: Tensor) -> list[Tensor]:
-        return [x[..., start : start + self.size] for start in range(0, x.shape[-1], self.size)]
+        return [x[..., start : start + self._units] for start in range(0, x.shape[-1], self._units)]
 
     def recurrence(self, h: Tensor, gates: slice = slice(None)) -> Tensor:
-        rows = slice(*(None if gate is None else gate * self.size for gate in (gates.start, gates.stop)))
+        rows = slice(*(None if gate is None else gate * self._units for gate in (gates.start, gates.stop)))
         return widened(self._g.cast(h, self._r.dtype) @ self._g.transpose(self._r[:, rows], (0, 2, 1)))
 
     def run(self, cell: Cell, bias: Tensor, node: Node, *other_states: Tensor | None) -> list[Tensor]:
@@ -93,18 +107,16 @@ class _Layer:
             budgets_of(g).steps.spend(steps)
         rows = self._in_running_order([self._x] * self.directions)
         rows = g.reshape(rows, (self.directions, steps * batch, features))
-        width = self._w.shape[1]
-        padding = [(0, 0), (0, 0), (0, -width % _ROW_MULTIPLE)]
-        weights = g.transpose(self._w, (0, 2, 1))
-        if self._unrolls and width % _ROW_MULTIPLE:
-            weights, bias = g.pad(weights, padding), g.pad(bias, padding)
-        projected = widened(rows @ weights) + bias
+        projected = widened(rows @ g.transpose(self._w, (0, 2, 1))) + bias
         projected = g.reshape(projected, (self.directions, steps, batch, projected.shape[2]))
         lengths = None if lengths is None else fitted(g, lengths, (batch,))
         live = self._live(lengths, node)
 
         def step(state: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             updated = list(cell(rows[0], *state))
+            if self._units != self.size:
+                # Zero weights would turn an infinite input into a NaN there, and spread it.
+                updated[0] = g.where(g.iota((self._units,)) < self.size, updated[0], 0)
             state = updated if live is None else [g.where(rows[1], *two) for two in zip(updated, state)]
             return state, [g.cast(state[0], self._x.dtype)]
 
@@ -112,7 +124,7 @@ class _Layer:
         if self._unrolls:
             hidden = []
             for n in range(steps):
-                given = [projected[:, n, :, :width], *([] if live is None else [live[:, n]])]
+                given = [projected[:, n], *([] if live is None else [live[:, n]])]
                 state, row = step(state, given)
                 hidden += row
             y = stack(g, hidden) if steps else g.cast(state[0], self._x.dtype)[None][:0]
@@ -127,8 +139,8 @@ class _Layer:
             state = [self._initial(None) for _ in state]
         elif not sizes.known(steps > 0):
             state = [g.where(g.constant(steps) > 0, part, 0) for part in state]
-        y = self._in_running_order([y[:, n] for n in range(self.directions)], axis=1)
-        last = [self._swapped(g.cast(part, y.dtype)) for part in state]
+        y = self._in_running_order([self._unpadded(y[:, n]) for n in range(self.directions)], axis=1)
+        last = [self._swapped(g.cast(self._unpadded(part), y.dtype)) for part in state]
         return [g.transpose(y, (2, 0, 1, 3)) if self._batch_first else y, *last]
 
     def _live(self, lengths: Tensor | None, node: Node) -> Tensor | None:
@@ -146,10 +158,13 @@ class _Layer:
     def _initial(self, given: Tensor | None) -> Tensor:
         shape = (self.directions, self._x.shape[1], self.size)
         if given is None:
-            return self._g.broadcast(widened(self._g.constant(0, self._x.dtype)), shape)
+            return self._g.broadcast(widened(self._g.constant(0, self._x.dtype)), (*shape[:2], self._units))
         state = fitted(self._g, self._swapped(given), shape)
         require(state.shape == shape, f"an initial state of shape {given.shape} does not fit")
-        return widened(state)
+        return widened(self.padded(state, 2))
+
+    def _unpadded(self, x: Tensor) -> Tensor:
+        return x if self._units == self.size else self._g.contiguous(x[..., : self.size])
 
     def _in_running_order(self, by_direction: Sequence[Tensor], axis: int = 0) -> Tensor:
         return stack(
@@ -222,7 +237,7 @@ def lstm(
     layer = _Layer(g, given, 4)
     gate, squash_input, squash_cell = layer.activations("Sigmoid", "Tanh", "Tanh")
     _require_shape("P", p, layer.directions, 3 * layer.size)
-    peepholes = [] if p is None else layer.gates(widened(p[:, None]))
+    peepholes = [] if p is None else layer.gates(widened(layer.padded(p[:, None], 2, 3)))
 
     def cell(projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
         # In ONNX's order: input, output, forget, candidate.
