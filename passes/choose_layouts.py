@@ -15,7 +15,7 @@ from stridewise.dialects.tensor_type import TensorType, dtype_of, layout_of, sha
 from stridewise.passes.analysis import windows
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights
 from stridewise.passes.analysis.copy_cost import repays_a_copy
-from stridewise.passes.cleanup import erase_dead_ops
+from stridewise.passes.cleanup import erase_dead_ops, merge_duplicates
 from stridewise.passes.quantized_weights import decoded_in_order
 from stridewise.passes.relayout import relayout
 from stridewise.support import sizes
@@ -50,6 +50,8 @@ def choose_layouts(graph: func.FuncOp) -> None:
                 elif isinstance(op, ops.Conv) and position == 1 and repays_a_copy(op, position):
                     with ir.InsertionPoint(op), op.location:
                         op.operands[position] = _packed(operand, _wanted_order(op, position))
+    # Products that share a weight, as an unrolled loop's do, share its packed copy.
+    merge_duplicates(graph)
     erase_dead_ops(graph)
 
 

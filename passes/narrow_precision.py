@@ -14,6 +14,7 @@ from stridewise.dialects.locations import nodes_of
 from stridewise.dialects.op import Looping, Map, Op
 from stridewise.dialects.tensor_type import TensorType, dtype_of, layout_of
 from stridewise.errors import Error
+from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.outline import unshare_kernels
 from stridewise.runtime.plan import POINTER_ALIGNMENT
 from stridewise.support import dtypes
@@ -55,6 +56,8 @@ def narrow_precision(graph: func.FuncOp, *, precision: str = "f16", keep_f32: Co
         _narrow_loop_buffers(graph, eligible.values(), dtypes.BY_NAME[precision])
         for kernel in eligible.values():
             modules.update_signature(kernel)
+        # Each reader of a weight has cast it.
+        merge_duplicates(graph)
 
 
 def _names(keep_f32: object) -> set[str]:

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import stridewise as sw
 from helpers import checks
 from helpers.checks import check, normal
 from helpers.onnx_models import parse_model
+from stridewise.runtime.program import plan_of
 from stridewise.support import dtypes
 
 W = normal((64, 64), seed=1) / 8
@@ -77,3 +79,14 @@ def test_keep_f32_by_node_name_and_by_operator():
     assert written(program) == ["f32", "f16", "f32"]
     _, (got,) = checks.compile_and_run(model, {"x": x}, precision="f16", keep_f32=["MatMul"])
     checks.assert_close(got, x @ W @ W @ W)
+
+
+@pytest.mark.parametrize("precision", [None, "f16"])
+def test_a_weight_that_layers_share_is_stored_once(precision):
+    g = sw.Graph()
+    x, weight = g.input("x", (4, 64)), g.constant(normal((64, 64)))
+    for _ in range(6):
+        x = g.tanh(x @ weight)
+    g.output("y", x)
+    program = sw.compile(g, target="gfx942", precision=precision)
+    assert plan_of(program).constants.nbytes == 64 * 64 * (2 if precision else 4)
