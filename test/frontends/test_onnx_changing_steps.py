@@ -64,9 +64,9 @@ def test_directions_and_lengths(op_type, direction, options):
     ("op_type", "options", "launches"),
     [
         ("RNN", {"size": 5}, 1),
-        ("GRU", {"size": 3, "with_lengths": True}, 3),
-        ("GRU", {"linear_before_reset": 1, "full": False}, 2),
-        ("LSTM", {"size": 6}, 2),
+        ("GRU", {"size": 3, "with_lengths": True}, 2),
+        ("GRU", {"linear_before_reset": 1, "full": False}, 1),
+        ("LSTM", {"size": 6}, 1),
     ],
 )
 def test_a_step_takes_as_many_launches_as_an_unrolled_one(op_type, options, launches):
