@@ -28,7 +28,7 @@ Step = Callable[[Layer, argparse.Namespace], Record]
 
 
 def saved(layer: Layer, options: argparse.Namespace) -> Path:
-    name = cache.digest(f"{layer.title} {options.target} {options.exporter}".encode())[:16]
+    name = cache.digest(f"{layer.title} {options.target}".encode())[:16]
     return options.folder / f"{name}.swx"
 
 
@@ -59,7 +59,7 @@ def _set_up() -> None:
 def prepare(layer: Layer, options: argparse.Namespace) -> Record:
     """Compiles and checks, which can share the GPU."""
     started = time.perf_counter()
-    model, keywords = exported(layer, options.exporter)
+    model, keywords = exported(layer)
     export_s = time.perf_counter() - started
     program = sw.compile(model, target=options.target, **keywords)
     program.save(saved(layer, options))

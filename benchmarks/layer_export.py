@@ -8,15 +8,14 @@ import torch
 from layer import DTYPES, Layer
 
 
-def exported(layer: Layer, exporter: str) -> tuple[bytes, dict[str, Any]]:
+def exported(layer: Layer) -> tuple[bytes, dict[str, Any]]:
     """The ONNX model, and the keywords of `sw.compile` that go with it."""
     module, file = layer.module("cpu"), io.BytesIO()
     inputs = {f"x{n}": each.empty(DTYPES[layer.dtype], "cpu") for n, each in enumerate(layer.inputs)}
     names = {"input_names": list(inputs), "output_names": ["y"]}
     with warnings.catch_warnings(action="ignore"):
         # The newer exporter unrolls recurrent layers in some versions.
-        if exporter == "torchscript" or layer.family == "recurrent":
-            torch.onnx.register_custom_op_symbolic("aten::_int_mm", _traced_integer_product, 17)
+        if layer.family == "recurrent":
             zeros = tuple(x.zero_() for x in inputs.values())
             torch.onnx.export(module, zeros, file, **names, dynamo=False, opset_version=17)
             model = file.getvalue()
@@ -40,7 +39,3 @@ def _integer_product(left: Any, right: Any) -> Any:
     from onnxscript import opset18
 
     return opset18.MatMulInteger(left, right)
-
-
-def _traced_integer_product(graph: Any, left: Any, right: Any) -> Any:
-    return graph.op("MatMulInteger", left, right)

@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 
 import layer_contest as contest
+import layer_survey
 import layer_table
-import models
 import torch
 from layer import Layer
 from layer_draws import FAMILIES, FIXED, drawn
@@ -95,6 +95,21 @@ def measure(layers: Sequence[Layer], rows: dict[str, Record], options: argparse.
         rows[layer.title]["kernels"] = record.get("kernels", [])
 
 
+def survey(layers: Sequence[Layer], options: argparse.Namespace) -> int:
+    step, deadline = partial(layer_survey.survey, chips=options.survey), time.monotonic() + options.seconds
+    found = in_workers(step, layers, options.jobs, _PATIENCE[contest.prepare], deadline)
+    records = {layer.title: record for layer, record in found}
+    rows = [{"title": x.title, "family": x.family} | records[x.title] for x in layers if x.title in records]
+    print(layer_survey.report(rows, options.survey))
+    _write(rows, options)
+    return int(any("failure" in row for row in rows))
+
+
+def _write(rows: Sequence[Record], options: argparse.Namespace) -> None:
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1) + "\n")
+
+
 def argument_parser() -> argparse.ArgumentParser:
     def known(word: str) -> str:
         if word not in FAMILIES:
@@ -109,7 +124,6 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--fixed", action="store_true", help="also take the fixed list of hard layers")
     add("--match", default="", metavar="TEXT", help="keep only the layers whose titles have this")
     add("--target", metavar="CHIP", help="by default, the GPU's own")
-    add("--exporter", choices=models.EXPORTERS, default=models.EXPORTERS[0], help="PyTorch's exporter")
     add("--inductor", action="store_true", help="also time Inductor with freezing")
     add("--cudnn-benchmark", action="store_true", help="let PyTorch time its convolution algorithms")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="how many layers to prepare at once")
@@ -118,6 +132,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="write the rows here")
     only = parser.add_mutually_exclusive_group().add_argument
     only("--list", action="store_true", help="only name the layers")
+    only("--survey", nargs="+", metavar="CHIP", help="only list the hazards on these AMD chips; needs no GPU")
     only("--prepare", action="store_true", help="only compile and check")
     only("--time", action="store_true", help="only time what was prepared")
     return parser
@@ -128,6 +143,8 @@ def run(options: argparse.Namespace) -> int:
     if options.list:
         print(*(layer.title for layer in layers), sep="\n")
         return 0
+    if options.survey:
+        return survey(layers, options)
     if not options.time:
         is_well = prepare(layers, options)
         if options.prepare:
@@ -137,8 +154,7 @@ def run(options: argparse.Namespace) -> int:
         measure(layers, rows, options)
     finally:
         print(layer_table.report(list(rows.values())), flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(list(rows.values()), indent=1) + "\n")
+        _write(list(rows.values()), options)
     return int(any("failure" in row for row in rows.values()))
 
 

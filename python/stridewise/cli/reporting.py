@@ -13,7 +13,7 @@ DEFAULT_PAGE = "report.html"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reporting on AMD kernels")
     group.add_argument(
-        "--report", action="store_true", help="print each kernel's resources, work and main loop"
+        "--report", action="store_true", help="print each kernel's resources, work, main loop and hazards"
     )
     group.add_argument(
         "--count-accesses",

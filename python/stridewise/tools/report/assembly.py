@@ -63,6 +63,10 @@ def read_resources(assembly: str) -> Resources:
     )
 
 
+def instructions(assembly: str) -> collections.Counter[str]:
+    return collections.Counter(name for block in _control_flow(assembly)[0] for name in block)
+
+
 def main_loop(assembly: str) -> collections.Counter[str]:
     """How often each instruction appears in the longest loop.
 
@@ -83,10 +87,10 @@ def main_loop(assembly: str) -> collections.Counter[str]:
     return max(map(collections.Counter, bodies), key=collections.Counter.total, default=collections.Counter())
 
 
-def by_kind(instructions: Mapping[str, int]) -> dict[str, dict[str, int]]:
+def by_kind(counts: Mapping[str, int]) -> dict[str, dict[str, int]]:
     """In the order of KINDS, leaving out those that are absent."""
     kinds: dict[str, dict[str, int]] = {kind: {} for kind in KINDS}
-    for name, count in instructions.items():
+    for name, count in counts.items():
         kinds[next(kind for kind, start in KINDS.items() if re.match(start, name))][name] = count
     return {kind: names for kind, names in kinds.items() if names}
 

@@ -16,6 +16,7 @@ from stridewise.simulator import AccessCounts, Simulator
 from stridewise.support.sizes import Int, usual
 from stridewise.targets.target import Target
 from stridewise.tools.report.assembly import Resources, main_loop, read_resources
+from stridewise.tools.report.hazards import Hazard, hazards
 from stridewise.tools.report.variants import variants_by_call
 from stridewise.tools.roofline import flops_of
 
@@ -35,6 +36,8 @@ class KernelReport:
     flops: int
     main_loop: collections.Counter[str]
     accesses: AccessCounts | None
+    # Only the variant for the usual sizes has any.
+    hazards: list[Hazard]
 
 
 def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool = False) -> list[KernelReport]:
@@ -56,7 +59,8 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
         read, written = (
             [max(usual(type_of(x).nbytes), 0) for x in values] for values in (call.operands, call.results)
         )
-        checks = modules.checks(functions[call.callee.value])
+        kernel = functions[call.callee.value]
+        checks = modules.checks(kernel)
         sizes = read + written + ([len(checks) * CHECK_BYTES] if checks else [])
         is_run = (
             variant == variants[call].usual
@@ -72,9 +76,10 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
             occupancy=resources.occupancy(target),
             bytes_read=sum(read),
             bytes_written=sum(written),
-            flops=usual(sum(map(flops_of, modules.body(functions[call.callee.value])))),
+            flops=usual(sum(map(flops_of, modules.body(kernel)))),
             main_loop=main_loop(assembly),
             accesses=_count_accesses(simulator, variant, sizes) if simulator and is_run else None,
+            hazards=list(hazards(kernel, usual(variant.grid[0]), assembly, target)) if is_run else [],
         )
 
     return [report(variant, call) for call in calls.values() for variant in variants[call].every]

@@ -28,7 +28,8 @@ def describe(report: KernelReport) -> str:
         rows["uncoalesced"] = f"{counts.uncoalesced:,} of {counts.global_accesses:,} global accesses"
     rows["main loop"] = f"{report.main_loop.total():,} instructions" if report.main_loop else "none"
     rows |= {f"  {kind}": text for kind, text in instruction_mix(report.main_loop).items()}
-    return "\n".join([report.name, *(f"  {label:<16}{text}" for label, text in rows.items())])
+    lines = [*rows.items(), *(("warning", ": ".join(hazard)) for hazard in report.hazards)]
+    return "\n".join([report.name, *(f"  {label:<16}{text}" for label, text in lines)])
 
 
 def instruction_mix(instructions: Mapping[str, int]) -> dict[str, str]:

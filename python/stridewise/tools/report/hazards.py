@@ -1,0 +1,86 @@
+"""What makes a launch slow on any AMD chip, and can be seen without running it."""
+
+import collections
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mlir import ir
+from mlir.dialects import func
+
+from stridewise.dialects import module as modules
+from stridewise.dialects.op import Anchor
+from stridewise.dialects.tensor_type import dtype_of, layout_of
+from stridewise.support.sizes import usual
+from stridewise.targets.target import Target
+from stridewise.tools.report.assembly import by_kind, instructions, main_loop, read_resources
+from stridewise.tools.roofline import flops_of
+
+# Roughly the most that a compute unit does in a cycle.
+_BYTES_PER_CYCLE, _FLOPS_PER_CYCLE, _MATRIX_FLOPS_PER_CYCLE = 64, 256, 1024
+# About what a launch costs, so that nothing shorter is worth a remark.
+_LAUNCH_CYCLES = 4096
+# A unit's share of the memory's bandwidth, when all of them are busy.
+_SHARED_BYTES_PER_CYCLE = 8
+_NARROW_BYTES = 4
+
+
+class Hazard(NamedTuple):
+    # "idle chip", "narrow loads", "narrow stores" or "spills".
+    kind: str
+    detail: str
+
+
+def hazards(kernel: func.FuncOp, workgroups: int, assembly: str, target: Target) -> Iterator[Hazard]:
+    """Of one launch of a fused function, at the usual sizes."""
+    read = _bytes_read(kernel)
+    written = sum(_elements(x) * dtype_of(x).itemsize for x in modules.returned(kernel))
+    flops = usual(sum(map(flops_of, modules.body(kernel))))
+    whole, loop = by_kind(instructions(assembly)), by_kind(main_loop(assembly))
+    rate = _MATRIX_FLOPS_PER_CYCLE if "matrix" in whole else _FLOPS_PER_CYCLE
+    cycles = max((read + written) / _BYTES_PER_CYCLE, flops / rate) / workgroups
+    if 2 * workgroups <= target.compute_units and cycles > _LAUNCH_CYCLES:
+        each = f"{(read + written) // workgroups:,} bytes and {flops // workgroups:,} FLOPs each"
+        yield Hazard("idle chip", f"{workgroups} of {target.compute_units} compute units work, on {each}")
+    for access, nbytes in (("load", read), ("store", written)):
+        if nbytes > target.compute_units * _SHARED_BYTES_PER_CYCLE * _LAUNCH_CYCLES:
+            width = _usual_width(loop.get(f"global {access}") or whole.get(f"global {access}", {}))
+            if width <= _NARROW_BYTES:
+                yield Hazard(f"narrow {access}s", f"{nbytes:,} bytes, mostly {width} at a time")
+    if spills := read_resources(assembly).scratch_bytes:
+        yield Hazard("spills", f"{spills:,} bytes of scratch memory for each lane")
+
+
+def _elements(value: ir.Value) -> int:
+    layout = layout_of(value)
+    return max(min(usual(layout.size), usual(layout.span)), 0)
+
+
+def _bytes_read(kernel: func.FuncOp) -> int:
+    """A slice or a gather may take only a few of an argument's elements."""
+    taken = collections.Counter({x: usual(layout_of(x).size) for x in modules.returned(kernel)})
+    for op in reversed(modules.body(kernel)):
+        for x in op.operands:
+            taken[x] += (
+                usual(layout_of(x).size)
+                if isinstance(op, Anchor)
+                else sum(taken[result] for result in op.results)
+            )
+    return sum(min(taken[x], _elements(x)) * dtype_of(x).itemsize for x in kernel.arguments)
+
+
+def _usual_width(counts: dict[str, int]) -> float:
+    """The bytes for each lane of the loads or stores that move most bytes."""
+    moved = collections.Counter[int]()
+    for name, count in counts.items():
+        moved[_width(name)] += count * _width(name)
+    return max(moved, key=lambda width: (moved[width], width), default=math.inf)
+
+
+def _width(name: str) -> int:
+    if words := re.search(r"dword(?:x(\d))?", name):
+        return 4 * int(words[1] or 1)
+    if bits := re.search(r"_[bui](\d+)", name):
+        return int(bits[1]) // 8
+    return 1 if "byte" in name else 2 if "short" in name else 4
