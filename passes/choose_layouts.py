@@ -1,27 +1,22 @@
 """Chooses where values are stored. Layout affects speed, never legality."""
 
-import math
-
 from mlir import ir
 from mlir.dialects import func
 
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
-from stridewise.dialects.building.builder import BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build, value_of
 from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.op import Compute
-from stridewise.dialects.tensor_type import TensorType, dtype_of, layout_of, shape_of
+from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes.analysis import windows
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights
 from stridewise.passes.analysis.copy_cost import repays_a_copy
 from stridewise.passes.cleanup import erase_dead_ops, merge_duplicates
+from stridewise.passes.conv_inputs import channels_last, give_vectors_of_channels
 from stridewise.passes.quantized_weights import decoded_in_order
 from stridewise.passes.relayout import relayout
 from stridewise.support import sizes
 from stridewise.support.strided import moves
-
-_CHANNELS_IN_A_VECTOR = 8
 
 
 def choose_layouts(graph: func.FuncOp) -> None:
@@ -36,8 +31,7 @@ def choose_layouts(graph: func.FuncOp) -> None:
     relayout(graph, choose)
     for op in modules.body(graph):
         if isinstance(op, ops.Conv) and op.input not in constants and repays_a_copy(op):
-            conv = _with_patches_as_channels(op) if _takes_patches(op) else op
-            _widen_loads(conv, may_pad=op.operands[1] in constants or repays_a_copy(conv, 1))
+            give_vectors_of_channels(op, constant_weight=op.operands[1] in constants)
     erase_dead_ops(graph)
     constants, decoded = compile_time_values(graph), decoded_weights(graph)
     for op in modules.body(graph):
@@ -55,63 +49,11 @@ def choose_layouts(graph: func.FuncOp) -> None:
     erase_dead_ops(graph)
 
 
-def _takes_patches(conv: ops.Conv) -> bool:
-    """Whether its windows tile an image of few channels, as at the start of a vision transformer."""
-    channels, window = shape_of(conv.input)[1], shape_of(conv.operands[1])[2:]
-    plain = set(conv.low + conv.high) == {0} and sizes.is_fixed(channels) and set(conv.dilations) == {1}
-    plain = plain and conv.groups == 1
-    return conv.strides == window and plain and max(window) > 1 and channels % _CHANNELS_IN_A_VECTOR != 0
-
-
-def _with_patches_as_channels(conv: ops.Conv) -> ops.Conv:
-    """A window of one element, over a copy that has each patch in one run. Few zeros are then multiplied."""
-    g, (x, weight) = BuilderAt(conv), conv.operands
-    (batch, _, *places), (filters, channels, *window) = shape_of(conv.result), shape_of(weight)
-    rank, depth, ones = len(window), channels * math.prod(window), (1,) * len(window)
-    # No window reaches an edge that is narrower than a patch.
-    covered = (batch, channels, *(count * side for count, side in zip(places, window)))
-    if covered != shape_of(x):
-        x = value_of(
-            build(
-                g,
-                ops.Slice,
-                Tensor(g, x),
-                starts=(0,) * len(covered),
-                steps=(1,) * len(covered),
-                shape=covered,
-            )
-        )
-    cells = g.reshape(x, (batch, channels, *(n for pair in zip(places, window) for n in pair)))
-    patches = g.transpose(cells, (0, 1, *range(3, 2 * rank + 2, 2), *range(2, 2 * rank + 2, 2)))
-    order = (0, *range(rank + 2, 2 * rank + 2), *range(1, rank + 2))
-    copy = g.contiguous(patches, Layout.dense(patches.shape, order).strides)
-    operands = g.reshape(copy, (batch, depth, *places)), g.reshape(weight, (filters, depth, *ones))
-    with ir.InsertionPoint(conv):
-        result = conv.rebuild(list(map(value_of, operands)), strides=ones)
-    conv.result.replace_all_uses_with(result)
-    return result.owner
-
-
-def _widen_loads(conv: ops.Conv, *, may_pad: bool) -> None:
-    """Gives a convolution whole vectors of channels: an image's three become eight, the rest being zero."""
-    g, (x, weight) = BuilderAt(conv), conv.operands
-    shape = shape_of(x)
-    vector = _CHANNELS_IN_A_VECTOR * (2 if dtype_of(x).itemsize == 1 else 1)
-    missing = -shape[1] % vector if may_pad and conv.groups == 1 else 0
-    layout = Layout.dense((shape[0], shape[1] + missing, *shape[2:]), _channels_last(len(shape)))
-    if missing:
-        widths = [(0, missing if axis == 1 else 0) for axis in range(len(shape))]
-        conv.operands[0], conv.operands[1] = (value_of(g.pad(each, widths)) for each in (x, weight))
-        conv.operands[0].set_type(TensorType(dtype_of(x), layout).to_mlir())
-    elif layout_of(x).strides[1] != 1:
-        conv.operands[0] = value_of(g.contiguous(x, layout.strides))
-
-
 def _order(op: Compute, constants: set[ir.Value]) -> Shape | None:
     rank = len(shape_of(op.result))
     feeds_conv = any(isinstance(use.owner, ops.Conv) and use.operand_number == 0 for use in op.result.uses)
     if isinstance(op, ops.Conv) or feeds_conv:
-        return _channels_last(rank)
+        return channels_last(rank)
     # A copy exists for the sake of its layout, and the others do not line up with their operands.
     if isinstance(op, ops.Contiguous | ops.Contraction | ops.Reduce):
         return None
@@ -131,12 +73,8 @@ def _wanted_order(op: ops.Contraction, position: int) -> Shape:
         by_filter = (
             position == 1 and windows.is_direct(op) and sizes.gcd(filters, 4) >= sizes.gcd(channels, 4)
         )
-        return (*range(1, rank), 0) if by_filter else _channels_last(rank)
+        return (*range(1, rank), 0) if by_filter else channels_last(rank)
     return (*range(rank - 2), rank - 1, rank - 2) if position == op.FACTORS - 1 else tuple(range(rank))
-
-
-def _channels_last(rank: int) -> Shape:
-    return (0, *range(2, rank), 1)
 
 
 def _packed(constant: ir.Value, order: Shape) -> ir.Value:

@@ -56,11 +56,17 @@ def test_conv_transpose(seed):
     check("ConvTranspose", normal(2, 4, *space), weight, normal(6), group=group, **attributes)
 
 
+def test_conv_transpose_spreads_a_nan_only_as_far_as_its_window():
+    x = normal(1, 4, 5, 5)
+    x[0, 1, 2, 2] = np.nan
+    check("ConvTranspose", x, normal(4, 2, 3, 3), strides=[2, 2], pads=[1] * 4, output_padding=[1, 1])
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_conv_transpose_by_phases(seed):
     random, rank, group = np.random.default_rng(seed), 1 + seed % 3, 1 + seed % 2
     strides = random.integers(2, 4, rank)
-    window = strides * random.integers(1, 4, rank)
+    window = strides * random.integers(1, 4, rank) - random.integers(0, 2, rank)
     attributes = {
         "strides": strides.tolist(),
         "pads": random.integers(0, np.tile(window, 2) + 1).tolist(),

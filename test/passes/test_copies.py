@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import stridewise as sw
 from helpers import checks
-from helpers.checks import check, element_strides, normal
+from helpers.checks import check, element_strides, normal, small_integers
 from helpers.random_graphs import Pair, RandomGraph
 from stridewise.frontends.reader import read_model
 from stridewise.passes.pipeline import default_pipeline, run_passes
@@ -92,9 +92,24 @@ def test_fused_text_with_a_concatenation_in_place_compiles_again(tmp_path):
     checks.assert_close(got, checks.interpret(g, feeds)[0])
 
 
-@pytest.mark.parametrize(("channels", "stored"), [(3, 8), (16, 16)])
+@pytest.mark.parametrize(("channels", "stored"), [(6, 8), (16, 16)])
 def test_a_large_convolution_gets_its_input_in_vectors_of_channels(channels, stored):
     weight = normal((64, channels, 7, 7), seed=1)
     program = check(lambda g, x: g.conv(x, weight, padding=3), normal((1, channels, 32, 32)), launches=2)
     copy = program.launches[0].arguments[-1].spec
     assert (copy.shape[1], copy.strides[1]) == (stored, 1)
+
+
+@pytest.mark.parametrize(
+    ("image", "window", "sliding", "stored"),
+    [
+        ((1, 3, 63, 66), (7, 7), {"strides": 2, "padding": 3}, 24),
+        ((2, 1, 1600), (50,), {"strides": 3, "padding": [(7, 30)], "dilations": 2}, 56),
+        ((1, 3, 4, 16, 17), (3, 3, 3), {"padding": 1}, 16),
+    ],
+)
+def test_a_stem_gets_each_row_of_its_window_as_channels(image, window, sliding, stored):
+    x, weight = small_integers(image, "f16"), small_integers((64, image[1], *window), "f16", seed=1)
+    x[0, 0].flat[40] = np.nan
+    program = check(lambda g, x: g.conv(x, weight, **sliding), x, tolerance=0, launches=2)
+    assert program.launches[0].arguments[-1].spec.shape[-1] == stored
