@@ -8,6 +8,7 @@ import numpy as np
 from stridewise.dialects.building import arguments, checks
 from stridewise.dialects.building.assumptions import assume, assume_equal, fitted
 from stridewise.dialects.building.tensor import Tensor, widened
+from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.support import dtypes
 from stridewise.support.sizes import Int, equal, maximum, possible
@@ -26,6 +27,15 @@ def expanded(g: Graph, x: Tensor, shapes: Sequence[tuple[Int, ...]]) -> Tensor:
         for asked, size in zip(reversed(shape), reversed(result)):
             assume(g, asked == 1 or equal(asked, size), f"cannot expand {x.shape} to {shape}")
     return g.broadcast(x, result)
+
+
+def stack(g: Graph, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    shapes = list(dict.fromkeys(x.shape for x in tensors))
+    require(shapes, "there is nothing to stack")
+    for other in shapes[1:]:
+        assume_equal(g, shapes[0], other, f"cannot stack tensors of shapes {shapes[0]} and {other}")
+    axis = arguments.axis(axis, len(shapes[0]) + 1)
+    return g.concat([g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis)
 
 
 def positions(g: Graph, shape: Sequence[Int], axis: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 from stridewise.pytorch.eager_layouts import EagerLayouts
+from stridewise.pytorch.recurrent import keeping_recurrent_layers
 from stridewise.pytorch.rehearsal import storage_of
 from stridewise.pytorch.settings import Settings
 from stridewise.pytorch.specialization import SpecializingGraph, side_effect
@@ -48,7 +49,8 @@ def compile_module(
     compiler = aot_autograd(
         inference_compiler=for_inference, fw_compiler=for_forward, bw_compiler=for_backward
     )
-    compiled = compiler(module, example_inputs)
+    with keeping_recurrent_layers(module):
+        compiled = compiler(module, example_inputs)
     return compiled if written is None else EagerLayouts(module, compiled, written)
 
 

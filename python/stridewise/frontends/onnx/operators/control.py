@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from stridewise.dialects.building import arguments, checks
-from stridewise.dialects.building.assumptions import assume_equal, on_trial
+from stridewise.dialects.building.assumptions import on_trial
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
+from stridewise.frontends.compositions import stack
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators import changing_steps
 from stridewise.frontends.onnx.operators.trip_counts import TripCount, changing_trip_count
@@ -25,15 +26,6 @@ from stridewise.support.sizes import Int
 
 # How long a loop without a usable trip count is followed, in the hope that its condition holds a bound.
 _MOST_STEPS_TO_A_BOUND = 256
-
-
-def stack(g: Graph, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    shapes = list(dict.fromkeys(x.shape for x in tensors))
-    require(shapes, "there is nothing to stack")
-    for other in shapes[1:]:
-        assume_equal(g, shapes[0], other, f"cannot stack tensors of shapes {shapes[0]} and {other}")
-    axis = arguments.axis(axis, len(shapes[0]) + 1)
-    return g.concat([g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis)
 
 
 def require_few_steps(count: int) -> None:

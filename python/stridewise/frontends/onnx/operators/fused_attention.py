@@ -9,6 +9,7 @@ from stridewise.dialects.building import checks
 from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
+from stridewise.frontends.compositions import stack
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.attention import (
     after_past,
@@ -17,7 +18,6 @@ from stridewise.frontends.onnx.operators.attention import (
     per_batch,
     split_heads,
 )
-from stridewise.frontends.onnx.operators.control import stack
 from stridewise.frontends.onnx.registry import Ints, operator
 from stridewise.support.sizes import Int, equal, possible, usual
 

@@ -1,27 +1,20 @@
-"""RNN, GRU and LSTM. One matmul projects all the inputs, and directions are a batch axis."""
+"""RNN, GRU and LSTM."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from stridewise.dialects.building import checks, loops
 from stridewise.dialects.building.assumptions import fitted
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
-from stridewise.frontends.graph import Graph, budgets_of
-from stridewise.frontends.onnx.operators.control import stack
+from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.named_activations import Activation, named_activations
 from stridewise.frontends.onnx.registry import Node, operator
-from stridewise.support import limits, sizes
+from stridewise.frontends.recurrent import Cell, RecurrentLayer
+from stridewise.support import sizes
 from stridewise.support.sizes import Int
 
-# From a step's projected input and the state before it, the state after it. The hidden state comes first.
-Cell = Callable[..., Sequence[Tensor]]
-# Unrolled steps share a kernel only if their slices of the mask are equally aligned.
-_ROW_MULTIPLE = 16
-# The same for the projection. With whole vectors of units, a step's product also has wide loads.
-_UNIT_MULTIPLE = 8
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
@@ -43,9 +36,7 @@ class Recurrence:
     layout: Literal[0, 1] = 0
 
 
-class _Layer:
-    """Holds tensors as (direction, batch, feature), in f32 at least. Units that it adds stay zero."""
-
+class _Layer(RecurrentLayer):
     def __init__(self, g: Graph, options: Recurrence, gates: int) -> None:
         x, w, r, b = options.x, options.w, options.r, options.b
         clip, self._options = options.clip, options
@@ -55,28 +46,13 @@ class _Layer:
         )
         self._g, self._batch_first, self._clip = g, options.layout, clip
         x = fitted(g, x, (None, None, w.shape[-1] if w.ndim else None))
-        self._x = self._swapped(x)
-        self._unrolls = _unrolls(g, *self._x.shape[:2])
-        self._backwards = _BACKWARDS[options.direction]
-        self.directions, self.size = len(self._backwards), options.hidden_size or r.shape[2]
-        width = gates * self.size
-        _require_shape("W", w, self.directions, width, x.shape[2])
-        _require_shape("R", r, self.directions, width, self.size)
-        _require_shape("B", b, self.directions, 2 * width)
-        both = g.broadcast(g.constant(0, x.dtype), (self.directions, 2 * width)) if b is None else b
-        self._units = self.size + (-self.size % _UNIT_MULTIPLE if sizes.is_fixed(self.size) else 0)
-        self._w, self._r = self.padded(w, 1, gates), self.padded(self.padded(r, 1, gates), 2)
-        halves = both[:, None, :width], both[:, None, width:]
-        self.input_bias, self.hidden_bias = (widened(self.padded(half, 2, gates)) for half in halves)
-
-    def padded(self, x: Tensor, axis: int, gates: int = 1) -> Tensor:
-        """With zeros after each gate's units."""
-        if self._units == self.size:
-            return x
-        g, before, after = self._g, x.shape[:axis], x.shape[axis + 1 :]
-        widths = [(0, self._units - self.size if a == axis + 1 else 0) for a in range(x.ndim + 1)]
-        apart = g.pad(g.reshape(x, (*before, gates, self.size, *after)), widths)
-        return g.reshape(apart, (*before, gates * self._units, *after))
+        backwards, size = _BACKWARDS[options.direction], options.hidden_size or r.shape[2]
+        directions, width = len(backwards), gates * size
+        _require_shape("W", w, directions, width, x.shape[2])
+        _require_shape("R", r, directions, width, size)
+        _require_shape("B", b, directions, 2 * width)
+        biases = () if b is None else (b[:, :width], b[:, width:])
+        super().__init__(g, gates, self._swapped(x), backwards, w, r, *biases)
 
     def activations(self, *defaults: str) -> list[Activation]:
         count, wanted = len(defaults), len(defaults) * self.directions
@@ -92,84 +68,21 @@ class _Layer:
     def clipped(self, x: Tensor) -> Tensor:
         return x if self._clip is None else self._g.minimum(self._g.maximum(x, -self._clip), self._clip)
 
-    def gates(self, x: Tensor) -> list[Tensor]:
-        return [x[..., start : start + self._units] for start in range(0, x.shape[-1], self._units)]
+    def outputs(self, cell: Cell, bias: Tensor, node: Node, *other_states: Tensor | None) -> list[Tensor]:
+        states = (self._options.initial_h, *other_states)
+        initial = [None if part is None else self._swapped(part) for part in states]
+        y, *last = self.run(cell, bias, initial, self._lengths(node))
+        return [self._g.transpose(y, (2, 0, 1, 3)) if self._batch_first else y, *map(self._swapped, last)]
 
-    def recurrence(self, h: Tensor, gates: slice = slice(None)) -> Tensor:
-        rows = slice(*(None if gate is None else gate * self._units for gate in (gates.start, gates.stop)))
-        return widened(self._g.cast(h, self._r.dtype) @ self._g.transpose(self._r[:, rows], (0, 2, 1)))
-
-    def run(self, cell: Cell, bias: Tensor, node: Node, *other_states: Tensor | None) -> list[Tensor]:
-        """The hidden states of all steps, then each part of the last state."""
-        g, (steps, batch, features) = self._g, self._x.shape
-        lengths, initial = self._options.sequence_lens, (self._options.initial_h, *other_states)
-        if sizes.is_fixed(steps):
-            budgets_of(g).steps.spend(steps)
-        rows = self._in_running_order([self._x] * self.directions)
-        rows = g.reshape(rows, (self.directions, steps * batch, features))
-        projected = widened(rows @ g.transpose(self._w, (0, 2, 1))) + bias
-        projected = g.reshape(projected, (self.directions, steps, batch, projected.shape[2]))
-        lengths = None if lengths is None else fitted(g, lengths, (batch,))
-        live = self._live(lengths, node)
-
-        def step(state: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            updated = list(cell(rows[0], *state))
-            if self._units != self.size:
-                # Zero weights would turn an infinite input into a NaN there, and spread it.
-                updated[0] = g.where(g.iota((self._units,)) < self.size, updated[0], 0)
-            state = updated if live is None else [g.where(rows[1], *two) for two in zip(updated, state)]
-            return state, [g.cast(state[0], self._x.dtype)]
-
-        state = [self._initial(part) for part in initial]
-        if self._unrolls:
-            hidden = []
-            for n in range(steps):
-                given = [projected[:, n], *([] if live is None else [live[:, n]])]
-                state, row = step(state, given)
-                hidden += row
-            y = stack(g, hidden) if steps else g.cast(state[0], self._x.dtype)[None][:0]
-        else:
-            scanned = [g.transpose(x, (1, 0, 2, 3)) for x in (projected, live) if x is not None]
-            state, (y,) = loops.repeat(g, steps, step, state, scanned)
-        # As in ONNX Runtime, a sequence of no length gives zeros rather than its initial state.
-        if live is not None:
-            y = g.where(g.transpose(live, (1, 0, 2, 3)), y, 0)
-            state = [g.where(g.reshape(lengths, (batch, 1)) > 0, part, 0) for part in state]
-        elif steps == 0:
-            state = [self._initial(None) for _ in state]
-        elif not sizes.known(steps > 0):
-            state = [g.where(g.constant(steps) > 0, part, 0) for part in state]
-        y = self._in_running_order([self._unpadded(y[:, n]) for n in range(self.directions)], axis=1)
-        last = [self._swapped(g.cast(self._unpadded(part), y.dtype)) for part in state]
-        return [g.transpose(y, (2, 0, 1, 3)) if self._batch_first else y, *last]
-
-    def _live(self, lengths: Tensor | None, node: Node) -> Tensor | None:
-        """Whether each step is within its sequence. Going backwards, the state waits until one is."""
-        steps, batch, _ = self._x.shape
-        _require_shape("sequence_lens", lengths, batch)
-        known = None if lengths is None else node.constants.cheap_value(lengths)
-        if lengths is None or (known is not None and sizes.is_fixed(steps) and (known == steps).all()):
+    def _lengths(self, node: Node) -> Tensor | None:
+        """None if every sequence is known to take all the steps."""
+        if (lengths := self._options.sequence_lens) is None:
             return None
-        checks.in_range(self._g, lengths, "a sequence's length", 0, steps)
-        padded = (self._g.pad(lengths, [(0, -batch % _ROW_MULTIPLE)]) if self._unrolls else lengths)[:, None]
-        within = self._g.iota((steps, *padded.shape), 0, lengths.dtype) < padded
-        return self._in_running_order([within] * self.directions)[:, :, :batch]
-
-    def _initial(self, given: Tensor | None) -> Tensor:
-        shape = (self.directions, self._x.shape[1], self.size)
-        if given is None:
-            return self._g.broadcast(widened(self._g.constant(0, self._x.dtype)), (*shape[:2], self._units))
-        state = fitted(self._g, self._swapped(given), shape)
-        require(state.shape == shape, f"an initial state of shape {given.shape} does not fit")
-        return widened(self.padded(state, 2))
-
-    def _unpadded(self, x: Tensor) -> Tensor:
-        return x if self._units == self.size else self._g.contiguous(x[..., : self.size])
-
-    def _in_running_order(self, by_direction: Sequence[Tensor], axis: int = 0) -> Tensor:
-        return stack(
-            self._g, [x[::-1] if back else x for x, back in zip(by_direction, self._backwards)], axis
-        )
+        steps, batch, _ = self._x.shape
+        lengths = fitted(self._g, lengths, (batch,))
+        _require_shape("sequence_lens", lengths, batch)
+        known = node.constants.cheap_value(lengths)
+        return None if known is not None and sizes.is_fixed(steps) and (known == steps).all() else lengths
 
     def _swapped(self, x: Tensor) -> Tensor:
         return self._g.transpose(x, (1, 0, 2)) if self._batch_first else x
@@ -178,13 +91,6 @@ class _Layer:
         if functions[0] == functions[-1]:
             return functions[0](x)
         return self._g.where(self._g.iota((2, 1, 1)) < 1, *(function(x) for function in functions))
-
-
-def _unrolls(g: Graph, steps: Int, batch: Int) -> bool:
-    """Unrolled steps fuse with their neighbours, but the passes have to see each one. Loops do not nest."""
-    if not sizes.is_fixed(steps):
-        return False
-    return steps <= 1 or loops.is_in_a_step(g) or (steps <= limits.STEPS.most and sizes.is_fixed(batch))
 
 
 def _require_shape(name: str, x: Tensor | None, *shape: Int) -> None:
@@ -200,7 +106,7 @@ def rnn(g: Graph, given: Recurrence, *, node: Node) -> list[Tensor]:
     def cell(projected: Tensor, h: Tensor) -> list[Tensor]:
         return [activation(layer.clipped(layer.recurrence(h) + projected))]
 
-    return layer.run(cell, layer.input_bias + layer.hidden_bias, node)
+    return layer.outputs(cell, layer.input_bias + layer.hidden_bias, node)
 
 
 @operator("GRU", ranged=True)
@@ -219,7 +125,7 @@ def gru(g: Graph, given: Recurrence, *, linear_before_reset: bool = False, node:
         return [(1 - update) * squash(layer.clipped(remembered + inputs[2])) + update * h]
 
     bias = layer.input_bias if linear_before_reset else layer.input_bias + layer.hidden_bias
-    return layer.run(cell, bias, node)
+    return layer.outputs(cell, bias, node)
 
 
 @operator("LSTM", ranged=True)
@@ -251,4 +157,4 @@ def lstm(
         c = kept * c + admitted * squash_input(layer.clipped(sums[3]))
         return [opening(1, c) * squash_cell(c), c]
 
-    return layer.run(cell, layer.input_bias + layer.hidden_bias, node, initial_c)
+    return layer.outputs(cell, layer.input_bias + layer.hidden_bias, node, initial_c)

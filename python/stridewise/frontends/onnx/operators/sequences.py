@@ -8,8 +8,9 @@ from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
+from stridewise.frontends.compositions import stack
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.control import stack, steps_at, steps_first
+from stridewise.frontends.onnx.operators.control import steps_at, steps_first
 from stridewise.frontends.onnx.operators.views import along
 from stridewise.frontends.onnx.registry import Node, Subgraph, operator
 from stridewise.frontends.onnx.tensors import dtype_for
