@@ -1,5 +1,7 @@
 """Local simplifications, folding of small constants, and common subexpressions."""
 
+import operator
+
 import numpy as np
 from mlir import ir
 from mlir.dialects import func
@@ -40,6 +42,7 @@ def simplify(graph: func.FuncOp) -> None:
             expand_small_power,
             unflatten_softmax,
             fold_nan_guard_into_softmax,
+            fold_zeros_into_conv,
         ],
     )
     regroup_concats(graph)
@@ -65,6 +68,20 @@ def fold_empty_operand(op: Anchor) -> ir.Value | None:
     dtype = dtype_of(op.result)
     start = elementwise.identity(op.parameters.get("kind", "sum"), dtype)
     return _spread(ops.Constant.of(start, dtype), op.result)
+
+
+@pattern(ops.Conv)
+def fold_zeros_into_conv(conv: ops.Conv) -> ir.Value | None:
+    """A convolution's own padding costs no copy, and leaves its loads whole and aligned."""
+    pad = conv.input.owner
+    if not isinstance(pad, ops.Pad) or views.uniform_constant(pad.operands[1]) != 0:
+        return None
+    if {*pad.low[:2], *pad.high[:2]} != {0}:
+        return None
+    low, high = (
+        tuple(map(operator.add, *ends)) for ends in ((conv.low, pad.low[2:]), (conv.high, pad.high[2:]))
+    )
+    return conv.rebuild([pad.input, conv.operands[1]], low=low, high=high)
 
 
 @pattern(View)

@@ -161,6 +161,13 @@ def test_convolutions_run_channels_last_between_dense_ends():
     assert program.outputs["y0"].strides == (288, 36, 6, 1)
 
 
+def test_a_pad_of_zeros_becomes_the_convolutions_own():
+    weight, widths = small_integers((8, 8, 3, 3), seed=1), ((0, 0), (0, 0), (0, 1), (2, 0))
+    x = small_integers((1, 8, 5, 6))
+    program = check(lambda g, x: g.conv(g.pad(x, widths), weight, 2, ((1, 0), (1, 1))), x, tolerance=0)
+    assert "pad" not in program.launches[0].kernel
+
+
 def test_a_pad_with_another_value_goes_into_the_loads():
     weight = small_integers((8, 8, 3, 3), seed=1)
     widths = ((0, 0), (0, 0), (1, 2), (2, 0))
