@@ -112,3 +112,7 @@ def test_a_gather_from_a_reshaped_empty_tensor_gives_zeros():
         normal((2, 0, 4)),
         np.int64([0, 1]),
     )
+
+
+def test_a_large_odd_size_is_whole_vectors_and_a_rest():
+    check(lambda g, x, y: x * y, normal((3, 90_001), "f16"), normal((3, 1), "f16", seed=1), launches=1)

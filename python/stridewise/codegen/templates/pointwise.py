@@ -17,6 +17,8 @@ from stridewise.support import sizes
 THREADS = 256
 # A transposing workgroup is a square of threads with this side.
 _PATCH = 16
+# Fewer elements take no longer than a launch, however they are loaded.
+_FEWEST_PEELED = 1 << 18
 
 
 def emit_pointwise(fused: FusedFunction) -> None:
@@ -31,7 +33,28 @@ def emit_pointwise(fused: FusedFunction) -> None:
             if min(sizes.usual((shape[read], shape[written]))) >= _PATCH * width // 2:
                 turned = [x for x, axis in innermost.items() if axis == read]
                 return _emit_transposing(fused, turned, read, written, width)
+    size, full = math.prod(shape), fused.vector_width(0)
+    if 2 * fused.vector_width(size) < full and sizes.usual(size) >= _FEWEST_PEELED:
+        return _emit_peeled(fused, shape, full)
     return fused.store(*one_vector_per_thread(fused, shape))
+
+
+def _emit_peeled(fused: FusedFunction, shape: Shape, width: int) -> None:
+    """Whole vectors as far as they go, and then a thread for each element that is left."""
+    builder, size, order = fused.builder, math.prod(shape), fused.storage_order(shape)
+    vectors = size // width
+    block, thread = builder.launch((vectors + width + THREADS - 1) // THREADS, THREADS)
+    number = block * THREADS + thread
+
+    def whole() -> None:
+        flat = builder.variable(builder.emit(number), vectors) * width + element_number(width)
+        fused.store(unflatten(flat, shape, order), width)
+
+    def rest() -> None:
+        flat = number + vectors * (width - 1)
+        fused.store(unflatten(flat, shape, order), 1, within(flat, size))
+
+    builder.either(within(number, vectors), whole, rest)
 
 
 def _is_loaded(value: ir.Value) -> bool:
