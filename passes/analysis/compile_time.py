@@ -75,7 +75,17 @@ def _classify(graph: func.FuncOp) -> tuple[set[ir.Value], set[ir.Value]]:
             decoded.remove(value)
             known.add(value)
             folded += value.owner.operands
+    readers = (op for op in body if isinstance(op, ops.Where | ops.Sort))
+    for reader in (op for op in readers if op.result not in known and op.result not in decoded):
+        known.difference_update(*map(_positions_behind, reader.operands))
     return known, decoded
+
+
+def _positions_behind(operand: ir.Value) -> list[ir.Value]:
+    """An iota and its views, if one op reads them, as in an argmax. It counts faster than it loads."""
+    base, chain = views.trace(operand)
+    is_private = isinstance(base.owner, ops.Iota) and len(list(views.readers(base))) == 1
+    return [base, *(view.result for view in chain)] if is_private else []
 
 
 def _decodes(op: Op, decoded: set[ir.Value]) -> bool:

@@ -11,7 +11,7 @@ from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
 from stridewise.frontends.graph import Graph, Operand
 from stridewise.support import dtypes
-from stridewise.support.sizes import Int, equal, maximum, possible
+from stridewise.support.sizes import Int, equal, known, maximum, possible
 
 
 def assume_shape(g: Graph, shape: Sequence[Int]) -> None:
@@ -42,6 +42,18 @@ def positions(g: Graph, shape: Sequence[Int], axis: int) -> Tensor:
     """The indices along one axis, in a shape that broadcasts against `shape`."""
     axis %= len(shape)
     return g.iota([size if a == axis else 1 for a, size in enumerate(shape)], axis)
+
+
+def position_of(
+    g: Graph, extreme: Tensor, x: Tensor, axis: int, keepdims: bool, last: bool = False
+) -> Tensor:
+    """Of each row's extreme, as i64. A NaN is the extreme of its row, as in NumPy and PyTorch."""
+    axis %= x.ndim
+    found = g.equal(x, extreme) | g.isnan(x) if dtypes.is_float(x.dtype) else g.equal(x, extreme)
+    dtype = dtypes.I32 if known(x.shape[axis] < 1 << 31) else dtypes.I64
+    places = g.iota([size if a == axis else 1 for a, size in enumerate(x.shape)], axis, dtype)
+    pick, otherwise = ("max", 0) if last else ("min", x.shape[axis] - 1)
+    return g.cast(g.reduce(pick, g.where(found, places, otherwise), axis, keepdims), dtypes.I64)
 
 
 def embedding(g: Graph, table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:

@@ -8,7 +8,7 @@ from stridewise.dialects.building.tensor import Tensor
 from stridewise.frontends.aten.descriptions import Described
 from stridewise.frontends.aten.operators.operands import as_type, axes_of
 from stridewise.frontends.aten.registry import operator
-from stridewise.frontends.compositions import positions
+from stridewise.frontends.compositions import position_of
 from stridewise.frontends.graph import Graph
 from stridewise.support import dtypes
 
@@ -30,13 +30,8 @@ def _extreme_and_index(kind: str, g: Graph, x: Tensor, dim: int, keep: bool) -> 
     if x.ndim == 0:
         return x, g.constant(0)
     extreme = g.reduce(kind, x, dim, keepdims=True)
-
-    def first_index() -> Tensor:
-        found = g.equal(x, extreme) | g.isnan(x) if dtypes.is_float(x.dtype) else g.equal(x, extreme)
-        return g.reduce("min", g.where(found, positions(g, x.shape, dim), x.shape[dim]), dim, keep)
-
     kept = [size for axis, size in enumerate(x.shape) if axis != dim % x.ndim]
-    return extreme if keep else g.reshape(extreme, kept), first_index
+    return extreme if keep else g.reshape(extreme, kept), lambda: position_of(g, extreme, x, dim, keep)
 
 
 def _index(kind: str, g: Graph, x: Tensor, dim: int | None, keep: bool, *, result: Described) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from stridewise.dialects.building import arguments
 from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.tensor import Tensor
-from stridewise.frontends.compositions import pad_or_crop, positions
+from stridewise.frontends.compositions import pad_or_crop, position_of
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.views import along
 from stridewise.frontends.onnx.registry import Ints, operator, rounded_once
@@ -107,12 +107,7 @@ def index_of_extreme(
 ) -> Tensor:
     axis = arguments.axis(axis, x.ndim)
     assume(g, x.shape[axis] > 0, f"axis {axis} is empty")
-    found = g.equal(x, reduced(kind, g, x, (axis,)))
-    if dtypes.is_float(x.dtype):
-        # A NaN is the extreme of its row, as in NumPy and PyTorch.
-        found |= g.isnan(x)
-    pick, otherwise = ("max", 0) if select_last_index else ("min", x.shape[axis] - 1)
-    return g.reduce(pick, g.where(found, positions(g, x.shape, axis), otherwise), axis, bool(keepdims))
+    return position_of(g, reduced(kind, g, x, (axis,)), x, axis, bool(keepdims), select_last_index)
 
 
 def _accumulate(
