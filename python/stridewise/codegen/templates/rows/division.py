@@ -91,7 +91,9 @@ def divide(fused: FusedFunction, layout: Layout, axes: Axes) -> Division:
     tensors = _tensors_in_a_row(fused, usual(length) if is_along else usual(layout.size) // 4)
     room = max(min(for_a_thread, for_a_workgroup // threads) // (width * max(tensors, 1)), 1)
     if not sizes.is_fixed(steps):
-        unrolled = min(in_flight, room, max(usual(steps), 2), max(sizes.greatest(steps), 1))
+        # Loads past a row's end are wasted, but only a long row gets a whole workgroup.
+        likely = in_flight if members * fewest >= _THREADS else max(usual(steps), 2)
+        unrolled = min(in_flight, room, likely, max(sizes.greatest(steps), 1))
     else:
         stays = revisits and steps <= _MOST_LOADS_IN_REGISTERS
         trips = -(-steps // min(room, _MOST_LOADS_IN_REGISTERS if stays else in_flight))
