@@ -30,6 +30,8 @@ _LONG_SEGMENT = 256
 # Outside a loop, each round of merging is a kernel to compile. An axis that nobody has bounded gets rounds
 # for this many times its usual size, and for this size at least.
 _GROWTH, _LEAST_BOUND = 64, 1 << 16
+# Filtering takes two more launches, in which time a large chip sorts about this many keys.
+_FEWEST_FILTERED_KEYS, _SHORTEST_PIECE = 1 << 19, 4
 
 
 def first_in_order(g: "Builder", x: Tensor, axis: int, count: Int, *, descending: bool) -> Tensor:
@@ -41,8 +43,10 @@ def first_in_order(g: "Builder", x: Tensor, axis: int, count: Int, *, descending
         return g.iota(shape, axis)
     axes = (*(a for a in range(x.ndim) if a != axis), axis)
     rows = math.prod(x.shape[a] for a in axes[:-1])
-    order = _sorted_positions(g, _grouped(g, x, axes, (rows, x.shape[axis])), count, descending)
-    if sizes.known(x.shape[axis] > ops.LONGEST_SORTED_ROW):
+    keys = _grouped(g, x, axes, (rows, x.shape[axis]))
+    candidates = _candidates(g, keys, count, descending)
+    order = _sorted_positions(g, keys, count, descending, candidates)
+    if candidates is not None or sizes.known(x.shape[axis] > ops.LONGEST_SORTED_ROW):
         # The runs' padding never comes first, but only this tells a later check of these indices so.
         order = g.minimum(order, x.shape[axis] - 1)
     return g.cast(_ungrouped(g, order, axes, shape), dtypes.I64)
@@ -100,21 +104,56 @@ def put_along_axis(
     return g.where(written, _combined(g, reduce, x, _ungrouped(g, new, axes, x.shape)), x)
 
 
-def _sorted_positions(g: "Builder", keys: Tensor, count: Int, descending: bool = False) -> Tensor:
+def _candidates(g: "Builder", keys: Tensor, count: Int, descending: bool) -> Tensor | None:
+    """Fewer positions, among which are the first `count`, if finding them pays.
+
+    A row is cut into pieces, and each stands for its best key. The first `count` pieces hold them all.
+    """
+    batch, size = keys.shape
+    if not sizes.is_fixed(count) or dtypes.is_narrow(keys.dtype):
+        return None
+    # There are then about as many pieces as candidates.
+    length = 1 << (sizes.usual(size) // count).bit_length() // 2
+    if length < _SHORTEST_PIECE or sizes.usual(batch * size) < _FEWEST_FILTERED_KEYS:
+        return None
+    kind, pieces = "max" if descending else "min", sizes.maximum(-(-size // length), count)
+    if dtypes.is_float(keys.dtype) and not descending:
+        keys = _as_ordered_integers(g, keys)
+    if pieces * length != size:
+        last = g.constant(elementwise.identity(kind, keys.dtype), keys.dtype)
+        keys = g.pad(keys, ((0, 0), (0, pieces * length - size)), last)
+    best = g.reduce(kind, g.reshape(keys, (batch, pieces, length)), 2)
+    starts = _sorted_positions(g, best, count, descending)[..., None] * length
+    return g.reshape(starts + g.iota((length,), 0, dtypes.I32), (batch, count * length))
+
+
+def _as_ordered_integers(g: "Builder", x: Tensor) -> Tensor:
+    """NaN comes last in a sort, but a minimum of floats would put it first."""
+    bits = build(g, ops.Bitcast, x, dtype=np.dtype(f"i{x.dtype.itemsize}"))
+    greatest = int(np.iinfo(bits.dtype).max)
+    return g.where(g.isnan(x), greatest, g.where(bits < 0, -(bits & greatest), bits))
+
+
+def _sorted_positions(
+    g: "Builder", keys: Tensor, count: Int, descending: bool = False, among: Tensor | None = None
+) -> Tensor:
     """Sorts short runs, then joins them until one is left. Each keeps only its first `count` positions.
 
     Unless a loop merges them, there are rounds for the greatest size. Those that a smaller one does not need
     have no runs, and so are never launched.
     """
-    batch, size = keys.shape
-    keep_within(g, limits.POSITIONS, size, "the axis to sort has {} elements")
+    (batch, size), stray = (keys if among is None else among).shape, keys.shape[1]
+    keep_within(g, limits.POSITIONS, stray, "the axis to sort has {} elements")
     # How many keys each run stands for.
     span, greatest = ops.LONGEST_SORTED_ROW, _greatest(size)
     # Merging is faster for a multiple of four. Positions past the end come last.
     step = 4 if greatest > span and not sizes.is_fixed(count) else 1
     kept, length = -(-count // step) * step, minimum(-(-size // step) * step, span)
     runs = 1 if sizes.known(size <= span) else -(-size // span)
-    order = g.broadcast(g.iota((runs * length,), 0, dtypes.I32), (batch, runs * length))
+    if among is None:
+        order = g.broadcast(g.iota((runs * length,), 0, dtypes.I32), (batch, runs * length))
+    else:
+        order = among if runs * length == size else g.pad(among, ((0, 0), (0, runs * length - size)), stray)
     order = g.reshape(order, (batch, runs, length))
     order = build(g, ops.Sort, keys, order, count=minimum(kept, span), descending=descending, merge=False)
     if not sizes.is_fixed(size) and count == size and greatest > span and loops.can_repeat(g):
@@ -125,7 +164,7 @@ def _sorted_positions(g: "Builder", keys: Tensor, count: Int, descending: bool =
         ways = max(ops.LONGEST_SORTED_ROW // max(sizes.greatest(length), 1), 2)
         joined = 2 if ways == 2 else minimum(runs, ways)
         groups = minimum(-(-runs // ways), sizes.maximum(runs - 1, 0))
-        order = g.reshape(_with_runs(g, order, groups * joined, size), (batch, groups, joined * length))
+        order = g.reshape(_with_runs(g, order, groups * joined, stray), (batch, groups, joined * length))
         span *= ways
         length, merge = minimum(kept, span), joined == 2
         order = build(g, ops.Sort, keys, order, count=length, descending=descending, merge=merge)

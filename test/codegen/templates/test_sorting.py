@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from helpers import checks
 from helpers.checks import build, compile_and_run, interpret, normal, small_integers
 from helpers.sorting import put_one_by_one, stable_argsort
+from stridewise.dialects.building import sorting
 from stridewise.dialects.building.sorting import first_in_order
 
 
@@ -53,6 +55,31 @@ def test_the_first_few_take_few_launches(size, count, launches):
     wanted = stable_argsort(x, 1, True)[:, :count]
     program = check_exactly(lambda g, x: first_in_order(g, x, 1, count, descending=True), [x], [wanted])
     assert len(program.launches) == launches
+
+
+@pytest.mark.parametrize("descending", [True, False])
+@pytest.mark.parametrize("size", [1003, sw.Dim("n", 20, 1003, usual=512)], ids=["fixed", "changing"])
+def test_filtering_by_pieces_keeps_ties_and_nans_in_order(size, descending, monkeypatch):
+    monkeypatch.setattr(sorting, "_FEWEST_FILTERED_KEYS", 0)
+    g = sw.Graph()
+    g.output("y", first_in_order(g, g.input("x", (4, size), "f16"), 1, 20, descending=descending))
+    program = sw.compile(g, target=checks.TARGET)
+    assert any("reduce" in launch.kernel for launch in program.launches)
+    x = np.round(normal((4, 1003), "f16") * 2)
+    x[1, ::97], x[2], x[3, :990] = np.nan, -np.inf if descending else np.inf, np.nan
+    x[3, 990:] = np.inf
+    for part in [x] if size == 1003 else [x, x[:, :21].copy()]:
+        got = program.run({"x": part}, device=checks.DEVICE)["y"]
+        np.testing.assert_array_equal(got, stable_argsort(part, 1, descending)[:, :20])
+
+
+@pytest.mark.parametrize("shape", [(700, 3), (130, 40), (3, 700)])
+def test_rows_that_fill_a_chip_are_sorted_with_more_in_each_thread(shape):
+    x = np.round(normal(shape) * 8)
+    program = sw.compile(build(lambda g, x: g.argsort(x), x)[0], target="gfx1036")
+    np.testing.assert_array_equal(
+        program.run({"x0": x}, device="sim:check")["y0"], stable_argsort(x, 1, False)
+    )
 
 
 @pytest.mark.parametrize(

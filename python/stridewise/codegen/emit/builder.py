@@ -175,7 +175,7 @@ class KernelBuilder:
     def barrier(self) -> None:
         self.target.backend.barrier()
 
-    def shuffle_xor(self, x: Vec, distance: int) -> Vec:
+    def shuffle_xor(self, x: Vec, distance: Vec | int) -> Vec:
         """The scalar of the lane whose number differs from this one's by these bits."""
         if x.dtype.itemsize == 8:
             unsigned = np.dtype(np.uint64)
@@ -183,7 +183,8 @@ class KernelBuilder:
             low, high = (self.shuffle_xor(half.to(U32), distance).to(unsigned) for half in (bits, bits >> 32))
             return (low | (high << 32)).bits_as(x.dtype)
         word = x if x.dtype.itemsize == 4 else x.to(dtypes.I32)
-        offset, width = (Vec.constant(n, dtypes.I32).value for n in (distance, self.target.wave_size))
+        offset = (distance if isinstance(distance, Vec) else Vec.constant(distance, dtypes.I32)).value
+        width = Vec.constant(self.target.wave_size, dtypes.I32).value
         return Vec(
             gpu.ShuffleOp(word.value, offset, width, gpu.ShuffleMode.XOR).shuffleResult, word.dtype
         ).to(x.dtype)

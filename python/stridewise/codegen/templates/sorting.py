@@ -1,4 +1,4 @@
-"""Sorting positions by their keys: a bitonic network in LDS for short rows, and merging for long ones.
+"""Sorting positions by their keys: a bitonic network for short rows, and merging for long ones.
 
 Keys become unsigned integers that compare in the wanted order. A position breaks a tie, so no two entries
 are equal, and any network gives the stable result.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.codegen.emit import mathlib
-from stridewise.codegen.emit.builder import KernelBuilder
+from stridewise.codegen.emit.builder import KernelBuilder, element_number
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices, as_index, unflatten
 from stridewise.codegen.emit.memory import Memory
@@ -28,6 +28,7 @@ from stridewise.support import dtypes, sizes
 
 # One search along the merge path serves this many results.
 _MERGED_BY_A_THREAD = 4
+_U64 = np.dtype(np.uint64)
 
 
 class _Entry(NamedTuple):
@@ -35,75 +36,56 @@ class _Entry(NamedTuple):
     position: Vec
 
     def precedes(self, other: "_Entry") -> Vec:
+        if self.key.dtype == U32:
+            mine, others = ((x.key.to(_U64) << 32) | x.position.to(_U64) for x in (self, other))
+            return mine < others
         return (self.key < other.key) | (self.key.equals(other.key) & (self.position < other.position))
 
     def unless(self, condition: Vec, other: "_Entry") -> "_Entry":
         return _Entry(where(condition, other.key, self.key), where(condition, other.position, self.position))
 
 
+# Gives the entries of the thread whose number differs by some bits.
+_Fetch = Callable[[list[_Entry], Vec], list[_Entry]]
+
+
 def emit_sort(fused: FusedFunction) -> None:
-    (_merge if fused.anchors[0].merge else _sort_in_shared_memory)(fused)
+    (_merge if fused.anchors[0].merge else _sort_tiles)(fused)
 
 
-def _sort_in_shared_memory(fused: FusedFunction) -> None:
+def _sort_tiles(fused: FusedFunction) -> None:
+    """Rows are padded to a power of two, and a workgroup sorts as many as fit in its tile."""
     (sort,), builder = fused.anchors, fused.builder
     batch, runs, length = shape_of(sort.operands[1])
     last = sizes.maximum(sizes.minimum(length, LONGEST_SORTED_ROW) - 1, 1)
-    tile = max(1 << sizes.greatest(last).bit_length(), 2 * THREADS)
+    longest = 1 << sizes.greatest(last).bit_length()
+    # The more a thread holds, the less it exchanges, but the fewer threads there are.
+    fills_the_chip = sizes.usual(batch * runs * length) >= builder.target.compute_units * LONGEST_SORTED_ROW
+    held = min(longest, LONGEST_SORTED_ROW // THREADS) if fills_the_chip else max(longest // THREADS, 2)
+    tile, last = held * THREADS, sizes.maximum(last, held - 1)
     # For a length that changes, the host has only a bound on a tile's rows, so some workgroups may be idle.
-    fewest = _rows_in_a_tile(last.bit_length()) if sizes.is_fixed(last) else THREADS // last
+    fewest = tile >> last.bit_length() if sizes.is_fixed(last) else tile // 2 // last
     block, thread = builder.launch(-(-batch * runs // sizes.maximum(fewest, 1)), THREADS)
     bits = sizes.bit_length(last)
     levels = as_index(bits)
     if not sizes.is_fixed(bits):
-        levels = builder.variable(builder.emit(levels).to(dtypes.I32), sizes.greatest(bits) + 1)
+        levels = builder.variable(builder.emit(levels).to(dtypes.I32), longest.bit_length())
     shift, padded = builder.emit(levels), builder.emit(_of_each(builder, levels, lambda n: 1 << n))
-    rows = builder.emit(_of_each(builder, levels, _rows_in_a_tile))
-    pairs = _of_each(builder, levels, lambda n: max((1 << n) // (2 * THREADS), 1))
+    rows = builder.emit(_of_each(builder, levels, lambda n: tile >> n))
     # An idle workgroup's rows may be numbered up to four times as high as the others'.
     wide = builder.emit(as_index(4 * batch * runs + tile)).dtype
     first, total = builder.emit(block).to(wide) * rows.to(wide), builder.size(batch * runs, wide)
-    keys, positions = (Memory.shared(builder, dtype, tile) for dtype in (_key_dtype(fused), U32))
-
-    def read(slot: Index) -> _Entry:
-        return _Entry(keys.load(slot), positions.load(slot))
-
-    def write(slot: Index, entry: _Entry) -> None:
-        keys.store(slot, entry.key)
-        positions.store(slot, entry.position)
+    positions = Memory.shared(builder, U32, tile)
 
     def place(row: Vec) -> Indices:
         return unflatten(builder.variable(row, batch * runs), (batch, runs))
 
-    def fill(number: Index) -> None:
-        slot = number * THREADS + thread
-        row = first + (builder.emit(slot) >> shift).to(wide)
+    def loaded() -> list[_Entry]:
+        slot = builder.emit(thread * held)
+        row = first + (slot >> shift).to(wide)
         problem, run = place(where(row < total, row, 0))
-        at = builder.emit(slot) & (padded - 1)
-        write(slot, _entry(fused, problem, run, at, builder.size(length, dtypes.I32)))
-
-    def exchange(_: Index, carried: list[Vec]) -> list[Vec]:
-        """Sorted runs of `half` are merged in pairs: first mirrored, then at ever shorter distances."""
-        half, distance = carried
-        flipped = where(distance.equals(half), distance * 2 - 1, distance)
-
-        def order_pair(number: Index | int) -> None:
-            pair = builder.emit(thread + number * THREADS).to(dtypes.I32)
-            lower = pair * 2 - (pair & (distance - 1))
-            low, high = builder.variable(lower, tile), builder.variable(lower ^ flipped, tile)
-            a, b = read(low), read(high)
-            swapped = b.precedes(a)
-            write(low, a.unless(swapped, b))
-            write(high, b.unless(swapped, a))
-
-        if pairs.terms:
-            builder.repeat(pairs, order_pair)
-        else:
-            for number in range(pairs.constant):
-                order_pair(number)
-        builder.barrier()
-        merged = distance.equals(1)
-        return [where(merged, half * 2, half), where(merged, half * 2, distance >> 1)]
+        at, end = slot & (padded - 1), builder.size(length, dtypes.I32)
+        return [_entry(fused, problem, run, at + n, end) for n in range(held)]
 
     def drain(number: Index) -> None:
         flat = number * THREADS + thread
@@ -115,19 +97,90 @@ def _sort_in_shared_memory(fused: FusedFunction) -> None:
                 fused.store((*place(first + row.to(wide)), at))
 
     def results(levels: int) -> int:
-        return _rows_in_a_tile(levels) * min(sizes.greatest(sort.count), 1 << levels)
+        return (tile >> levels) * min(sizes.greatest(sort.count), 1 << levels)
 
     with contextlib.nullcontext() if sizes.is_fixed(last) else builder.only_if(first < total):
-        builder.repeat(2 * pairs, fill)
+        entries = _bitonic_sort(builder, loaded(), levels, positions)
+        positions.store(thread * held + element_number(held), Vec.join([x.position for x in entries]), held)
         builder.barrier()
-        steps = _of_each(builder, levels, lambda n: n * (n + 1) // 2)
-        builder.loop(steps, [Vec.constant(1, dtypes.I32)] * 2, exchange)
         builder.repeat(_of_each(builder, levels, lambda n: -(-results(n) // THREADS)), drain)
 
 
-def _rows_in_a_tile(levels: int) -> int:
-    """A row is padded to 2^levels, and a workgroup takes enough rows to give each thread a pair."""
-    return max(2 * THREADS >> levels, 1)
+def _bitonic_sort(
+    builder: KernelBuilder, entries: list[_Entry], levels: Index, spare: Memory
+) -> list[_Entry]:
+    """Sorts each run of 2^levels entries, which threads hold in their order. `spare` has room for them all.
+
+    Entries meet in registers if one thread holds both, by shuffles within a wave, and otherwise in LDS.
+    """
+    held, thread, one = len(entries), builder.thread, Vec.constant(1, dtypes.I32)
+    own_levels, wave_levels = held.bit_length() - 1, builder.target.wave_size.bit_length() - 1
+    # How many levels span several threads.
+    shared_levels = _of_each(builder, levels, lambda n: max(n - own_levels, 0))
+    in_its_run = builder.emit(thread) & ((one << builder.emit(shared_levels)) - 1)
+
+    def by_shuffles(own: list[_Entry], distance: Vec) -> list[_Entry]:
+        return [_Entry(*(builder.shuffle_xor(part, distance) for part in entry)) for entry in own]
+
+    def through_lds(own: list[_Entry], distance: Vec) -> list[_Entry]:
+        memories = Memory.shared(builder, own[0].key.dtype, held * THREADS), spare
+        for n, entry in enumerate(own):
+            for memory, part in zip(memories, entry):
+                memory.store(thread + n * THREADS, part)
+        builder.barrier()
+        partner = builder.variable(builder.emit(thread) ^ distance, THREADS)
+        others = [_Entry(*(memory.load(partner + n * THREADS) for memory in memories)) for n in range(held)]
+        builder.barrier()
+        return others
+
+    def merge(level: Index, own: list[_Entry]) -> list[_Entry]:
+        """Runs of 2^level threads, which ascend and descend in turn."""
+        descends = (in_its_run & (one << builder.emit(level))).differs(0)
+
+        def exchanges(own: list[_Entry], fetch: _Fetch, least: int, most: int) -> list[_Entry]:
+            count = _of_each(builder, level, lambda n: max(min(n, most) - least, 0))
+
+            def exchange(step: Index, mine: list[_Entry]) -> list[_Entry]:
+                distance = one << builder.emit(count - 1 - step + least)
+                keeps_greater = (in_its_run & distance).differs(0) ^ descends
+                pairs = zip(mine, fetch(mine, distance))
+                return [a.unless(b.precedes(a) ^ keeps_greater, b) for a, b in pairs]
+
+            return _loop(builder, count, own, exchange)
+
+        own = exchanges(own, through_lds, wave_levels, THREADS.bit_length())
+        own = exchanges(own, by_shuffles, 0, wave_levels)
+        return _merged_in_registers(own, descends)
+
+    for level in range(1, own_levels):
+        starts = enumerate(range(0, held, 1 << level))
+        runs = ((entries[at : at + (1 << level)], Vec.constant(n % 2, dtypes.BOOL)) for n, at in starts)
+        entries = [entry for run in list(runs) for entry in _merged_in_registers(*run)]
+    return _loop(builder, shared_levels + 1, entries, merge)
+
+
+def _merged_in_registers(bitonic: list[_Entry], descends: Vec) -> list[_Entry]:
+    if len(bitonic) == 1:
+        return bitonic
+    half = len(bitonic) // 2
+    pairs = [(a, b, b.precedes(a) ^ descends) for a, b in zip(bitonic[:half], bitonic[half:])]
+    halves = [a.unless(swap, b) for a, b, swap in pairs], [b.unless(swap, a) for a, b, swap in pairs]
+    return [entry for each in halves for entry in _merged_in_registers(each, descends)]
+
+
+def _loop(
+    builder: KernelBuilder,
+    times: Index,
+    start: list[_Entry],
+    step: Callable[[Index, list[_Entry]], list[_Entry]],
+) -> list[_Entry]:
+    def paired(parts: list[Vec]) -> list[_Entry]:
+        return list(map(_Entry, parts[::2], parts[1::2]))
+
+    def flat(entries: list[_Entry]) -> list[Vec]:
+        return [part for entry in entries for part in entry]
+
+    return paired(builder.loop(times, flat(start), lambda number, parts: flat(step(number, paired(parts)))))
 
 
 def _of_each(builder: KernelBuilder, number: Index, function: Callable[[int], int]) -> Index:
@@ -198,7 +251,7 @@ def _entry(fused: FusedFunction, problem: Index, run: Index, at: Vec, end: Vec) 
 
 
 def _key_dtype(fused: FusedFunction) -> np.dtype:
-    return np.dtype(np.uint64) if dtype_of(fused.anchors[0].input).itemsize == 8 else U32
+    return _U64 if dtype_of(fused.anchors[0].input).itemsize == 8 else U32
 
 
 def _ordered_bits(x: Vec, unsigned: np.dtype) -> Vec:
