@@ -131,6 +131,27 @@ def test_frozen_weights_are_compiled_in_until_one_changes(replaces):
     assert [len(program.inputs) for program in programs] == [1, 9]
 
 
+def test_modules_that_share_a_graph_are_each_frozen():
+    layers = [torch.nn.Linear(4, 4) for _ in range(3)]
+    ours, x = compiled(lambda layer, x: layer(x), options={"freeze": True}), normal(2, 4)
+    with torch.no_grad(), watching() as programs:
+        for layer in layers * 2:
+            assert_close(ours(layer, x), layer(x))
+    assert [len(program.inputs) for program in programs] == [1, 1, 1]
+    with torch.no_grad(), watching("frozen weight"):
+        layers[1].bias = torch.nn.Parameter(normal(4))
+        assert_close([ours(layer, x) for layer in layers], [layer(x) for layer in layers])
+
+
+def test_a_weight_whose_writes_are_not_counted_is_not_frozen():
+    with torch.inference_mode(), watching():
+        layer, x = torch.nn.Linear(4, 4), normal(2, 4)
+        ours = compiled(layer, options={"freeze": True})
+        ours(x)
+        layer.weight.neg_()
+        assert_close(ours(x), layer(x))
+
+
 def test_gradients_come_from_pytorch_with_a_warning():
     model, weights = network(), normal(2, 32)
     with watching() as programs:

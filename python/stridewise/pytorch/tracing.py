@@ -9,6 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 from stridewise.pytorch.eager_layouts import EagerLayouts
+from stridewise.pytorch.freezing import FreezingGraph
 from stridewise.pytorch.recurrent import keeping_recurrent_layers
 from stridewise.pytorch.rehearsal import storage_of
 from stridewise.pytorch.settings import Settings
@@ -34,10 +35,12 @@ def compile_module(
         if not is_merged and not any(map(side_effect, graph.graph.nodes)):
             written = changed if len(metadata.input_info) == len(example_inputs) else None
         weights = [n for n in metadata.static_input_indices if n not in changed]
-        return SpecializingGraph(graph, settings, weights if settings.freeze else [])
+        if settings.freeze and weights:
+            return FreezingGraph(graph, settings, weights)
+        return SpecializingGraph(graph, settings, {})
 
     def for_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return SpecializingGraph(graph, settings, [])
+        return SpecializingGraph(graph, settings, {})
 
     def for_backward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
