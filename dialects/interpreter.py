@@ -266,7 +266,10 @@ def _attention(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *
         group = ops.group_size(q.shape, x.shape)
         return (x if group == 1 else np.repeat(x[..., None, :, :], group, -3)).reshape(*batch, *x.shape[-2:])
 
-    function, operands = op.score_function, list(map(for_each_head, others))
+    function, operands = (
+        op.score_function,
+        list(map(for_each_head, others[: len(others) - len(op.key_ranges)])),
+    )
     length = operands.pop(0).astype(np.int64) if op.key_lengths else keys
     product = _widen(q) @ _widen(for_each_head(k)).swapaxes(-1, -2)
     scores, *visible = interpret(function, [product.astype(dtype_of(function.arguments[0])), *operands])

@@ -465,6 +465,8 @@ class Attention(Contraction, name="attention"):
     nan_to_zero = op.flag()
     # The result has one more column, for the logarithm of each row's sum of exponentials.
     log_sum_exp = op.flag()
+    # Which of the score function's masks the last three operands sum up. These change no result.
+    ranged_masks = op.integers()
 
     @classmethod
     def create(cls, result: ir.Type, operands: Sequence[ir.Value], attributes: dict[str, Any]) -> ir.Value:
@@ -481,7 +483,12 @@ class Attention(Contraction, name="attention"):
 
     @property
     def score_operands(self) -> list[ir.Value]:
-        return list(self.operands)[4 if self.key_lengths else 3 :]
+        return list(self.operands)[4 if self.key_lengths else 3 : -3 if self.ranged_masks else None]
+
+    @property
+    def key_ranges(self) -> list[ir.Value]:
+        """For each query: the first key that counts, the next that is masked at all, and the end."""
+        return list(self.operands)[-3:] if self.ranged_masks else []
 
     @property
     def scores_shape(self) -> Shape:
@@ -507,6 +514,7 @@ class Attention(Contraction, name="attention"):
         masked_to_zero: bool | None = None,
         nan_to_zero: bool | None = None,
         log_sum_exp: bool | None = None,
+        ranged_masks: Sequence[int] | None = None,
         precision: str | None = None,
         dtype: np.dtype | None = None,
     ) -> TensorType:
@@ -521,8 +529,12 @@ class Attention(Contraction, name="attention"):
         require(len(others) <= op.SPARE_OPERANDS, f"at most {op.SPARE_OPERANDS} operands can follow v")
         if key_lengths:
             require(others and others[0].dtype == dtypes.I32, "the key lengths must follow v, as i32")
+        ranges = others[bool(key_lengths) :][-3:] if ranged_masks else ()
+        if ranged_masks:
+            require([x.dtype for x in ranges] == [dtypes.I32] * 3, "three key ranges must come last, as i32")
         for position, x in enumerate(others):
-            matrix = (1, 1) if key_lengths and not position else (q.shape[-2], k.shape[-2])
+            matrix = (q.shape[-2], k.shape[-2] if position < len(others) - len(ranges) else 1)
+            matrix = (1, 1) if key_lengths and not position else matrix
             fits = x.shape[-2:] == matrix and _matrices(x.shape) == _matrices(q.shape)
             require(fits, f"shape {x.shape} is not {_matrices(q.shape)} matrices of shape {matrix}")
         require(

@@ -9,9 +9,11 @@ from mlir.dialects import func
 
 from stridewise.dialects import elementwise, ops
 from stridewise.dialects import module as modules
+from stridewise.dialects.layout import Shape
 from stridewise.dialects.op import Pointwise, require
 from stridewise.dialects.tensor_type import TensorType, dtype_of, shape_of
 from stridewise.support import dtypes
+from stridewise.support.graphs import postorder
 
 
 def define(types: Iterable[np.dtype], compute: Callable[..., Sequence[ir.Value]]) -> str:
@@ -47,9 +49,17 @@ def apply(function: func.FuncOp, arguments: Sequence[ir.Value]) -> list[ir.Value
     """Builds a score function's ops on tensors of any one shape."""
     values, shape = dict(zip(function.arguments, arguments, strict=True)), shape_of(arguments[0])
     for op in modules.body(function):
-        value = op.build(*(values[operand] for operand in op.operands), **op.parameters)
-        values[op.result] = value if shape_of(value) == shape else ops.Broadcast.build(value, shape=shape)
+        apply_to(op.result, values, shape)
     return [values[result] for result in modules.returned(function)]
+
+
+def apply_to(value: ir.Value, tensors: dict[ir.Value, ir.Value], shape: Shape) -> ir.Value:
+    """Builds one of its values, from the tensors that stand for those before it, and adds it to them."""
+    for each in postorder([value], lambda x: () if x in tensors else x.owner.operands):
+        if each not in tensors:
+            built = each.owner.build(*(tensors[x] for x in each.owner.operands), **each.owner.parameters)
+            tensors[each] = built if shape_of(built) == shape else ops.Broadcast.build(built, shape=shape)
+    return tensors[value]
 
 
 def verify(op: ops.Attention) -> None:

@@ -28,7 +28,9 @@ def simplify_attention_operands(graph: func.FuncOp) -> None:
         with ir.InsertionPoint(op), op.location:
             _scale_scores_instead(op)
             loaded: set[ir.Value] = set()
-            for position, mask in list(enumerate(op.operands))[op.FACTORS :]:
+            for position, mask in list(enumerate(op.operands))[
+                op.FACTORS : len(op.operands) - len(op.key_ranges)
+            ]:
                 op.operands[position] = _shrunk(mask, known) if mask in constants else _own(op, mask, loaded)
 
 
@@ -94,14 +96,18 @@ def _is_smaller(size: int, matrix: int) -> bool:
     return sizes.usual(size) < matrix if sizes.is_fixed(matrix) else sizes.quotient(size, matrix) is None
 
 
+def _bytes(value: ir.Value) -> int:
+    return sizes.usual(layout_of(value).span) * dtype_of(value).itemsize
+
+
 def _own(attention: ops.Attention, mask: ir.Value, loaded: set[ir.Value]) -> ir.Value:
-    """A copy of the ops that build a mask from tensors that are small, or `loaded` anyway.
+    """A copy of the ops that build a mask from tensors that are smaller, or `loaded` anyway.
 
     The copy then fuses into the attention, where a mask shared between layers would be stored at full size.
     """
     matrix = math.prod(attention.scores_shape[-2:])
     recipe: list[Op] = []
-    values = [mask]
+    values, spare_bytes = [mask], _bytes(views.storage(mask))
     for value in values:
         op, base = value.owner, views.storage(value)
         if (
@@ -109,6 +115,9 @@ def _own(attention: ops.Attention, mask: ir.Value, loaded: set[ir.Value]) -> ir.
             or base in loaded
             or (isinstance(op, Op) and op in recipe)
         ):
+            continue
+        if not isinstance(op, View | Pointwise) and (spare_bytes := spare_bytes - _bytes(base)) > 0:
+            # Booleans, say, are cheaper to load than the numbers that are made of them.
             continue
         if not isinstance(op, View | Pointwise) or len(recipe) == MOST_SCORE_OPS:
             loaded.add(views.storage(mask))

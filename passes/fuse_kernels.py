@@ -12,6 +12,7 @@ from stridewise.passes.analysis.positions import counted_values
 from stridewise.passes.attention_operands import simplify_attention_operands
 from stridewise.passes.cleanup import copy_for_each_reader, erase_dead_ops, erase_unused_functions
 from stridewise.passes.decompose_attention import decompose_attention
+from stridewise.passes.key_ranges import add_key_ranges
 from stridewise.passes.outline import outline
 from stridewise.passes.place_loop_values import place_loop_values
 from stridewise.passes.quantized_weights import decode_for_each_reader
@@ -28,6 +29,7 @@ def fuse_kernels(graph: func.FuncOp) -> None:
     decode_for_each_reader(graph)
     erase_dead_ops(graph)
     _copy_returned_literals(graph)
+    add_key_ranges(graph)
     simplify_attention_operands(graph)
     copy_for_each_reader(graph, counted_values(graph))
     erase_dead_ops(graph)

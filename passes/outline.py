@@ -52,6 +52,10 @@ def inline_kernels(graph: func.FuncOp) -> None:
     for op in modules.body(graph):
         if isinstance(op, ops.Concat) and op.in_place:
             del op.attributes["in_place"]
+        elif isinstance(op, ops.Attention) and op.ranged_masks:
+            with ir.InsertionPoint(op):
+                op.result.replace_all_uses_with(op.rebuild(list(op.operands)[:-3], ranged_masks=None))
+            op.erase()
     erase_unused_functions(graph)
 
 

@@ -30,7 +30,7 @@ class Decomposition:
         scores, *visible = (Tensor(g, value) for value in applied)
 
         lengths = None if op.lengths is None else g.reshape(Tensor(g, op.lengths), (*shape[:-2], 1, 1))
-        in_window, in_length = _key_masks(g, shape[-2], shape[-1], lengths, op.window_of_keys)
+        in_window, in_length = key_masks(g, shape[-2], shape[-1], lengths, op.window_of_keys)
         for mask in in_window if op.additive else ():
             scores += g.cast(g.where(mask, 0.0, -math.inf), scores.dtype)
         for mask in in_length if op.additive else in_window + in_length:
@@ -68,7 +68,7 @@ class Decomposition:
         return g.reshape(product, (*a.shape[:-1], b.shape[-1]))
 
 
-def _key_masks(
+def key_masks(
     g: "Builder", queries: Int, keys: Int, lengths: Tensor | None, window: ops.KeyWindow
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The masks that keep each query to its window, and those that keep it to its sequence's keys."""

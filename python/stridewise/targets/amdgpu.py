@@ -9,6 +9,7 @@ from mlir.dialects import rocdl
 
 from stridewise.support import zig
 from stridewise.support.code_object import embed_bitcode
+from stridewise.targets.primitives import call_intrinsic
 from stridewise.targets.target import Backend
 
 # Version 6, the default, would need ROCm 6.3.
@@ -33,6 +34,9 @@ class AmdGpu(Backend):
 
     def scheduling_barrier(self) -> None:
         rocdl.SchedBarrier(0)
+
+    def uniform(self, word: ir.Value) -> ir.Value:
+        return call_intrinsic("llvm.amdgcn.readfirstlane", word.type, word)
 
     def most_blocks(self, threads: int) -> int:
         # The dispatch packet counts threads, in 32 bits.

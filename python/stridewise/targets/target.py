@@ -107,6 +107,10 @@ class Backend(abc.ABC):
     def scheduling_barrier(self) -> None:
         """Keeps the scheduler from sinking the loads just issued down to their uses, if it can be told."""
 
+    def uniform(self, word: ir.Value) -> ir.Value:
+        """Tells the compiler that all lanes hold this i32, where branches on it are then cheaper."""
+        return word
+
     @abc.abstractmethod
     def most_blocks(self, threads: int) -> int: ...
 

@@ -29,24 +29,38 @@ class Wgmma:
     def results(self, thread: Any) -> list[tuple[Any, Any]]:
         return [(thread // 32 * 16 + thread % 32 // 4 + down, thread % 4 * 2) for down in (0, 8)]
 
+    def wait_no_sooner_than(self, total: ir.Value) -> None:
+        """ptxas would move a wait above the arithmetic that should overlap the products.
+
+        It cannot pass this branch on an f32 which that arithmetic gives, and which is never negative.
+        """
+        text = "{ .reg .pred never; setp.lt.f32 never, $0, 0f00000000; @never nanosleep.u32 0; }"
+        assembly(text, "f", [total])
+
     def publish(self) -> None:
         """wgmma reads shared memory by another path than threads write it."""
         assembly("fence.proxy.async.shared::cta;")
 
-    def multiply(self, left: ir.Value, right: ir.Value, sums: Sequence[ir.Value]) -> list[ir.Value]:
-        """Starts to add left × rightᵀ, from two K tiles, to a thread's share of the sums."""
+    def multiply(
+        self, left: ir.Value, right: ir.Value, sums: Sequence[ir.Value] | int, depth: int = 16 * _STEPS
+    ) -> list[ir.Value]:
+        """Starts to add left × rightᵀ, from two K tiles, to a thread's share of the sums, or so many zeros.
+
+        The tiles hold only zeros after `depth` elements.
+        """
         # Each step takes the next 32 bytes of every row.
-        factors = [(_descriptor(left, 32 * n), _descriptor(right, 32 * n)) for n in range(_STEPS)]
-        return _wgmma(self.operand, sums, "{}, {}, 1, 1, 1, 0, 0", factors)
+        steps = range(min(-(-depth // 16), _STEPS))
+        factors = [(_descriptor(left, 32 * n), _descriptor(right, 32 * n)) for n in steps]
+        return _wgmma(self.operand, sums, "{}, {}, {adds}, 1, 1, 0, 0", factors)
 
     def multiply_results(
         self, runs: Sequence[ir.Value], right: ir.Value, sums: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        """Starts to add left × right: 64 columns of narrowed results, and 64 rows with K down them."""
+        """Starts to add left × right: columns of narrowed results, and as many rows with K down them."""
         words = [llvm.bitcast(register_type(dtypes.I32), run) for run in runs]
         # Each step takes the next 16 rows.
-        factors = [(*words[4 * n : 4 * n + 4], _descriptor(right, 2048 * n)) for n in range(_STEPS)]
-        return _wgmma(self.operand, sums, "{{{}, {}, {}, {}}}, {}, 1, 1, 1, 1", factors)
+        factors = [(*words[4 * n : 4 * n + 4], _descriptor(right, 2048 * n)) for n in range(len(words) // 4)]
+        return _wgmma(self.operand, sums, "{{{}, {}, {}, {}}}, {}, {adds}, 1, 1, 1", factors)
 
     def wait_group(self, sums: Sequence[ir.Value], in_flight: int) -> list[ir.Value]:
         """Waits until no more than so many of the products are still running."""
@@ -54,25 +68,32 @@ class Wgmma:
 
 
 def _wgmma(
-    operand: np.dtype, sums: Sequence[ir.Value], form: str, factors: Sequence[Sequence[ir.Value]]
+    operand: np.dtype, sums: Sequence[ir.Value] | int, form: str, factors: Sequence[Sequence[ir.Value]]
 ) -> list[ir.Value]:
     """One group of products. `form` has a place for each of a step's factors, and then the flags."""
-    count, name = len(sums), dtypes.NAMES[operand]
+    count, tied = (sums, 0) if isinstance(sums, int) else (len(sums), len(sums))
+    name = dtypes.NAMES[operand]
     registers = ", ".join(f"${n}" for n in range(count))
     product = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} {{{registers}}}, "
-    numbers = itertools.count(2 * count)
-    steps = [product + form.format(*(f"${next(numbers)}" for _ in step)) + ";" for step in factors]
+    numbers = itertools.count(count + tied)
+    steps = [
+        product + form.format(*(f"${next(numbers)}" for _ in step), adds=int(n + tied > 0)) + ";"
+        for n, step in enumerate(factors)
+    ]
     text = "\n".join(["wgmma.fence.sync.aligned;", *steps, "wgmma.commit_group.sync.aligned;"])
     return _updating(text, sums, *itertools.chain(*factors))
 
 
-def _updating(text: str, sums: Sequence[ir.Value], *integers: ir.Value) -> list[ir.Value]:
+def _updating(text: str, sums: Sequence[ir.Value] | int, *integers: ir.Value) -> list[ir.Value]:
     """Assembly that reads and writes the sums in place, so that nothing which uses them moves across it."""
-    f32, count = register_type(dtypes.F32), len(sums)
+    f32, (count, given) = (
+        register_type(dtypes.F32),
+        (sums, ()) if isinstance(sums, int) else (len(sums), sums),
+    )
     kinds = ["l" if integer.type.width == 64 else "r" for integer in integers]
-    constraints = ",".join(["=f"] * count + [str(n) for n in range(count)] + kinds)
+    constraints = ",".join(["=f"] * count + [str(n) for n in range(len(given))] + kinds)
     updated = assembly(
-        text, constraints, [*sums, *integers], llvm.StructType.get_literal([f32] * count)
+        text, constraints, [*given, *integers], llvm.StructType.get_literal([f32] * count)
     ).result
     return [llvm.extractvalue(f32, updated, [n]) for n in range(count)]
 

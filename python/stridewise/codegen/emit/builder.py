@@ -250,11 +250,15 @@ class KernelBuilder:
     def rarely(self, condition: Vec, usual: Sequence[Vec], instead: Callable[[], Sequence[Vec]]) -> list[Vec]:
         """The usual values, or others where a condition holds. Their code is kept off the usual path."""
         unlikely = llvm.intr_expect(condition.value, Vec.constant(False, dtypes.BOOL).value)
-        branch = scf.IfOp(unlikely, [x.value.type for x in usual], has_else=True)
-        for block, build in ((branch.then_block, instead), (branch.else_block, lambda: usual)):
+        return self.branch(Vec(unlikely, dtypes.BOOL), usual, instead, lambda: usual)
+
+    def branch(self, condition: Vec, like: Sequence[Vec], *sides: Callable[[], Sequence[Vec]]) -> list[Vec]:
+        """What the first side builds where a condition holds, and else the second, typed `like` these."""
+        branch = scf.IfOp(condition.value, [x.value.type for x in like], has_else=True)
+        for block, build in zip((branch.then_block, branch.else_block), sides, strict=True):
             with self._region(block):
                 scf.YieldOp([x.value for x in build()])
-        return [Vec(value, x.dtype, x.width) for value, x in zip(branch.results, usual)]
+        return [Vec(value, x.dtype, x.width) for value, x in zip(branch.results, like)]
 
     def holds(self, mask: Mask, width: int = 1) -> Vec:
         tests = (self.emit(bound, width) < 0 for bound in mask)

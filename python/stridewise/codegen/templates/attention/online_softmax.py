@@ -1,88 +1,114 @@
 """The running softmax of an attention, and its epilogue."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 from stridewise.codegen.emit import mathlib
 from stridewise.codegen.emit.index import Index, Mask, as_index, within
 from stridewise.codegen.emit.registers import Vec, where
 from stridewise.codegen.templates.attention.problem import AttentionProblem
-from stridewise.codegen.templates.attention.scores import RowScores
+from stridewise.codegen.templates.attention.scores import Scores
 from stridewise.codegen.templates.mainloop.multipliers import Multiplier
 from stridewise.passes.widen_attention import F16_PEAK_WEIGHT
 from stridewise.support import dtypes
 
 _LOG2_E = 1 / math.log(2)
+# How many times a weight may double before its row is rescaled.
+_HEADROOM = 4
+# Beyond this, a rounded multiple of the reference is too far off to subtract in its place.
+_LARGEST_MODERATE_SCORE = 256
+
+
+class Update(NamedTuple):
+    state: list[Vec]
+    # A vector for each row.
+    weights: list[Vec]
+    sums: list[Vec]
+    # Whether the fragments of earlier weights times V are now on another scale, and what corrects them.
+    has_moved: Vec
+    rescale: Callable[[list[Vec]], list[Vec]]
 
 
 class OnlineSoftmax:
     """One lane's view of a strip of queries.
 
-    Its state is each row's peak score, then each row's sum, then whether each row has seen a key.
+    Its state is each row's reference, then each row's sum, then whether each row has seen a key. The
+    reference is a score near the row's peak. It moves only when a weight would grow too large, which is rare.
     """
 
     def __init__(
-        self, problem: AttentionProblem, scoring: Multiplier, batch: Index, first_query: Index
+        self, problem: AttentionProblem, scoring: Multiplier, scores: Scores, batch: Index, first_row: Index
     ) -> None:
-        self._problem, self._fused, self._scoring = problem, problem.fused, scoring
-        self._batch, self._first_query = batch, first_query
-        # The sum grows with the weights, so the result is the same.
-        self._peak_weight = F16_PEAK_WEIGHT if problem.operand == "f16" else 1
-        # The row of each of a fragment's runs, and this lane's distinct rows.
-        self._run_rows = [scoring.tops[0] + row for row, _ in scoring.instruction.results(scoring.lane)]
-        self._rows = list(dict.fromkeys(self._run_rows))
-        self._scores = [RowScores(problem, batch, first_query + row) for row in self._rows]
+        self._problem, self._fused, self._scoring, self._scores = problem, problem.fused, scoring, scores
+        self._batch, self._first_row, self._rows = batch, first_row, scores.rows
+        # Where subnormal weights are flushed, the whole range of the normal ones is needed.
+        self._headroom = 0 if self._fused.builder.target.instruction(problem.operand).flushing else _HEADROOM
+        # The logarithm of the reference's weight. The sum grows with the weights, so the result is the same.
+        self._doublings = math.log2(F16_PEAK_WEIGHT if problem.operand == "f16" else 1) - self._headroom
 
     def start(self) -> list[Vec]:
         starts = (-math.inf, dtypes.F32), (0, dtypes.F32), (False, dtypes.BOOL)
         return [Vec.constant(*start) for start in starts for _ in self._rows]
 
-    def update(
-        self, state: list[Vec], products: list[Vec], key_of: Callable[[Index], Index]
-    ) -> tuple[list[Vec], list[Vec], Vec]:
-        """Takes in fragments of Q Kᵀ.
+    def update(self, state: list[Vec], products: list[Vec], step: Index) -> Update:
+        """Takes in fragments of Q Kᵀ."""
+        builder, (olds, old_sums, seen) = self._fused.builder, self._parts(state)
+        rows, unit, seen = self._scores.of(products, step, seen)
+        peaks = [self._across_row(row.fold(_larger), _larger) * unit for row in rows]
+        moves = [peak > old + self._headroom / _LOG2_E for peak, old in zip(peaks, olds)]
+        references = [where(moved, peak, old) for moved, peak, old in zip(moves, peaks, olds)]
+        # While every score so far is -inf, the weights are zero and not NaN.
+        shifts = [where(reference > -math.inf, reference, 0) for reference in references]
 
-        Gives the new state, a vector of weights for each row, and the factor for earlier results.
-        """
-        peaks, sums, decays, weights = [], [], [], []
-        old_peaks, old_sums, seen = self._parts(state)
-        by_row: list[list[Vec]] = [[] for _ in self._rows]
-        for row, column, run in self._scoring.results(products):
-            owner = self._rows.index(row)
-            scores, seen[owner] = self._scores[owner].of(run, key_of(column), seen[owner])
-            by_row[owner].append(scores)
-        for scores, old_peak, old_sum in zip(map(Vec.join, by_row), old_peaks, old_sums):
-            peak = _larger(old_peak, self._across_row(scores.fold(_larger), _larger))
-            # While every score so far is -inf, the weights are zero and not NaN.
-            shift = where(peak > -math.inf, peak, 0)
-            peaks.append(peak)
-            decays.append(self._exp2((old_peak - shift) * _LOG2_E))
-            weights.append(self._weights(scores - shift))
-            sums.append(old_sum * decays[-1] + weights[-1].fold(Vec.__add__))
-        return peaks + sums + seen, weights, self._by_row(decays)
+        def subtracted() -> list[Vec]:
+            differences = [row * unit - shift for row, shift in zip(rows, shifts)]
+            return [Vec.constant(1, dtypes.F32), *differences, *[Vec.constant(0, dtypes.F32)] * len(rows)]
+
+        is_large = _any([abs(shift) > _LARGEST_MODERATE_SCORE for shift in shifts])
+        factor, *terms = builder.rarely(is_large, [unit, *rows, *shifts], subtracted)
+        weights = [
+            self._exp2(
+                row.intrinsic("fma", factor * _LOG2_E, rest.intrinsic("fma", -_LOG2_E, self._doublings))
+            )
+            for row, rest in zip(terms, terms[len(rows) :])
+        ]
+        decays = [self._exp2((old - shift) * _LOG2_E) for old, shift in zip(olds, shifts)]
+        sums = [old * decay + row.fold(Vec.__add__) for old, decay, row in zip(old_sums, decays, weights)]
+
+        def rescale(mixed: list[Vec]) -> list[Vec]:
+            return [x * decay for x, decay in zip(mixed, self._by_fragment(decays, len(mixed)))]
+
+        return Update(references + sums + seen, weights, sums, _any(moves), rescale)
 
     def store(self, state: list[Vec], mixing: Multiplier, mixed: list[Vec], first_column: Index) -> None:
         """Normalises fragments of weights times V, and runs the epilogue."""
-        problem, op, (peaks, sums, seen) = self._problem, self._problem.op, self._parts(state)
+        problem, op, (references, sums, seen) = self._problem, self._problem.op, self._parts(state)
         totals = [self._across_row(part, Vec.__add__) for part in sums]
-        counts = [row.sees_a_key(self._across_row(x, operator.or_)) for row, x in zip(self._scores, seen)]
+        counts = [
+            self._scores.sees_a_key(row, self._across_row(x, operator.or_))
+            for row, x in zip(self._rows, seen)
+        ]
         counts = [count & (total > 0) for count, total in zip(counts, totals)] if op.nan_to_zero else counts
-        # Only a row of -inf has no weight: any other has its peak's, or NaN.
+        # Only a row of -inf has no weight: any other has its reference's, or NaN.
         scales = [
             where(total.equals(0), 0, 1 / total) if op.masked_to_zero else 1 / total for total in totals
         ]
-        scale, counted = self._by_row(scales), self._by_row(counts)
-        for down, across, run in mixing.results([where(counted, part * scale, 0) for part in mixed]):
+        fragments = zip(mixed, self._by_fragment(scales, len(mixed)), self._by_fragment(counts, len(mixed)))
+        for down, across, run in mixing.results(
+            [where(counted, x * scale, 0) for x, scale, counted in fragments]
+        ):
             self._store(down, first_column + across, run, within(first_column + across, problem.v.rows))
-        for row, peak, total, count in zip(self._rows, peaks, totals, counts) if op.log_sum_exp else ():
-            logarithm = where(count, mathlib.log(total / self._peak_weight) + peak, -math.inf)
+        for row, peak, total, count in zip(self._rows, references, totals, counts) if op.log_sum_exp else ():
+            logarithm = where(count, mathlib.log(total * 2**-self._doublings) + peak, -math.inf)
             # Of the lanes that share a row, the one that has its first column stores this.
             (_, column), *_ = self._scoring.instruction.results(self._scoring.lane)
             self._store(row, as_index(problem.v.rows), logarithm, within(first_column + column, 1))
 
     def _store(self, down: Index, column: Index, run: Vec, mask: Mask) -> None:
-        problem, row = self._problem, self._first_query + down
+        problem, row = self._problem, self._first_row + down
         with self._fused.at_point(problem.op.result, run):
             index = problem.index(problem.op.result, self._batch, row, column)
             self._fused.store(index, run.width, within(row, problem.q.rows) + mask)
@@ -90,22 +116,17 @@ class OnlineSoftmax:
     def _parts(self, state: list[Vec]) -> list[list[Vec]]:
         return [state[start : start + len(self._rows)] for start in range(0, len(state), len(self._rows))]
 
-    def _weights(self, below_peak: Vec) -> Vec:
-        if self._peak_weight == 1:
-            return self._exp2(below_peak * _LOG2_E)
-        return self._exp2(below_peak.intrinsic("fma", _LOG2_E, math.log2(self._peak_weight)))
-
     def _exp2(self, x: Vec) -> Vec:
         """A weight too small to be a normal f32 may as well be zero."""
         name = self._fused.builder.target.backend.flushing_exp2
         return Vec.join([x[n].intrinsic(name) for n in range(x.width)])
 
-    def _by_row(self, values: list[Vec]) -> Vec:
-        """A value for each row, laid out like a fragment."""
-        if len(values) == 1:
-            return values[0]
-        run = self._scoring.instruction.run
-        return Vec.join([values[self._rows.index(row)].spread(run) for row in self._run_rows])
+    def _by_fragment(self, values: list[Vec], fragments: int) -> list[Vec]:
+        """A value for each row, laid out like each of so many fragments."""
+        instruction, tops = self._scoring.instruction, self._scoring.tops
+        of_row, runs = dict(zip(self._rows, values)), instruction.results(self._scoring.lane)
+        strips = [Vec.join([of_row[top + row].spread(instruction.run) for row, _ in runs]) for top in tops]
+        return [strip for strip in strips for _ in range(fragments // len(tops))]
 
     def _across_row(self, value: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
         builder, results = self._fused.builder, self._scoring.instruction.results
@@ -113,6 +134,10 @@ class OnlineSoftmax:
             if [row for row, _ in results(1 << bit)] == [row for row, _ in results(0)]:
                 value = combine(value, builder.shuffle_xor(value, 1 << bit))
         return value
+
+
+def _any(conditions: list[Vec]) -> Vec:
+    return functools.reduce(operator.or_, conditions)
 
 
 def _larger(a: Vec, b: Vec) -> Vec:

@@ -6,11 +6,13 @@ from dataclasses import replace
 from mlir import ir
 
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, unflatten
+from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, Variable, dot, unflatten
 from stridewise.codegen.templates.gemm.problems import matrix_factor
 from stridewise.codegen.templates.mainloop.tiles import Factor
 from stridewise.dialects import ops
-from stridewise.dialects.tensor_type import shape_of
+from stridewise.dialects.tensor_type import layout_of, shape_of
+from stridewise.passes.analysis.score_form import score_form
+from stridewise.support import sizes
 
 
 class AttentionProblem:
@@ -20,29 +22,54 @@ class AttentionProblem:
         q, k, v = list(self.op.operands)[:3]
         *batch, self.queries, _ = self.op.scores_shape
         groups = [ops.group_size(shape_of(q), shape_of(x)) for x in (k, v)]
-        # With one query each, the heads that share keys and values are the rows of one matrix.
-        self._heads = math.gcd(*groups) if self.queries == 1 else 1
-        self.batch = math.prod(batch) // self._heads
         rank = len(batch) + 2
         self.q = matrix_factor(q, [rank - 2], rank - 1, lambda *at: (self.index(q, *at), ()))
-        self.q = replace(self.q, rows=self.queries * self._heads)
+        # The heads that share keys and values take turns down the rows of one matrix, which they fill better.
+        self.heads = sizes.gcd(*groups) if self.queries == 1 or self.q.contiguous_in_k else 1
+        self.batch = math.prod(batch) // self.heads
+        self.q = replace(self.q, rows=self.queries * self.heads)
         self.k, self.v = (
             self._shared(k, groups[0], transposed=False),
             self._shared(v, groups[1], transposed=True),
         )
         names = {self.op.operand_name(x) for x in (q, v)}
         self.operand = names.pop() if len(names) == 1 else "f32"
+        self.form = score_form(self.op.score_function)
 
     def index(self, value: ir.Value, batch: Index, row: Index, column: Index) -> Indices:
         """Into a value that has a matrix for each head."""
-        head = batch * self._heads + row if self._heads > 1 else batch
-        return (*unflatten(head, shape_of(value)[:-2]), row if shape_of(value)[-2] != 1 else ZERO, column)
+        query = self.query(row) if shape_of(value)[-2] != 1 else ZERO
+        return (*unflatten(batch * self.heads + row % self.heads, shape_of(value)[:-2]), query, column)
+
+    def query(self, row: Index) -> Index:
+        return row // self.heads if self.queries != 1 else ZERO
+
+    def key_tiles(self, keys: int) -> int:
+        """Of so many keys each. Where there is no key, one tile is all masked."""
+        return sizes.maximum(-(-self.k.rows // keys), 1)
+
+    def varies_by_row(self, operand: ir.Value) -> bool:
+        """Whether the rows of one matrix may find different elements in an operand's first column."""
+        layout = layout_of(operand)
+        batch, row = (
+            Index({Variable(-100 - n, size): 1}) for n, size in enumerate((self.batch, self.q.rows))
+        )
+        offset = dot(self.index(operand, batch, row, ZERO), layout.strides)
+        return offset != dot(self.index(operand, batch, ZERO, ZERO), layout.strides)
+
+    def is_loaded_in_full(self, operand: ir.Value) -> bool:
+        """Whether memory holds an element for each query and key."""
+        layout = layout_of(operand)
+        is_stored = self.fused.place_of(operand, (ZERO,) * layout.rank) is not None
+        return is_stored and all(
+            size != 1 and step != 0 for size, step in zip(layout.shape[-2:], layout.strides[-2:])
+        )
 
     def _shared(self, value: ir.Value, group: int, *, transposed: bool) -> Factor:
         *batch, _, _ = shape_of(value)
 
         def locate(matrix: Index, row: Index, k: Index) -> tuple[Indices, Mask]:
-            head = unflatten(matrix // (group // self._heads), batch)
+            head = unflatten(matrix // (group // self.heads), batch)
             return (*head, k, row) if transposed else (*head, row, k), ()
 
         row_axis, k_axis = (len(batch) + 1, len(batch)) if transposed else (len(batch), len(batch) + 1)

@@ -3,43 +3,118 @@
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from stridewise.codegen.emit.index import ZERO, Index, within
+from stridewise.codegen.emit.index import Index, within
 from stridewise.codegen.emit.registers import Vec, where
+from stridewise.codegen.templates.attention.key_range import KeyTiles, Limits
 from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.mainloop.multipliers import Multiplier
 from stridewise.dialects import module as modules
+from stridewise.dialects.tensor_type import dtype_of
 from stridewise.support import dtypes
 
 
-class RowScores:
-    """For one query. Its bounds are worked out here, ahead of the main loop."""
+class TileScores(NamedTuple):
+    # A vector for each of a lane's rows. The scores are these times `unit`, which is positive.
+    rows: list[Vec]
+    unit: Vec
+    # For each row, whether the score function has let it see a key by now.
+    seen: list[Vec]
 
-    def __init__(self, problem: AttentionProblem, batch: Index, row: Index) -> None:
-        self._problem, self._batch, self._row = problem, batch, row
-        op, fused = problem.op, problem.fused
+
+class Scores:
+    """One lane's, which come in runs of `run` keys. Its rows' limits are worked out ahead of the loop."""
+
+    def __init__(
+        self,
+        problem: AttentionProblem,
+        scoring: Multiplier,
+        run: int,
+        tiles: KeyTiles,
+        batch: Index,
+        first_row: Index,
+    ) -> None:
+        self._problem, self._scoring, self._run, self._tiles = problem, scoring, run, tiles
+        self._batch, self._first_row = batch, first_row
+        op, form = problem.op, problem.form
+        results = scoring.instruction.results(scoring.lane)
+        self.rows = list(dict.fromkeys(top + row for top in scoring.tops for row, _ in results))
+        self._limits = {row: Limits.of(problem, batch, first_row + row) for row in self.rows}
         self._score, *self._visible = modules.returned(op.score_function)
-        self._length = self._keys = fused.builder.size(problem.k.rows, dtypes.I32)
-        if op.lengths is not None:
-            self._length = fused.value_at(op.lengths, problem.index(op.lengths, batch, row, ZERO))
-        query, window = fused.builder.emit(row if problem.queries != 1 else ZERO), op.window_of_keys
-        if window.first_position is not None:
-            window = window._replace(first_position=fused.builder.size(window.first_position, dtypes.I32))  # type: ignore[arg-type]
-        queries: Any = fused.builder.size(problem.queries, dtypes.I32)
-        self._first, self._end = window.around(query.to(dtypes.I32), queries, self._length)
+        self._ranged = [mask for n, mask in enumerate(form.masks) if n in (op.ranged_masks or ())]
+        is_bare = len(self._ranged) == len(form.masks) and problem.fused.rounded.isdisjoint(form.path)
+        # If a plain tile's scores are only scaled, the softmax does that along with its own scaling.
+        self._scale = form.scale if is_bare and (self._ranged or not self._visible) else None
 
-    def of(self, products: Vec, key: Index, seen: Vec) -> tuple[Vec, Vec]:
-        """The scores of a run of keys, and whether the score function has let the row see a key by now."""
+    def preload(self, step: Index) -> None:
+        """Starts to load the biases that come from far away, so that they arrive during the first product."""
+        problem, ranged = self._problem, {x for mask in self._ranged for x in mask.arguments}
+        for x, argument in zip(problem.op.score_operands, problem.op.score_function.arguments[1:]):
+            if problem.is_loaded_in_full(x) and argument not in ranged:
+                for row, key, run in self._runs(self._scoring.zeros(), step):
+                    problem.fused.value_at(
+                        x, problem.index(x, self._batch, self._first_row + row, key), run.width
+                    )
+
+    def of(self, products: list[Vec], step: Index, seen: list[Vec]) -> TileScores:
+        def tile(is_plain: bool) -> list[Vec]:
+            scale = self._scale if is_plain else None
+            by_row: dict[Index, list[Vec]] = {row: [] for row in self.rows}
+            sees = dict(zip(self.rows, seen))
+            for row, key, run in self._runs(products, step):
+                scores, shown = (run, None) if scale else self._run_of(run, row, key, is_plain)
+                by_row[row].append(scores)
+                if self._visible:
+                    sees[row] = Vec.constant(True, dtypes.BOOL) if shown is None else sees[row] | shown
+            return [Vec.constant(scale or 1, dtypes.F32), *map(Vec.join, by_row.values()), *sees.values()]
+
+        if not self._tiles.may_be_plain or (is_plain := self._tiles.is_plain(step)) is None:
+            unit, *results = tile(self._tiles.may_be_plain)
+        else:
+            zero, width = Vec.constant(0, dtypes.F32), sum(x.width for x in products) // len(self.rows)
+            like = [zero, *[zero.spread(width)] * len(self.rows), *seen]
+            sides = (functools.partial(tile, side) for side in (True, False))
+            unit, *results = self._problem.fused.builder.branch(is_plain, like, *sides)
+        return TileScores(results[: len(self.rows)], unit, results[len(self.rows) :])
+
+    def sees_a_key(self, row: Index, seen: Vec) -> Vec:
+        """`seen` is what `of` gave last, from all the row's lanes."""
+        if self._visible:
+            return seen
+        first, end, length = self._limits[row]
+        keys = self._problem.fused.builder.size(self._problem.k.rows, dtypes.I32)
+        starts, ends = [Vec.constant(0, dtypes.I32), first], [keys, length, end]
+        return _all([start < end for start in filter(None, starts) for end in filter(None, ends)])
+
+    def _runs(self, products: list[Vec], step: Index) -> Iterator[tuple[Index, Index, Vec]]:
+        first_key = self._tiles.number(step) * self._tiles.keys
+        return (
+            (row, first_key + column, run) for row, column, run in self._scoring.results(products, self._run)
+        )
+
+    def _run_of(self, products: Vec, row: Index, key: Index, is_plain: bool) -> tuple[Vec, Vec | None]:
+        """The scores of a run of keys, and whether the row sees any of them, if that is in doubt."""
         problem, op, fused, width = self._problem, self._problem.op, self._problem.fused, products.width
-        position, exists = fused.builder.emit(key, width).to(dtypes.I32), within(key, problem.k.rows)
-        in_window = [] if self._first is None else [position >= self._first]
-        in_window += [] if self._end is None else [position < self._end]
-        in_length = [] if op.lengths is None else [position < self._length]
+        first, end, length = Limits(None, None, None) if is_plain else self._limits[row]
+        # Counted from the lane's first key, positions are constants, and take no registers.
+        origin, shown = key.element(0) - key.element(0).constant, None
+        positions = fused.builder.emit(key - origin, width)
+
+        def is_before(limit: Vec) -> Vec:
+            return positions < limit - fused.builder.emit(origin).to(dtypes.I32)
+
+        in_window = ([~is_before(first)] if first else []) + ([is_before(end)] if end else [])
+        in_length = [is_before(length)] if length else []
+        if not is_plain and within(key, problem.k.rows):
+            left = fused.builder.emit(problem.k.rows - origin)
+            in_length.append(positions.to(left.dtype) < left)
         with fused.builder.forgetting():
-            elements = [
-                fused.value_at(x, problem.index(x, self._batch, self._row, key), width)
-                for x in op.score_operands
-            ]
+            for mask in self._ranged if is_plain else ():
+                fused.assume(mask.value, (), Vec.constant(mask.keeping, dtype_of(mask.value)))
+            place = self._batch, self._first_row + row, key
+            elements = [fused.value_at(x, problem.index(x, *place), width) for x in op.score_operands]
             for argument, known in zip(op.score_function.arguments, [products, *elements], strict=True):
                 fused.assume(argument, (), known)
             if op.additive and in_window:
@@ -47,23 +122,10 @@ class RowScores:
                 scores, kept = fused.plus(self._score, hiding, width), in_length
             else:
                 scores, kept = fused.value_at(self._score, (), width).widened(), in_window + in_length
-            for visible in self._visible:
+            for visible in () if is_plain and self._ranged else self._visible:
                 shown = _all([fused.value_at(visible, (), width), *in_window, *in_length])
-                seen |= fused.select(exists, shown, False, width).fold(operator.or_)
         scores = where(_all(kept), scores, -math.inf) if kept else scores
-        return fused.select(exists, scores, -math.inf, width).spread(width), seen
-
-    def sees_a_key(self, seen: Vec) -> Vec:
-        """`seen` is what `of` gave last, from all the row's lanes."""
-        if self._visible:
-            return seen
-        starts, ends = (
-            [Vec.constant(0, dtypes.I32), self._first],
-            [self._keys, self._length, self._end],
-        )
-        return _all(
-            [start < end for start in starts for end in ends if start is not None and end is not None]
-        )
+        return scores.spread(width), shown and shown.fold(operator.or_)
 
 
 def _all(conditions: list[Vec]) -> Vec:

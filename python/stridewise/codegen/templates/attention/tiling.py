@@ -8,7 +8,7 @@ from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES
 from stridewise.codegen.variants import Option
-from stridewise.support.sizes import greatest
+from stridewise.support.sizes import greatest, usual
 
 _WAVES = 4
 # Wider values are shared among workgroups, each of which computes the scores again.
@@ -34,14 +34,12 @@ def _ranked_tilings(problem: AttentionProblem, warpgroups: int) -> Iterator[Tili
     )
     keys = K_TILE_BYTES // instruction.operand.itemsize
     head = max(q.depth, v.depth)
-    if (
-        wgmma
-        and head <= _MOST_COLUMNS
-        and all(can_be_copied(problem.fused, x, wgmma.operand) for x in (q, k, v))
-    ):
-        shape = warpgroups * wgmma.rows, -(-v.depth // keys) * keys, warpgroups * _WAVES, 1
-        stages = min(-(-greatest(k.rows) // keys), 4 if head <= keys else 2)
-        yield Tiling(*shape, stages=stages, stager="async", multiplier="warpgroup")
+    if wgmma and all(can_be_copied(problem.fused, x, wgmma.operand) for x in (q, k, v)):
+        columns = min(-(-v.depth // wgmma.columns) * wgmma.columns, 2 * _MOST_COLUMNS)
+        k_tiles = 2 if warpgroups == 2 and keys < head <= 2 * keys and usual(k.rows) >= 1024 else 1
+        stages = min(-(-greatest(k.rows) // (keys * k_tiles)), 4 if head <= keys else 2)
+        shape = warpgroups * wgmma.rows, columns, warpgroups * _WAVES, 1
+        yield Tiling(*shape, k_tiles, stages, stager="async", multiplier="warpgroup")
 
     # Lanes that each hold whole rows of an instruction's operands have fewer registers for the rest.
     spare, rows = target.registers // (1 if instruction.chains else 2), _WAVES * instruction.rows

@@ -73,6 +73,9 @@ class Step(NamedTuple):
     prefetch: Callable[[], None]
 
 
+Body = Callable[[Step, list[Vec]], list[Vec]]
+
+
 class MainLoop:
     def __init__(
         self, fused: FusedFunction, tiling: Tiling, operand: str, thread: Index, steps: int, lag: int
@@ -80,6 +83,8 @@ class MainLoop:
         self.fused, self.builder, self.target = fused, fused.builder, fused.builder.target
         # A sum of nothing takes one step, in which all is masked.
         self.tiling, self.thread, self.steps, self.lag = tiling, thread, sizes.maximum(steps, 1), lag
+        # How many of them this workgroup takes. A template may lower it, to one at least, before staging.
+        self.taken = as_index(self.steps)
         self.instruction = self.target.instruction(operand)
         self.wgmma = self.target.warpgroup_instructions[operand] if tiling.multiplier == "warpgroup" else None
 
@@ -109,15 +114,15 @@ class MainLoop:
         return WaveMultiplier(self.builder, self.instruction, lane, tops, lefts, 1, exchange)
 
     def run(
-        self, stager: Stager, start: list[Vec], body: Callable[[Step, list[Vec]], list[Vec]], *, peel: bool
+        self, stager: Stager, start: list[Vec], body: Body, *, peel: bool, last: Body | None = None
     ) -> list[Vec]:
-        """Carries values through every step. With `peel`, the last has code of its own."""
+        """Carries values through every step. With `peel`, the last has code of its own, by default `body`."""
 
-        def step(number: Index, carried: list[Vec]) -> list[Vec]:
+        def step(number: Index, carried: list[Vec], body: Body = body) -> list[Vec]:
             stage = stager.acquire(number)
             carried = body(Step(number, stage, functools.partial(stager.prefetch, number)), carried)
             stager.release(number)
             return carried
 
-        carried = self.builder.loop(self.steps - peel, start, step)
-        return step(as_index(self.steps - 1), carried) if peel else carried
+        carried = self.builder.loop(self.taken - int(peel), start, step)
+        return step(self.taken - 1, carried, last or body) if peel else carried

@@ -40,10 +40,6 @@ class Multiplier(abc.ABC):
         """Adds left × rightᵀ. `meanwhile` starts loads, wherever they overlap the products best."""
 
     @abc.abstractmethod
-    def multiply_results(self, left: list[Vec], right: SharedTile, sums: list[Vec]) -> list[Vec]:
-        """The left factor is a K tile's worth of another product's results, as a vector for each row."""
-
-    @abc.abstractmethod
     def finish(self, sums: list[Vec]) -> list[Vec]:
         """The true sums, which the fragments need not hold until now."""
 
@@ -93,19 +89,19 @@ class WaveMultiplier(Multiplier):
         return self._add(left.vectors, self._reader(left, self._left_rows()), right, sums)
 
     def multiply_results(self, left: list[Vec], right: SharedTile, sums: list[Vec]) -> list[Vec]:
+        """The left factor is a K tile's worth of another product's results, as a vector for each row."""
         instruction, rows = self.instruction, [row.to(self.instruction.operand) for row in left]
 
         def in_place(first: int) -> list[list[Vec]]:
-            return [[row.part(first // instruction.vectors_deep * right.width, right.width) for row in rows]]
+            parts = [row.part(first // instruction.vectors_deep * right.width, right.width) for row in rows]
+            return _chunks(parts, len(rows) // len(self.tops))
 
         if self.exchange is None:
             return self._add(K_TILE_VECTORS, in_place, right, sums)
         # Such instructions give a lane one run in each fragment.
-        ((row, column),), (values,), run = instruction.results(self.lane), rows, instruction.run
-        for n in range(values.width // run):
-            self.exchange.write(
-                self.tops[0] + row, column + n * instruction.columns, values.part(n * run, run), run
-            )
+        ((row, column),), run = instruction.results(self.lane), instruction.run
+        for (top, values), n in itertools.product(zip(self.tops, rows), range(rows[0].width // run)):
+            self.exchange.write(top + row, column + n * instruction.columns, values.part(n * run, run), run)
         return self.multiply(self.exchange, right, sums, self.builder.barrier)
 
     def finish(self, sums: list[Vec]) -> list[Vec]:
@@ -164,19 +160,6 @@ class WarpgroupMultiplier(Multiplier):
             started += scalars
         meanwhile()
         return self._await(started, self.lag * len(self.tops) * left.k_tiles)
-
-    def multiply_results(self, left: list[Vec], right: SharedTile, sums: list[Vec]) -> list[Vec]:
-        """Here the right tile has K down its rows."""
-        rows = [row.to(self.instruction.operand) for row in left]
-        runs = [
-            row.part(at, self.instruction.run).value
-            for at in range(0, rows[0].width, self.instruction.run)
-            for row in rows
-        ]
-        started = []
-        for n, scalars in enumerate([_scalars(each) for each in _chunks(sums, len(sums) // right.k_tiles)]):
-            started += self.instruction.multiply_results(runs, right.k_tile(n).pointer(0), scalars)
-        return self._await(started, 0)
 
     def finish(self, sums: list[Vec]) -> list[Vec]:
         return self._await(_scalars(sums), 0) if self.lag else sums

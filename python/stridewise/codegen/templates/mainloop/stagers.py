@@ -76,7 +76,8 @@ class ThreadStager:
     def _copy_group(self, step: Index) -> None:
         """Even an empty group counts, so that every step waits alike."""
         if self._copier:
-            with self.loop.builder.only_where(within(step, self.loop.steps)):
+            beyond = step - self.loop.taken
+            with self.loop.builder.only_where((beyond,) if possible(beyond.high >= 0) else ()):
                 self._start_copies(self._staged(step))
             self._copier.commit_group()
 

@@ -64,7 +64,7 @@ def attend(
     def score(g: Builder, x: Tensor, *masks: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         x = _capped(g, x, softcap)
         for mask in masks:
-            hidden = x - math.inf if additive and mask.dtype == bool else -math.inf
+            hidden = x + -math.inf if additive and mask.dtype == bool else -math.inf
             x = g.where(mask, x, hidden) if mask.dtype == bool else x + g.cast(mask, x.dtype)
         x = g.cast(x, dtypes.F64) if in_f64 else x
         if not (additive and masks):

@@ -1,0 +1,172 @@
+"""Finds the keys that an attention's masks leave to each query, so that its kernel can skip the others.
+
+It looks at what the masks hold, not at how they were built. Ordinary reductions do that: once for all the
+heads and layers that share the masks, and when compiling if these are constant.
+"""
+
+import collections
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Hashable
+
+import numpy as np
+from mlir import ir
+from mlir.dialects import func
+
+from stridewise.dialects import folding, ops, score_functions, views
+from stridewise.dialects import module as modules
+from stridewise.dialects.building.attention import key_masks
+from stridewise.dialects.building.builder import BuilderAt
+from stridewise.dialects.building.tensor import Tensor, building, value_of
+from stridewise.dialects.op import SPARE_OPERANDS
+from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.passes.analysis.compile_time import compile_time_values
+from stridewise.passes.analysis.score_form import Mask, arguments_behind, score_form
+from stridewise.support import dtypes, limits, sizes
+
+# With fewer keys there is hardly a tile to skip, and with fewer scores a launch costs more than it saves.
+_FEWEST_KEYS, _FEWEST_SCORES = 256, 1 << 24
+_LONG_SEQUENCE = 1024
+# Few queries take as long as a tile of them.
+_ROWS_IN_A_TILE = 64
+# How many scores each element of a mask must serve, to be worth reading once more.
+_LEAST_REUSE = 4
+
+
+def add_key_ranges(graph: func.FuncOp) -> None:
+    alike: dict[Hashable, list[ops.Attention]] = collections.defaultdict(list)
+    for op in modules.body(graph):
+        if isinstance(op, ops.Attention) and op.score_operands and not op.ranged_masks:
+            others = list(op.operands)[op.FACTORS :]
+            alike[op.score, op.window_of_keys, op.scores_shape, *others].append(op)
+    constants = compile_time_values(graph) if alike else set()
+    for first, *others in alike.values():
+        masks = _masks_to_scan(first, constants)
+        if first.result in constants or not masks or not _pays(first, masks, 1 + len(others), constants):
+            continue
+        ranges = _ranges(first, masks)
+        for op in (first, *others):
+            with ir.InsertionPoint(op):
+                op.result.replace_all_uses_with(
+                    op.rebuild([*op.operands, *ranges], ranged_masks=tuple(masks))
+                )
+            op.erase()
+
+
+def _masks_to_scan(op: ops.Attention, constants: set[ir.Value]) -> dict[int, Mask]:
+    """By their numbers. The others are biases, or as large as the scores."""
+    function, scores = op.score_function, sizes.usual(math.prod(op.scores_shape))
+    shapes = {shape_of(x)[:-2] for x in list(op.operands)[op.FACTORS :]}
+    if len(shapes) > 1 or len(op.operands) + 3 > op.FACTORS + SPARE_OPERANDS:
+        return {}
+
+    def is_wanted(mask: Mask) -> bool:
+        operands = _operands_behind(op, mask.value)
+        if not operands or sizes.usual(math.prod(_joint_shape(operands))) * _LEAST_REUSE > scores:
+            return False
+        if dtype_of(mask.value) == dtypes.BOOL:
+            return True
+        if _joint_shape(operands)[-3:-2] not in ((), (1,)) and len(op.scores_shape) > 3:
+            # Numbers that differ between heads are a bias.
+            return False
+        arrays = [folding.cheap_value(x) if x in constants else None for x in operands]
+        return any(x is None or x.dtype.kind != "f" or np.any(x == 0) for x in arrays)
+
+    masks = {n: mask for n, mask in enumerate(score_form(function).masks) if is_wanted(mask)}
+    scanned = {x for mask in masks.values() for x in mask.arguments}
+    return (
+        masks if all(set() < arguments_behind(x) <= scanned for x in modules.returned(function)[1:]) else {}
+    )
+
+
+def _pays(op: ops.Attention, masks: dict[int, Mask], layers: int, constants: set[ir.Value]) -> bool:
+    operands = [x for mask in masks.values() for x in _operands_behind(op, mask.value)]
+    if sizes.usual(op.scores_shape[-1]) > limits.POSITIONS.most:
+        return False
+    # A mask for each query is most likely causal, and saves long sequences far more than it costs short ones.
+    may_be_long = _joint_shape(operands)[-2] != 1 and sizes.greatest(op.scores_shape[-1]) > _LONG_SEQUENCE
+    *batch, queries, keys = map(sizes.greatest if may_be_long else sizes.usual, op.scores_shape)
+    scores = layers * math.prod(batch) * max(queries, _ROWS_IN_A_TILE) * keys
+    return keys >= _FEWEST_KEYS and (scores >= _FEWEST_SCORES or constants.issuperset(operands))
+
+
+def _ranges(op: ops.Attention, masks: dict[int, Mask]) -> list[ir.Value]:
+    g, keys = BuilderAt(op), op.scores_shape[-1]
+    hidden, kept = _hidden_and_kept(g, op, masks)
+    key, past_the_last = g.cast(g.iota((keys,)), "i32"), g.cast(keys, "i32")
+    first = g.min(g.where(hidden, past_the_last, key), -1, keepdims=True)
+    kept_end = g.min(g.where(kept | (key < first), past_the_last, key), -1, keepdims=True)
+    end = g.max(g.where(hidden, first, key + 1), -1, keepdims=True)
+    # Hidden keys are of no account only beside one that is kept. Without one, the row is left as it is.
+    has_a_key = kept_end > first
+    ranges = (
+        g.where(has_a_key, first, 0),
+        g.where(has_a_key, kept_end, 0),
+        g.where(has_a_key, end, past_the_last),
+    )
+    return [value_of(g.broadcast(x, (*shape_of(op.operands[-1])[:-1], 1))) for x in ranges]
+
+
+def _hidden_and_kept(g: BuilderAt, op: ops.Attention, masks: dict[int, Mask]) -> tuple[Tensor, Tensor]:
+    """Where a mask leaves a score no weight, and where all of them leave it as it is."""
+    function, (*_, queries, keys) = op.score_function, op.scores_shape
+    # An operand that is not scanned might push the kept keys as far down as a finite mask does the hidden.
+    may_be_finite = {x for mask in masks.values() for x in mask.arguments} == set(function.arguments[1:])
+
+    def compact(x: ir.Value) -> Tensor:
+        with building(g):
+            shape = _joint_shape([x])
+            if isinstance(x.owner, ops.Broadcast) and layout_of(x.owner.input).size == math.prod(shape):
+                return g.reshape(Tensor(g, x.owner.input), shape)
+            return Tensor(g, views.without_repeats(x, layout_of(x).repeated_axes))
+
+    def tensor(value: ir.Value) -> Tensor:
+        shape, behind = _joint_shape(_operands_behind(op, value)), arguments_behind(value)
+        given = zip(function.arguments[1:], op.score_operands)
+        arguments = {x: value_of(g.broadcast(compact(y), shape)) for x, y in given if x in behind}
+        with building(g):
+            return Tensor(g, score_functions.apply_to(value, arguments, shape))
+
+    hidden, kept = [], list(map(tensor, modules.returned(function)[1:]))
+    # From the last mask back. One that puts another number in a score's place undoes the hiding before it.
+    is_undone = False
+    for number, mask in enumerate(score_form(function).masks):
+        x = tensor(mask.value) if number in masks else None
+        typed = _before_widening(value_of(x)) if x is not None and mask.fill is None else mask.result
+        limit = _hiding_limit(dtype_of(typed)) if may_be_finite and mask.later_scale >= 1 else -math.inf
+        is_undone |= mask.fill is not None and not mask.fill <= limit
+        if x is not None:
+            kept.append(g.equal(x, mask.keeping))
+            hidden += [] if is_undone else [x <= limit if mask.fill is None else ~kept[-1]]
+    lengths = None if op.lengths is None else compact(op.lengths)
+    for shown in itertools.chain(*key_masks(g, queries, keys, lengths, op.window_of_keys)):
+        hidden, kept = [*hidden, ~shown], [*kept, shown]
+    all_kept = functools.reduce(operator.and_, kept)
+    any_hidden = functools.reduce(operator.or_, hidden) if hidden else g.constant(False, "bool")
+    return g.broadcast(any_hidden, all_kept.shape), all_kept
+
+
+def _hiding_limit(dtype: np.dtype) -> float:
+    """A type's least number hides a key, unless scores are so far apart that they nearly overflow it."""
+    return -dtypes.largest_finite(dtype if dtype == dtypes.F16 else dtypes.BF16)
+
+
+def _before_widening(value: ir.Value) -> ir.Value:
+    op = views.storage(value).owner
+    widens = isinstance(op, ops.Cast) and dtype_of(op.input) == dtypes.F16 and op.dtype == dtypes.F32
+    return op.input if widens else value
+
+
+def _operands_behind(op: ops.Attention, value: ir.Value) -> list[ir.Value]:
+    behind = arguments_behind(value)
+    return [
+        x for x, argument in zip(op.score_operands, op.score_function.arguments[1:]) if argument in behind
+    ]
+
+
+def _joint_shape(operands: list[ir.Value]) -> tuple[int, ...]:
+    """Their shape, with 1 along the axes where all of them repeat."""
+    repeated = set.intersection(*(set(layout_of(x).repeated_axes) for x in operands))
+    return tuple(1 if axis in repeated else size for axis, size in enumerate(shape_of(operands[0])))

@@ -1,0 +1,107 @@
+"""The main loop with wgmma, which multiplies tiles in shared memory in the background.
+
+Over many keys it is pipelined: a step multiplies the weights of the step before by their values, while it
+works out its own. Its stage then holds those earlier values, and one more step ends the loop.
+"""
+
+import functools
+from dataclasses import replace
+
+from mlir import ir
+
+from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask
+from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.attention.workgroup import Workgroup
+from stridewise.codegen.templates.mainloop.loop import Step, Tiling
+from stridewise.codegen.templates.mainloop.stagers import ThreadStager
+from stridewise.codegen.templates.mainloop.tiles import Factor, Transfer
+from stridewise.support import dtypes, sizes
+
+_FEWEST_PIPELINED_KEYS = 512
+# The elements in a row of a K tile.
+_WIDTH = 64
+
+
+def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
+    lag = int(tiling.stages > 1 and sizes.usual(problem.k.rows) >= _FEWEST_PIPELINED_KEYS)
+    own = Workgroup(problem, tiling, extra_steps=lag)
+    loop, wgmma = own.loop, own.loop.wgmma
+    assert wgmma
+    value_tile = loop.tile(own.keys, -(-tiling.columns // _WIDTH))
+    queries = loop.tile(tiling.rows, own.key_tile.k_tiles, staged=False)
+
+    def transfers(step: Index) -> list[Transfer]:
+        keys, values = own.key_transfer(step), problem.v.transposed()
+        if lag:
+            keys, values = (
+                keys._replace(factor=_only_if(keys.factor, step - own.tiles.count)),
+                _only_if(values, -1 * step),
+            )
+        first_key = own.first_key(step - lag)
+        return [keys, Transfer(value_tile, values, own.batch, first_key, own.first_column, own.key_order)]
+
+    def fragments(sums: list[ir.Value]) -> list[Vec]:
+        scalars, size = [Vec(x, dtypes.F32) for x in sums], wgmma.results_per_lane
+        return [Vec.join(scalars[start : start + size]) for start in range(0, len(scalars), size)]
+
+    def awaited(started: list[Vec], in_flight: int = 0) -> list[Vec]:
+        return fragments(wgmma.wait_group(_scalars(started), in_flight))
+
+    def start_scoring(step: Step) -> list[Vec]:
+        staged = own.key_tile.stage(step.stage)
+        sums: list[ir.Value] = []
+        for n in range(staged.k_tiles):
+            factors = queries.k_tile(n).pointer(own.scoring.tops[0]), staged.k_tile(n).pointer(0)
+            sums = wgmma.multiply(*factors, sums or own.keys // 2, problem.q.depth - n * _WIDTH)
+        return fragments(sums)
+
+    def start_mixing(step: Step, weights: list[Vec], mixed: list[Vec]) -> list[Vec]:
+        """One group of products for each K tile of the values."""
+        runs = [
+            row.part(at, wgmma.run).value for at in range(0, weights[0].width, wgmma.run) for row in weights
+        ]
+        staged, sums, started = value_tile.stage(step.stage), _scalars(mixed), []
+        for n in range(staged.k_tiles):
+            share = sums[n * _WIDTH // 2 :][: _WIDTH // 2]
+            started += wgmma.multiply_results(runs, staged.k_tile(n).pointer(0), share)
+        return fragments(started)
+
+    def attend(step: Step, carried: list[Vec]) -> list[Vec]:
+        earlier, state = own.parts(carried[2 * lag :])
+        own.scores.preload(step.number)
+        products = start_scoring(step)
+        mixed = start_mixing(step, carried[:2], earlier) if lag else earlier
+        step.prefetch()
+        update = own.softmax.update(state, awaited(products, lag * value_tile.k_tiles), step.number)
+        if lag:
+            wgmma.wait_no_sooner_than(functools.reduce(Vec.__add__, update.sums).value)
+            mixed = awaited(mixed)
+        rescaled = loop.builder.rarely(update.has_moved, mixed, lambda: update.rescale(mixed))
+        weights = [row.to(wgmma.operand) for row in update.weights]
+        return (weights + rescaled if lag else awaited(start_mixing(step, weights, rescaled))) + update.state
+
+    def drain(step: Step, carried: list[Vec]) -> list[Vec]:
+        mixed, state = own.parts(carried[2:])
+        return awaited(start_mixing(step, carried[:2], mixed)) + state
+
+    stager = ThreadStager(
+        loop, transfers, once=[Transfer(queries, problem.q, own.batch, own.first_row, ZERO)]
+    )
+    no_weights = [Vec.constant(0, wgmma.operand).spread(own.keys // 4)] * 2 * lag
+    peel, last = (True, drain) if lag else (own.is_unrolled, None)
+    own.store(loop.run(stager, no_weights + own.start(), attend, peel=peel, last=last))
+
+
+def _scalars(vectors: list[Vec]) -> list[ir.Value]:
+    return [x[n].value for x in vectors for n in range(x.width)]
+
+
+def _only_if(factor: Factor, bound: Index) -> Factor:
+    """All zeros, and not read, unless the bound is negative."""
+
+    def locate(*at: Index) -> tuple[Indices, Mask]:
+        index, inside = factor.locate(*at)
+        return index, (*inside, bound)
+
+    return replace(factor, locate=locate)

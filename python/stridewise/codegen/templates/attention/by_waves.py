@@ -1,0 +1,51 @@
+"""The main loop in which each wave multiplies for itself, from operands in its registers."""
+
+from stridewise.codegen.emit.index import ZERO, Index
+from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.attention.workgroup import Workgroup
+from stridewise.codegen.templates.mainloop.loop import Step, Tiling
+from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
+from stridewise.codegen.templates.mainloop.stagers import ThreadStager
+from stridewise.codegen.templates.mainloop.tiles import GlobalTile, Transfer
+
+_MOST_QUERY_VECTORS_KEPT = 8
+
+
+def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
+    own = Workgroup(problem, tiling)
+    loop, scoring, mixing, instruction = own.loop, own.scoring, own.mixing, own.loop.instruction
+    assert isinstance(scoring, WaveMultiplier) and isinstance(mixing, WaveMultiplier)
+    value_tile = loop.tile(tiling.columns, 1)
+    vectors = -(-problem.q.depth // own.key_tile.width)
+    queries = GlobalTile(
+        problem.fused, problem.q, instruction.operand, own.batch, own.first_row, ZERO, vectors
+    )
+    in_a_step = len(instruction.vectors(0)) * len(instruction.left_rows(0))
+    if keeps_queries := -(-vectors // instruction.vectors_deep) * in_a_step <= _MOST_QUERY_VECTORS_KEPT:
+        scoring.preload(queries)
+
+    def transfers(step: Index) -> list[Transfer]:
+        values = Transfer(value_tile, problem.v, own.batch, own.first_column, own.first_key(step))
+        return [own.key_transfer(step), values]
+
+    def score(step: Step) -> list[Vec]:
+        staged = own.key_tile.stage(step.stage)
+        own.scores.preload(step.number)
+        step.prefetch()
+        if keeps_queries:
+            return scoring.multiply(queries, staged, scoring.zeros(), lambda: None)
+
+        def add(n: Index, sums: list[Vec]) -> list[Vec]:
+            return scoring.multiply(queries.k_tile(n), staged.k_tile(n), sums, lambda: None)
+
+        # Unless the queries load in a loop of their own, LLVM keeps them in registers anyway.
+        return loop.builder.loop(staged.k_tiles, scoring.zeros(), add)
+
+    def attend(step: Step, carried: list[Vec]) -> list[Vec]:
+        mixed, state = own.parts(carried)
+        update = own.softmax.update(state, scoring.finish(score(step)), step.number)
+        rescaled = loop.builder.rarely(update.has_moved, mixed, lambda: update.rescale(mixed))
+        return mixing.multiply_results(update.weights, value_tile.stage(step.stage), rescaled) + update.state
+
+    own.store(loop.run(ThreadStager(loop, transfers), own.start(), attend, peel=own.is_unrolled))

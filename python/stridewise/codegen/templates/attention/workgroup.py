@@ -1,0 +1,79 @@
+"""One workgroup's share of an attention: a tile of queries, its tiles of keys, and some columns of values."""
+
+from stridewise.codegen.emit.index import ZERO, Index, Indices, as_index, unflatten
+from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.attention.key_range import KeyTiles
+from stridewise.codegen.templates.attention.online_softmax import OnlineSoftmax
+from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.attention.scores import Scores
+from stridewise.codegen.templates.mainloop.loop import MainLoop, Tiling
+from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Transfer
+from stridewise.support import sizes
+
+
+class Workgroup:
+    def __init__(self, problem: AttentionProblem, tiling: Tiling, extra_steps: int = 0) -> None:
+        """Its loop takes a step for each tile of keys, and then the extra ones."""
+        self.problem, self.tiling, fused = problem, tiling, problem.fused
+        (self.batch, down, across), thread = _launch(problem, tiling)
+        self.first_row, self.first_column = down * tiling.rows, across * tiling.columns
+        instruction = fused.builder.target.instruction(problem.operand)
+        in_a_k_tile = K_TILE_BYTES // instruction.operand.itemsize
+        self.keys = tiling.k_tiles * in_a_k_tile
+        self.tiles = KeyTiles(problem, self.batch, self.first_row, tiling.rows, self.keys, thread)
+        steps = problem.key_tiles(self.keys) + extra_steps
+        self.loop = loop = MainLoop(fused, tiling, problem.operand, thread, steps, lag=0)
+        loop.taken = self.tiles.count + extra_steps
+        self.key_tile = loop.tile(self.keys, -(-problem.q.depth // in_a_k_tile))
+        self.scoring = loop.multiplier(self.keys)
+        self.mixing = loop.multiplier(tiling.columns, takes_results=True)
+        # In this order a lane's scores are whole vectors of keys, as masks are loaded and weights multiplied.
+        run = self.key_tile.width if instruction.chains else 1
+        self.key_order = self.scoring.interleaving(run)
+        self.scores = Scores(problem, self.scoring, run, self.tiles, self.batch, self.first_row)
+        self.softmax = OnlineSoftmax(problem, self.scoring, self.scores, self.batch, self.first_row)
+
+    @property
+    def is_unrolled(self) -> bool:
+        """Two steps need no loop, and the second then loads nothing."""
+        return self.loop.taken == as_index(2)
+
+    def first_key(self, step: Index) -> Index:
+        return self.tiles.number(step) * self.keys
+
+    def key_transfer(self, step: Index) -> Transfer:
+        return Transfer(self.key_tile, self.problem.k, self.batch, self.first_key(step), ZERO, self.key_order)
+
+    def start(self) -> list[Vec]:
+        """What the loop carries: the fragments of weights times V, and the softmax's state."""
+        return self.mixing.zeros() + self.softmax.start()
+
+    def parts(self, carried: list[Vec]) -> tuple[list[Vec], list[Vec]]:
+        fragments = len(self.mixing.tops) * len(self.mixing.lefts)
+        return carried[:fragments], carried[fragments:]
+
+    def store(self, carried: list[Vec]) -> None:
+        (mixed, state), copier = self.parts(carried), self.loop.target.async_copy
+        if copier and self.tiling.stager == "async" and self.loop.taken.terms:
+            # The first copies started before it was known that their steps would be taken.
+            copier.wait_group(0)
+        self.softmax.store(state, self.mixing, self.mixing.finish(mixed), self.first_column)
+
+
+def _launch(problem: AttentionProblem, tiling: Tiling) -> tuple[Indices, Index]:
+    """Under a causal mask the last queries take longest, so they go first and the short ones fill the gaps.
+
+    That is done for a few heads at a time, whose keys then stay in the cache.
+    """
+    builder, target = problem.fused.builder, problem.fused.builder.target
+    down, across = -(-problem.q.rows // tiling.rows), -(-problem.v.rows // tiling.columns)
+    threads = tiling.waves * target.wave_size
+    if problem.op.window_of_keys.after is None and not any(map(problem.varies_by_row, problem.op.key_ranges)):
+        return builder.launch_tiles((problem.batch, down, across), threads)
+    wanted = -(-2 * target.compute_units // target.chiplets // max(sizes.usual(down * across), 1))
+    heads = max(n for n in range(1, wanted + 1) if sizes.divisor(problem.batch) % n == 0)
+    (section, place, _), thread = builder.launch_tiles(
+        (problem.batch // heads, down * heads * across, 1), threads
+    )
+    from_last, head, column = unflatten(place, (down, heads, across))
+    return (section * heads + head, down - 1 - from_last, column), thread
