@@ -38,6 +38,9 @@ def rounded_values(kernel: func.FuncOp, results: Collection[int]) -> set[ir.Valu
     """
     rounded = {value for n, value in enumerate(modules.returned(kernel)) if n in results}
     for op in reversed(modules.body(kernel)):
+        if isinstance(op, ops.Reduce) and (source := _unwidened(op.input)) in modules.returned(kernel):
+            # A later kernel applies this statistic to what is stored, so it must be a statistic of that.
+            rounded.add(source)
         if _jumps(op):
             rounded.update(op.operands)
         elif isinstance(op, ops.Attention):
@@ -49,6 +52,11 @@ def rounded_values(kernel: func.FuncOp, results: Collection[int]) -> set[ir.Valu
         elif op.result in rounded and not isinstance(op, ops.Contraction | ops.Layernorm):
             rounded.update(x for x in op.operands if not _is_a_partial_result(x, op))
     return rounded
+
+
+def _unwidened(value: ir.Value) -> ir.Value:
+    cast = views.storage(value).owner
+    return views.storage(cast.input if isinstance(cast, ops.Cast) and cast.dtype == dtypes.F32 else value)
 
 
 def _jumps(op: Op) -> bool:

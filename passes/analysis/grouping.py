@@ -253,20 +253,18 @@ def _widens_floats(op: ir.OpView) -> bool:
 def _is_left_to_its_readers(group: Group, cast: Compute) -> bool:
     """Whether other kernels would read a widened copy, though they can widen as they load."""
 
-    def feeds_another_kernel(op: ir.OpView) -> bool:
-        return all(
-            not _shares_rows(group, reader, group.space, as_consumer=True)
-            if isinstance(reader, ops.RowOp) and shape_of(reader.input) == group.space.shape
-            else isinstance(reader, ops.RowOp | ops.Scan | ops.Pad)
-            for reader, _ in views.readers(op.result)
-        )
+    def starts_other_rows(reader: ir.OpView) -> bool:
+        if isinstance(reader, ops.RowOp) and shape_of(reader.input) == group.space.shape:
+            return not _shares_rows(group, reader, group.space, as_consumer=True)
+        return isinstance(reader, ops.RowOp | ops.Scan | ops.Pad)
 
+    if any(starts_other_rows(reader) for reader, _ in views.readers(cast.result)):
+        return True
     # The last step of a split op has a cast of its own, beside that of the first.
-    twins = [op for op, _ in views.readers(views.storage(cast.input)) if op != cast and _widens_floats(op)]
-    starts_rows = any(
-        isinstance(r, ops.Reduce | ops.Pad) for op in twins for r, _ in views.readers(op.result)
+    twins = (op for op, _ in views.readers(views.storage(cast.input)) if op != cast and _widens_floats(op))
+    return any(
+        isinstance(reader, ops.Reduce | ops.Pad) for op in twins for reader, _ in views.readers(op.result)
     )
-    return feeds_another_kernel(cast) or starts_rows
 
 
 def _spread_over_rows(group: Group, placement: Placement, view: View) -> Placement | None:

@@ -15,11 +15,11 @@ PRIME = 2003
 
 @pytest.fixture
 def short_rows_are_split(monkeypatch):
-    """Takes the best cut that the first anchor has, however little it gains."""
+    """Takes the best cut that the first anchor with one has, however little it gains."""
     offers = iter([True])
 
     def cheapest(whole, candidates, gain=1):
-        return min(times := candidates(), key=times.get) if next(offers, False) else None
+        return min(times, key=times.get) if (times := candidates()) and next(offers, False) else None
 
     monkeypatch.setattr(split_cost, "cheapest", cheapest)
 
@@ -81,6 +81,20 @@ def test_a_softmax_with_masked_pieces(op, flags):
     x[0, :1500] = x[1] = -np.inf
     x[2, 9] = np.nan
     check(lambda g, x: build(g, op, x, axes=(1,), **dict.fromkeys(flags, True)), x, launches=3)
+
+
+@split
+def test_statistics_are_those_of_the_rounded_operand():
+    check(lambda g, x: g.softmax(x * 77.7), normal((4, 2048), "f16"), launches=3)
+
+
+@split
+def test_a_producer_stores_a_split_operand_once_and_narrow():
+    g = sw.Graph()
+    product = g.input("a", (8, 40), "f16") @ normal((40, 4096), "f16")
+    g.output("y", g.layernorm(product))
+    written = [each.spec for each in sw.compile(g, target="gfx942").launches[0].arguments if each.written]
+    assert [spec.dtype for spec in written] == [np.float16]
 
 
 @split
