@@ -27,6 +27,7 @@ class NvPtx(Backend):
     triple = "nvptx64-nvidia-cuda"
     features = "+ptx83"
     flushing_exp2 = "nvvm.ex2.approx.ftz"
+    flushing_reciprocal = "nvvm.rcp.approx.ftz.f"
     lowering = "convert-scf-to-cf,convert-gpu-to-nvvm,convert-vector-to-llvm"
 
     def barrier(self) -> None:

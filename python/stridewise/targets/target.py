@@ -96,8 +96,9 @@ class Backend(abc.ABC):
     features: ClassVar[str] = ""
     # The MLIR passes that take a `gpu.module` to the LLVM dialect. CHIP stands for the chip's name.
     lowering: ClassVar[str]
-    # The intrinsic for 2^x as a single instruction, which flushes subnormal results to zero.
+    # The intrinsics for 2^x and 1/x as single instructions, which flush subnormal results to zero.
     flushing_exp2: ClassVar[str]
+    flushing_reciprocal: ClassVar[str]
 
     @abc.abstractmethod
     def barrier(self) -> None:

@@ -1,4 +1,4 @@
-"""The numbers in `mathlib`'s formulas.
+"""The numbers in the formulas of `mathlib` and `activations`.
 
 Polynomials are interpolated at Chebyshev nodes, from Python's `math`.
 """
@@ -29,6 +29,18 @@ def erf_over_x(square: float) -> float:
 
 def log2_erfc_past_one(excess: float) -> float:
     return math.log2(math.erfc(1 + excess))
+
+
+@functools.cache
+def log2_erfc_over_x() -> list[float]:
+    """By least squares on erfc's own error. The last is negative, so that erfc falls to 0 beyond the fit."""
+    x = np.linspace(0.01, 4, 400)
+    erfc = np.vectorize(math.erfc)(x)
+    return [float(c) for c in Polynomial.fit(x, np.log2(erfc) / x, 7, w=x * erfc).convert().coef]
+
+
+def tanh_over_x(square: float) -> float:
+    return math.tanh(math.sqrt(square)) / math.sqrt(square)
 
 
 def scaled_erfc(ratio: float) -> float:

@@ -6,6 +6,7 @@ and the template masks it.
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise.codegen import schedules
-from stridewise.codegen.emit import mathlib
+from stridewise.codegen.emit import activations, mathlib
 from stridewise.codegen.emit.builder import KernelBuilder
 from stridewise.codegen.emit.checks import StatusWords
 from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, as_index, dot, unflatten, within
@@ -265,12 +266,27 @@ def _constant(op: ops.Constant, fused: FusedFunction, index: Indices, width: int
 @_emit.register
 def _elementwise(op: ops.Elementwise, fused: FusedFunction, index: Indices, width: int) -> Vec:
     kind = elementwise.KINDS[op.kind]
+    if dtypes.computed_in(dtype_of(op.result)) == dtypes.F32 and (found := _as_activation(op, fused)):
+        emit, argument = found
+        return emit(fused.builder.target.backend, fused.value_at(argument, index, width).widened())
     operands = [fused.value_at(operand, index, width) for operand in op.operands]
     if kind.emit_with_constant and (number := views.uniform_constant(op.operands[1])) is not None:
         return kind.emit_with_constant(mathlib, operands[0].widened(), number)
     if op.kind == "add" and not index and any(isinstance(each, ops.Attention) for each in fused.anchors):
         return fused.plus(op.input, operands[1], width)
     return kind.emit(mathlib, *(operand.widened() for operand in operands))
+
+
+def _as_activation(op: ops.Elementwise, fused: FusedFunction) -> tuple[Callable[..., Vec], ir.Value] | None:
+    """The function that gives the op's result, and its argument."""
+    if op.kind in activations.ALONE:
+        return activations.ALONE[op.kind], op.input
+    for term, one in itertools.permutations(op.operands) if op.kind == "add" else ():
+        inner = term.owner
+        is_known = isinstance(inner, ops.Elementwise) and inner.kind in activations.PLUS_ONE
+        if is_known and term not in fused.rounded and views.uniform_constant(one) == 1:
+            return activations.PLUS_ONE[inner.kind], inner.input
+    return None
 
 
 @_emit.register

@@ -69,11 +69,11 @@ def exp(x: Vec) -> Vec:
     x = minimum(maximum(x, like(x, -_LARGEST_EXPONENT)), like(x, _LARGEST_EXPONENT))
     doublings, ln2 = rint(x * (1 / _LN2)), DoubleDouble.constant(-double_double.LN2)
     rest = doublings.intrinsic("fma", ln2.low, doublings.intrinsic("fma", ln2.high, x))
-    return float_parts.doubled(_horner(rest, [1 / math.factorial(n) for n in range(14)]), doublings)
+    return float_parts.doubled(horner(rest, [1 / math.factorial(n) for n in range(14)]), doublings)
 
 
 def expm1(x: Vec) -> Vec:
-    series = x * _horner(x, [1 / math.factorial(n) for n in range(1, 9 if x.dtype == dtypes.F32 else 15)])
+    series = x * horner(x, [1 / math.factorial(n) for n in range(1, 9 if x.dtype == dtypes.F32 else 15)])
     return where(abs(x) < 0.4, series, exp(x) - 1)
 
 
@@ -81,7 +81,7 @@ def log(x: Vec) -> Vec:
     """x = m * 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
     mantissa, doublings = float_parts.near_one(x)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = _horner(ratio * ratio, [2 / (2 * n + 1) for n in range(5 if x.dtype == dtypes.F32 else 11)])
+    series = horner(ratio * ratio, [2 / (2 * n + 1) for n in range(5 if x.dtype == dtypes.F32 else 11)])
     return _log_or_special(x, doublings.intrinsic("fma", _LN2, ratio * series))
 
 
@@ -129,9 +129,9 @@ def arccosh(x: Vec) -> Vec:
 def erf(x: Vec) -> Vec:
     if x.dtype == dtypes.F64:
         return _erf_f64(x)
-    near = x * _horner(x * x, coefficients.fit(coefficients.erf_over_x, 0, 1, 6))
+    near = x * horner(x * x, coefficients.fit(coefficients.erf_over_x, 0, 1, 6))
     excess = where(abs(x) > 4, 4, abs(x)) - 1
-    tail = _horner(excess, coefficients.fit(coefficients.log2_erfc_past_one, 0, 3, 8))
+    tail = horner(excess, coefficients.fit(coefficients.log2_erfc_past_one, 0, 3, 8))
     return where(abs(x) < 1, near, copysign(1 - tail.intrinsic("exp2"), x))
 
 
@@ -142,10 +142,10 @@ def arctan(x: Vec) -> Vec:
         # Turning by an eighth of a circle brings the slope to where the series is short.
         turned = slope > math.tan(math.pi / 8)
         slope = where(turned, (slope - 1) / (slope + 1), slope)
-        angle = slope * _horner(slope * slope, [(-1) ** n / (2 * n + 1) for n in range(20)])
+        angle = slope * horner(slope * slope, [(-1) ** n / (2 * n + 1) for n in range(20)])
         angle = where(turned, angle + math.pi / 4, angle)
     else:
-        angle = slope * _horner(slope * slope, coefficients.fit(coefficients.arctan_over_x, 0, 1, 9))
+        angle = slope * horner(slope * slope, coefficients.fit(coefficients.arctan_over_x, 0, 1, 9))
     return copysign(where(steep, math.pi / 2 - angle, angle), x)
 
 
@@ -261,18 +261,18 @@ def _fraction(x: Vec) -> Vec:
 
 def _sine_of_turns(turns: Vec, dtype: np.dtype) -> Vec:
     angle, terms = (turns * math.tau).to(dtype), 7 if dtype == dtypes.F32 else 12
-    return angle * _horner(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)])
+    return angle * horner(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)])
 
 
 def _erf_f64(x: Vec) -> Vec:
     series = [(-1) ** n * 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) for n in range(18)]
     size = where(abs(x) > 6, 6, abs(x))
     fitted = coefficients.fit(coefficients.scaled_erfc, -1 / 2, 1 / 3, 17)
-    tail = exp(-size * size) * _horner((size - 3) / (size + 3), fitted)
-    return where(abs(x) < 1, x * _horner(x * x, series), copysign(1 - tail, x))
+    tail = exp(-size * size) * horner((size - 3) / (size + 3), fitted)
+    return where(abs(x) < 1, x * horner(x * x, series), copysign(1 - tail, x))
 
 
-def _horner(x: Vec, factors: Sequence[float]) -> Vec:
+def horner(x: Vec, factors: Sequence[float]) -> Vec:
     total = like(x, factors[-1])
     for factor in reversed(factors[:-1]):
         total = total.intrinsic("fma", x, factor)
