@@ -66,6 +66,11 @@ class Layout(Strided):
             return "channels-last"
         return "permuted" if self.matches(Layout.dense(self.shape, self.order)) else "strided"
 
+    def aligned_run(self, axis: int) -> int:
+        """How many elements along an axis lie together, from an offset that their number divides."""
+        others = (stride for a, (size, stride) in enumerate(self._axes()) if a != axis and moves(size))
+        return sizes.gcd(self.shape[axis], *others) if self.strides[axis] == 1 else 1
+
     def transpose(self, permutation: Sequence[int]) -> "Layout":
         return Layout(tuple(self.shape[a] for a in permutation), tuple(self.strides[a] for a in permutation))
 

@@ -24,6 +24,7 @@ from stridewise.passes.mark_rounding import mark_rounding
 from stridewise.passes.merge_matmuls import merge_matmuls
 from stridewise.passes.narrow_precision import narrow_precision
 from stridewise.passes.outline import inline_kernels
+from stridewise.passes.pack_factors import pack_factors
 from stridewise.passes.place_loop_values import place_loop_values
 from stridewise.passes.plan_memory import plan_memory
 from stridewise.passes.preserve_output_layout import Policy, preserve_output_layout
@@ -86,6 +87,7 @@ PASSES = {
             isolate_checks,
             place_loop_values,
             fuse_layernorm,
+            pack_factors,
             fuse_kernels,
             store_narrow,
             narrow_precision,
@@ -111,6 +113,7 @@ def default_pipeline(
         "preserve-output-layout": {"layout": output_layout},
         "place-loop-values": {"precision": precision},
         "widen-attention": {"precision": precision},
+        "pack-factors": {"precision": precision},
         "narrow-precision": {"precision": precision, "keep_f32": keep_f32},
     }
     wanted = (each for each in PASSES.values() if precision or each.run is not narrow_precision)

@@ -5,6 +5,7 @@ import math
 from mlir import ir
 
 from stridewise.dialects import ops, views
+from stridewise.dialects.layout import Layout
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis import windows
 from stridewise.support import dtypes
@@ -17,6 +18,8 @@ _FEWEST_CONV_PRODUCTS = 1 << 22
 _SMALLEST_NARROWED_INPUT = 1 << 16
 # A smaller convolution takes about as long as the copy's launch would.
 _FEWEST_CONV_RESULTS = 1 << 16
+# A matmul's factor is packed from so many uses on, if the whole has so many products that launches are cheap.
+_USES_THAT_REPAY_PACKING, _FEWEST_PACKED_PRODUCTS = 256, 1 << 29
 
 
 def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:
@@ -35,8 +38,38 @@ def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:
     return large and uses >= _USES_THAT_REPAY_A_COPY
 
 
+def repays_packing(op: ops.Matmul, position: int) -> bool:
+    """Whether a factor that is contiguous, but not in whole vectors, should first be copied into some."""
+    shape = usual(shape_of(op.result))
+    products = math.prod(shape) * usual(shape_of(op.input)[-1])
+    return shape[-1 - position] >= _USES_THAT_REPAY_PACKING and products >= _FEWEST_PACKED_PRODUCTS
+
+
+def summed_axis(op: ops.Matmul, position: int) -> int:
+    return len(shape_of(op.result)) - 1 - position
+
+
+def elements_in_a_vector(op: ops.Matmul) -> int:
+    """Wider elements count as the 16-bit ones that `precision` makes of them."""
+    return 16 if dtype_of(op.input).itemsize == 1 else 8
+
+
+def loads_widely(op: ops.Matmul, position: int, layout: Layout) -> bool:
+    """For a factor in this layout. Bytes must lie along K, since no instruction transposes them."""
+    axes = (
+        [summed_axis(op, position)]
+        if dtype_of(op.input).itemsize == 1
+        else [layout.rank - 2, layout.rank - 1]
+    )
+    return any(layout.aligned_run(axis) % elements_in_a_vector(op) == 0 for axis in axes)
+
+
 def copy_pays(copy: ops.Contiguous) -> bool:
     for reader, position in views.readers(copy.result):
+        if isinstance(reader, ops.Matmul) and _is_packed(reader, position):
+            uncopied = views.derive(views.trace(reader.operands[position])[1], layout_of(copy.input))
+            if uncopied and not loads_widely(reader, position, uncopied):
+                return True
         if ops.is_factor(reader, position) and repays_a_copy(reader, position):
             if isinstance(reader, ops.Conv) and position == 1:
                 return True
@@ -61,10 +94,12 @@ def is_free_in_loads(op: ir.OpView) -> bool:
     if isinstance(op, ops.Binary) and op.kind in ("multiply", "bitwise_xor"):
         return any(views.uniform_constant(operand) is not None for operand in op.operands)
     if isinstance(op, ops.Pad):
-        # Channels are padded for the sake of wide loads, which only the stored result allows.
+        # Channels and matrices are padded for the sake of wide loads, which only the stored result allows.
         readers = views.readers(op.result)
         return not any(
-            isinstance(r, ops.Conv) and usual(op.high[1:2]) > (0,) and repays_a_copy(r, at)
+            _is_packed(r, at)
+            if isinstance(r, ops.Matmul)
+            else isinstance(r, ops.Conv) and usual(op.high[1:2]) > (0,) and repays_a_copy(r, at)
             for r, at in readers
         )
     if isinstance(op, ops.Cast):
@@ -73,3 +108,7 @@ def is_free_in_loads(op: ir.OpView) -> bool:
         # Quantising in the loads would have them read several times the bytes.
         return not dtypes.is_code(op.dtype) or dtype_of(op.input).itemsize == 1
     return isinstance(op, ops.Contiguous) and not copy_pays(op)
+
+
+def _is_packed(op: ops.Matmul, position: int) -> bool:
+    return repays_packing(op, position) and loads_widely(op, position, layout_of(op.operands[position]))

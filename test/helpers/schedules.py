@@ -7,12 +7,12 @@ import pytest
 
 from stridewise.codegen.compilation import library
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.templates.gemm.split import Split
+from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.variants import Option
 
 
 def kind(schedule):
-    return "split" if isinstance(schedule, Split) else schedule.stager
+    return schedule.stager if isinstance(schedule, Tiling) else type(schedule).__name__.lower()
 
 
 @contextlib.contextmanager

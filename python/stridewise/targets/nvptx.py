@@ -34,7 +34,8 @@ class NvPtx(Backend):
         gpu.BarrierOp()
 
     def scheduling_barrier(self) -> None:
-        """PTX has no such hint: ptxas schedules as it likes."""
+        """PTX has no such hint, but ptxas moves nothing across an event for the profiler's counters."""
+        assembly("pmevent 0;")
 
     def most_blocks(self, threads: int) -> int:
         return (1 << 31) - 1
@@ -135,7 +136,11 @@ _ampere = functools.partial(
 _hopper = functools.partial(
     _ampere,
     tma=Tma(),
-    warpgroup_instructions={"f16": Wgmma(dtypes.F16), "bf16": Wgmma(dtypes.BF16)},
+    warpgroup_instructions={
+        "f16": Wgmma(dtypes.F16),
+        "bf16": Wgmma(dtypes.BF16),
+        "i8": Wgmma(dtypes.I8, dtypes.I32),
+    },
     # Letting the next kernel start only after the wait keeps a long chain of waiting kernels off the chip.
     dependent_launch=lambda: assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;"),
 )

@@ -106,7 +106,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def scheduling_barrier(self) -> None:
-        """Keeps the scheduler from sinking the loads just issued down to their uses, if it can be told."""
+        """Keeps the scheduler from sinking the loads just issued down to their uses."""
 
     def uniform(self, word: ir.Value) -> ir.Value:
         """Tells the compiler that all lanes hold this i32, where branches on it are then cheaper."""

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mlir import ir
@@ -12,10 +12,27 @@ from mlir.dialects import arith, llvm
 from stridewise.support import dtypes
 from stridewise.targets.primitives import assembly, register_type, shared_address
 
-# A descriptor without its address: 1,024 bytes between groups of 8 rows, and the 128-byte swizzle.
-_SWIZZLED_K_TILE = (1024 >> 4) << 16 | (1024 >> 4) << 32 | 1 << 62
-# How many wgmmas, each 16 deep, one K tile takes.
+# Part of every descriptor: 1,024 bytes between groups of 8 rows, and the 128-byte swizzle.
+_SWIZZLED = (1024 >> 4) << 32 | 1 << 62
+# How many wgmmas, each 32 bytes deep, one K tile takes.
 _STEPS = 4
+
+
+class SharedOperand(NamedTuple):
+    """A K tile's depth of a factor in shared memory."""
+
+    pointer: ir.Value
+    # Where K runs down the rows, the bytes from each 64 elements of a row to the next 64.
+    panel_bytes: int = 0
+
+    def descriptor(self, step: int) -> ir.Value:
+        """It counts in 16 bytes, and keeps 14 bits of that. A step takes 16 rows, or 32 bytes of each."""
+        i32, i64 = register_type(dtypes.I32), register_type(dtypes.I64)
+        start = arith.shrui(shared_address(self.pointer), arith.constant(i32, 4))
+        start = arith.extui(i64, arith.andi(start, arith.constant(i32, (1 << 14) - 1)))
+        offset = step * (2048 if self.panel_bytes else 32)
+        fixed = _SWIZZLED | (self.panel_bytes or 1024) >> 4 << 16 | offset >> 4
+        return arith.addi(start, arith.constant(i64, fixed))
 
 
 @dataclass(frozen=True)
@@ -23,8 +40,13 @@ class Wgmma:
     """Its fields mean what a `MatrixInstruction`'s do, though one wgmma spans up to 32 fragments of a row."""
 
     operand: np.dtype
-    accumulator = dtypes.F32
+    accumulator: np.dtype = dtypes.F32
     rows, columns, results_per_lane, run, threads = 64, 8, 4, 2, 128
+
+    @property
+    def transposes(self) -> bool:
+        """Whether it can read a tile that has K down its rows."""
+        return self.operand.itemsize == 2
 
     def results(self, thread: Any) -> list[tuple[Any, Any]]:
         return [(thread // 32 * 16 + thread % 32 // 4 + down, thread % 4 * 2) for down in (0, 8)]
@@ -42,24 +64,30 @@ class Wgmma:
         assembly("fence.proxy.async.shared::cta;")
 
     def multiply(
-        self, left: ir.Value, right: ir.Value, sums: Sequence[ir.Value] | int, depth: int = 16 * _STEPS
+        self,
+        left: SharedOperand,
+        right: SharedOperand,
+        sums: Sequence[ir.Value] | int,
+        depth: int | None = None,
     ) -> list[ir.Value]:
         """Starts to add left × rightᵀ, from two K tiles, to a thread's share of the sums, or so many zeros.
 
         The tiles hold only zeros after `depth` elements.
         """
-        # Each step takes the next 32 bytes of every row.
-        steps = range(min(-(-depth // 16), _STEPS))
-        factors = [(_descriptor(left, 32 * n), _descriptor(right, 32 * n)) for n in steps]
-        return _wgmma(self.operand, sums, "{}, {}, {adds}, 1, 1, 0, 0", factors)
+        steps = min(-(-depth * self.operand.itemsize // 32), _STEPS) if depth else _STEPS
+        factors = [(left.descriptor(n), right.descriptor(n)) for n in range(steps)]
+        flags = (
+            f", 1, 1, {int(left.panel_bytes > 0)}, {int(right.panel_bytes > 0)}" if self.transposes else ""
+        )
+        return _wgmma(self.operand, sums, "{}, {}, {adds}" + flags, factors)
 
     def multiply_results(
         self, runs: Sequence[ir.Value], right: ir.Value, sums: Sequence[ir.Value]
     ) -> list[ir.Value]:
         """Starts to add left × right: columns of narrowed results, and as many rows with K down them."""
         words = [llvm.bitcast(register_type(dtypes.I32), run) for run in runs]
-        # Each step takes the next 16 rows.
-        factors = [(*words[4 * n : 4 * n + 4], _descriptor(right, 2048 * n)) for n in range(len(words) // 4)]
+        panel = SharedOperand(right, panel_bytes=1024)
+        factors = [(*words[4 * n : 4 * n + 4], panel.descriptor(n)) for n in range(len(words) // 4)]
         return _wgmma(self.operand, sums, "{{{}, {}, {}, {}}}, {}, {adds}, 1, 1, 1", factors)
 
     def wait_group(self, sums: Sequence[ir.Value], in_flight: int) -> list[ir.Value]:
@@ -74,7 +102,8 @@ def _wgmma(
     count, tied = (sums, 0) if isinstance(sums, int) else (len(sums), len(sums))
     name = dtypes.NAMES[operand]
     registers = ", ".join(f"${n}" for n in range(count))
-    product = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} {{{registers}}}, "
+    types = "k32.s32.s8.s8" if operand == dtypes.I8 else f"k16.f32.{name}.{name}"
+    product = f"wgmma.mma_async.sync.aligned.m64n{2 * count}{types} {{{registers}}}, "
     numbers = itertools.count(count + tied)
     steps = [
         product + form.format(*(f"${next(numbers)}" for _ in step), adds=int(n + tied > 0)) + ";"
@@ -86,22 +115,12 @@ def _wgmma(
 
 def _updating(text: str, sums: Sequence[ir.Value] | int, *integers: ir.Value) -> list[ir.Value]:
     """Assembly that reads and writes the sums in place, so that nothing which uses them moves across it."""
-    f32, (count, given) = (
-        register_type(dtypes.F32),
-        (sums, ()) if isinstance(sums, int) else (len(sums), sums),
-    )
+    count, given = (sums, ()) if isinstance(sums, int) else (len(sums), sums)
+    scalar = given[0].type if given else register_type(dtypes.F32)
+    result = "=f" if scalar == register_type(dtypes.F32) else "=r"
     kinds = ["l" if integer.type.width == 64 else "r" for integer in integers]
-    constraints = ",".join(["=f"] * count + [str(n) for n in range(len(given))] + kinds)
+    constraints = ",".join([result] * count + [str(n) for n in range(len(given))] + kinds)
     updated = assembly(
-        text, constraints, [*given, *integers], llvm.StructType.get_literal([f32] * count)
+        text, constraints, [*given, *integers], llvm.StructType.get_literal([scalar] * count)
     ).result
-    return [llvm.extractvalue(f32, updated, [n]) for n in range(count)]
-
-
-def _descriptor(k_tile: ir.Value, offset: int) -> ir.Value:
-    """It counts in 16 bytes, and keeps 14 bits of that."""
-    i32, i64 = register_type(dtypes.I32), register_type(dtypes.I64)
-    start = arith.andi(
-        arith.shrui(shared_address(k_tile), arith.constant(i32, 4)), arith.constant(i32, (1 << 14) - 1)
-    )
-    return arith.addi(arith.extui(i64, start), arith.constant(i64, _SWIZZLED_K_TILE + (offset >> 4)))
+    return [llvm.extractvalue(scalar, updated, [n]) for n in range(count)]

@@ -140,6 +140,15 @@ def test_dividing_by_a_constant_rounds_as_division_does():
     check(lambda g, x: [x / divisor for divisor in (3, 7, 255, 0.1, 32**0.5, -49, 0.0)], x, tolerance=0)
 
 
+@pytest.mark.parametrize("kind", ["erf", "tanh"])
+def test_one_plus_a_function_is_as_accurate_as_the_sum(kind):
+    x = np.concatenate([float_samples(0), np.linspace(-6, 6, 4000, dtype=np.float32), np.float32(SPECIAL)])
+    (got,) = compile_and_run(*build(lambda g, x: 1 + g.elementwise(kind, x), x))[1]
+    np.testing.assert_allclose(got, 1 + KINDS[kind].numpy(x.astype(np.float64)), rtol=0, atol=4 * 2.0**-24)
+    # A GELU multiplies it by x, however large.
+    assert not got[x < -50].any()
+
+
 def assert_identical(function, *arrays):
     """To the interpreter, down to the signs of zeros."""
     g, feeds = build(function, *arrays)

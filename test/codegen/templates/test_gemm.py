@@ -202,10 +202,10 @@ def with_schedules(graph, target, pick):
 def test_a_small_product_with_a_long_sum_is_split_among_waves():
     program = check(
         lambda g, a, b: a @ g.transpose(b),
-        small_integers((1, 4100), "f16"),
+        small_integers((17, 4100), "f16"),
         small_integers((50, 4100), "f16", 1),
     )
-    assert program.launches[0].grid == (4, 1, 1)
+    assert program.launches[0].grid == (8, 1, 1)
 
 
 def test_a_residual_is_updated_in_place(monkeypatch):

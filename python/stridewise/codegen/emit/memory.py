@@ -62,6 +62,11 @@ class Memory:
                     address = self._element(self.pointer, start)
                     llvm.StoreOp(value.part(position, run).value, address, alignment=self._alignment(run))
 
+    def registers(self, offset: Index, width: int) -> int:
+        """How many a load takes."""
+        runs = aligned_runs(offset, width, width) if offset.varies else [(0, offset, 1)]
+        return sum(-(-run * self._stored.itemsize // 4) for _, _, run in runs)
+
     def is_one_vector(self, offset: Index, width: int) -> bool:
         return sizes.divisor(self._size) % width == 0 and next(aligned_runs(offset, width, width))[2] == width
 

@@ -17,6 +17,7 @@ from stridewise.codegen.templates.mainloop.loop import Step, Tiling
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import Factor, Transfer
 from stridewise.support import dtypes, sizes
+from stridewise.targets.wgmma import SharedOperand
 
 _FEWEST_PIPELINED_KEYS = 512
 # The elements in a row of a K tile.
@@ -53,7 +54,8 @@ def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
         sums: list[ir.Value] = []
         for n in range(staged.k_tiles):
             factors = queries.k_tile(n).pointer(own.scoring.tops[0]), staged.k_tile(n).pointer(0)
-            sums = wgmma.multiply(*factors, sums or own.keys // 2, problem.q.depth - n * _WIDTH)
+            left, right = map(SharedOperand, factors)
+            sums = wgmma.multiply(left, right, sums or own.keys // 2, problem.q.depth - n * _WIDTH)
         return fragments(sums)
 
     def start_mixing(step: Step, weights: list[Vec], mixed: list[Vec]) -> list[Vec]:

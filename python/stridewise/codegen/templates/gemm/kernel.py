@@ -3,9 +3,11 @@
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.templates.gemm.cost import schedule_options
 from stridewise.codegen.templates.gemm.gated import GatedProblem
+from stridewise.codegen.templates.gemm.outer import emit_outer
 from stridewise.codegen.templates.gemm.persistent import emit_persistent
 from stridewise.codegen.templates.gemm.problems import Problem, conv_problem, matmul_problem
 from stridewise.codegen.templates.gemm.split import Split, emit_split
+from stridewise.codegen.templates.gemm.thin import Thin, emit_thin
 from stridewise.codegen.templates.gemm.tiled import emit_tiled
 from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import shape_of
@@ -24,6 +26,10 @@ def emit_gemm(fused: FusedFunction) -> None:
     schedule = fused.choose(*schedule_options(fused, problem, operand))
     if isinstance(schedule, Split):
         emit_split(fused, problem, operand, schedule)
+    elif isinstance(schedule, Thin):
+        emit_thin(fused, problem, operand, schedule)
+    elif schedule.multiplier == "outer":
+        emit_outer(fused, problem, operand, schedule)
     elif schedule.stager == "tma":
         emit_persistent(fused, problem, operand, schedule)
     else:

@@ -18,6 +18,8 @@ from stridewise.codegen.templates.mainloop.tma_stager import Mbarriers, TmaStage
 from stridewise.support import sizes
 
 _CONSUMER_THREADS, _PRODUCER_THREADS = 256, 128
+# What a consumer's thread has for its sums and the epilogue's operands.
+_REGISTERS_FOR_DATA = 200
 
 
 def emit_persistent(fused: FusedFunction, problem: Problem, operand: str, tiling: Tiling) -> None:
@@ -32,7 +34,7 @@ def emit_persistent(fused: FusedFunction, problem: Problem, operand: str, tiling
     builder.annotate(tma.kernel_attributes(tiling.cluster))
     rank, tile_threads = block % tiling.cluster, tiling.waves * target.wave_size
     product = TileProduct(fused, problem, operand, tiling, thread % tile_threads)
-    stager, steps = TmaStager(product.loop, rank), product.loop.steps
+    stager, steps = TmaStager(product.loop, rank, problem.batch), product.loop.steps
     consumers = _CONSUMER_THREADS // tile_threads
     turns = Mbarriers(builder, consumers, tiling.waves) if consumers > 1 else None
 
@@ -43,8 +45,8 @@ def emit_persistent(fused: FusedFunction, problem: Problem, operand: str, tiling
             place = count * stride + first
             number, stager.earlier = place * clusters + block // tiling.cluster, place * steps
             with builder.only_where(within(number, tiles)):
-                _, down, across = banded(builder.variable(builder.emit(number), tiles), blocks)
-                work(place, (ZERO, (down * tiling.cluster + rank) * tiling.rows, across * tiling.columns))
+                batch, down, across = banded(builder.variable(builder.emit(number), tiles), blocks)
+                work(place, (batch, (down * tiling.cluster + rank) * tiling.rows, across * tiling.columns))
 
         builder.repeat(-(-tiles // (clusters * stride)), visit)
 
@@ -52,6 +54,7 @@ def emit_persistent(fused: FusedFunction, problem: Problem, operand: str, tiling
         builder.repeat(steps, lambda step: stager.fill(step, *product.transfers(corner, step)))
 
     def compute(place: Index, corner: Indices) -> None:
+        product.preload(corner, _REGISTERS_FOR_DATA - tiling.rows * tiling.columns // tile_threads)
         if turns:
             turns.wait(place - 1)
         sums = product.accumulate(stager)

@@ -10,11 +10,10 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices, Mask, unflatten, within
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Factor, Locate
-from stridewise.dialects import ops
+from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.support import dtypes, sizes
-from stridewise.support.strided import moves
 from stridewise.targets.target import MatrixInstruction
 
 _ELEMENTS_STORED_TOGETHER = 32
@@ -61,6 +60,25 @@ class Problem:
         mask = within(row, self.left.rows) + within(column, self.right.rows)
         with fused.at_point(fused.anchors[0].result, products):
             return fused.prepare_store(self.locate(batch, row, column), products.width, mask)
+
+    def preload(
+        self, fused: FusedFunction, batch: Index, points: Sequence[tuple[Index, Index, int]], registers: int
+    ) -> None:
+        """Issues the loads that `store` will make at these points, of the largest tensors that fit.
+
+        A point is a (row, column of each element, width).
+        """
+        inputs = [x for x in fused.inputs if x in fused.placements and not fused.gates]
+        for value in sorted(inputs, key=lambda x: -sizes.usual(layout_of(x).span)):
+            indices = [(fused.index_in(value, self.locate(batch, r, c)), width) for r, c, width in points]
+            places = ((fused.place_of(value, index), width) for index, width in indices)
+            loads = {
+                (found[1], width): found[0].registers(found[1], width) for found, width in places if found
+            }
+            if (needed := sum(loads.values())) <= registers:
+                registers -= needed
+                for index, width in indices:
+                    fused.value_at(value, index, width)
 
     def at(self, point: sizes.Point) -> "Problem":
         """With fixed sizes, none of them zero, for estimating its cost."""
@@ -159,14 +177,11 @@ def _slide(op: ops.Conv, position: Indices, tap: Indices) -> tuple[Indices, Mask
 
 
 def _aligned_run(value: ir.Value, axis: int) -> int:
-    """How many elements along an axis are neighbours in memory, from an offset that their number divides."""
-    layout = layout_of(value)
-    others = (
-        stride
-        for a, (size, stride) in enumerate(zip(layout.shape, layout.strides))
-        if a != axis and moves(size)
-    )
-    return sizes.gcd(layout.shape[axis], *others) if layout.strides[axis] == 1 else 1
+    """A matrix that is padded as it loads is no better aligned than what it is padded from."""
+    run, source = layout_of(value).aligned_run(axis), views.storage(value).owner
+    if isinstance(source, ops.Pad) and (stored := layout_of(source.input)).rank:
+        return math.gcd(run, stored.aligned_run(stored.order[-1]))
+    return run
 
 
 def _is_inside(value: ir.Value, axis: int, other: int) -> bool:

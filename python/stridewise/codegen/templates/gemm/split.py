@@ -4,17 +4,15 @@ The waves of a workgroup share one small tile and divide K. No operand is then r
 straight from global memory into the instruction. The partial tiles are added in a fixed order.
 """
 
-import functools
 import itertools
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stridewise.codegen.emit.builder import element_number
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.emit.index import Index, as_index, unflatten, within
+from stridewise.codegen.emit.index import Index, as_index
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.gemm.partials import Partials
 from stridewise.codegen.templates.gemm.problems import Problem
 from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
 from stridewise.codegen.templates.mainloop.tiles import GlobalTile
@@ -23,8 +21,6 @@ from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 
 _SIDES = (16, 32, 64)
 _MOST_SHARED_BYTES = 36 << 10
-# Each row of a partial tile is padded by a vector, so that a column of them covers all the banks.
-_PADDING = 4
 
 
 @dataclass(frozen=True)
@@ -35,8 +31,12 @@ class Split:
     # How many steps along K a wave has in flight at once.
     unrolled: int
 
+    @property
+    def partials(self) -> Partials:
+        return Partials(self.waves, self.rows, self.columns)
+
     def shared_bytes(self, instruction: MatrixInstruction) -> int:
-        return self.waves * self.rows * (self.columns + _PADDING) * instruction.accumulator.itemsize
+        return self.partials.size * instruction.accumulator.itemsize
 
     def trips(self, problem: Problem, instruction: MatrixInstruction) -> int:
         return -(-problem.depth // (self.waves * self.unrolled * _step_depth(instruction)))
@@ -85,21 +85,9 @@ def emit_split(fused: FusedFunction, problem: Problem, operand: str, split: Spli
 
     sums = builder.loop(split.trips(problem, instruction), multiplier.zeros(), trip)
 
-    pitch = split.columns + _PADDING
-    partials = Memory.shared(builder, instruction.accumulator, split.waves * split.rows * pitch)
-    for row, column, values in multiplier.results(multiplier.finish(sums)):
-        partials.store((wave * split.rows + row) * pitch + column, values, values.width)
-    builder.barrier()
-
-    size = split.rows * split.columns
-    run_width = max(min(size // builder.threads, _PADDING), problem.least_run)
-    for first in range(0, size, builder.threads * run_width):
-        flat = thread * run_width + first + element_number(run_width)
-        down, across = unflatten(flat, (split.rows, split.columns))
-        offsets = ((down + n * split.rows) * pitch + across for n in range(split.waves))
-        with builder.only_where(within(flat, size)):
-            total = functools.reduce(operator.add, (partials.load(offset, run_width) for offset in offsets))
-            problem.store(fused, batch, [(top + down, leftmost + across, total)])
+    memory = Memory.shared(builder, instruction.accumulator, split.partials.size)
+    split.partials.write(memory, wave, multiplier.results(multiplier.finish(sums)))
+    split.partials.store_sum(fused, memory, problem, (batch, top, leftmost))
 
 
 def _step_depth(instruction: MatrixInstruction) -> int:

@@ -1,17 +1,30 @@
 """A GEMM in which a workgroup computes a tile of the result, from tiles of the factors in shared memory."""
 
 import functools
+import math
+from dataclasses import replace
 
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.gemm.problems import Problem
+from stridewise.codegen.templates.gemm.staging import Staging
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Stager, Step, Tiling
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
-from stridewise.codegen.templates.mainloop.tiles import Transfer
+from stridewise.codegen.templates.mainloop.tiles import (
+    K_TILE_VECTORS,
+    Factor,
+    RowOrder,
+    SharedTile,
+    Transfer,
+    transposing_swizzle,
+)
+from stridewise.dialects.tensor_type import dtype_of
+from stridewise.support.sizes import divisor, known
+from stridewise.targets.target import VECTOR_BYTES
 
-# This many 16-bit results fill a vector.
-_COLUMNS_STORED_TOGETHER = 8
+# Of 16-bit results. Gates take more columns for each result.
+_COLUMNS_IN_A_VECTOR, _LONGEST_RUN = 8, 16
 
 
 def emit_tiled(fused: FusedFunction, problem: Problem, operand: str, tiling: Tiling) -> None:
@@ -20,8 +33,8 @@ def emit_tiled(fused: FusedFunction, problem: Problem, operand: str, tiling: Til
     )
     corner = batch, down * tiling.rows, across * tiling.columns
     product = TileProduct(fused, problem, operand, tiling, thread)
-    sums = product.accumulate(ThreadStager(product.loop, functools.partial(product.transfers, corner)))
-    product.store(corner, product.multiplier.finish(sums))
+    stager = ThreadStager(product.loop, functools.partial(product.transfers, corner))
+    product.store(corner, product.multiplier.finish(product.accumulate(stager)))
 
 
 class TileProduct:
@@ -30,19 +43,29 @@ class TileProduct:
     def __init__(
         self, fused: FusedFunction, problem: Problem, operand: str, tiling: Tiling, thread: Index
     ) -> None:
-        steps = -(-problem.k_tiles(fused.builder.target.instruction(operand)) // tiling.k_tiles)
+        instruction = fused.builder.target.instruction(operand)
+        steps = -(-problem.k_tiles(instruction) // tiling.k_tiles)
         self.problem, self.loop = problem, MainLoop(fused, tiling, operand, thread, steps, tiling.lag(steps))
-        self.left = self.loop.tile(tiling.rows, tiling.k_tiles)
-        self.right = self.loop.tile(tiling.columns, tiling.k_tiles)
+        self._depth = tiling.k_tiles * K_TILE_VECTORS * VECTOR_BYTES // instruction.operand.itemsize
+        self.left, self.right = (
+            self._tile(problem.left, tiling.rows),
+            self._tile(problem.right, tiling.columns),
+        )
         self.multiplier = self.loop.multiplier(tiling.columns)
-        # A copy takes rows in any order for nothing, so each thread can end up with whole vectors to store.
-        self.run = problem.least_run if tiling.stager == "registers" else _COLUMNS_STORED_TOGETHER
+        self._run, self._order = self._runs()
 
     def transfers(self, corner: Indices, step: Index) -> list[Transfer]:
-        (batch, top, leftmost), k = corner, step * self.left.vectors * self.left.width
-        left = Transfer(self.left, self.problem.left, batch, top, k)
-        order = self.multiplier.interleaving(self.run)
-        return [left, Transfer(self.right, self.problem.right, batch, leftmost, k, order)]
+        (batch, top, leftmost), k = corner, step * self._depth
+        sides = (
+            (self.left, self.problem.left, top, ()),
+            (self.right, self.problem.right, leftmost, self._order),
+        )
+        return [
+            Transfer(tile, factor.transposed(), batch, k, first)
+            if tile.is_transposed
+            else Transfer(tile, factor, batch, first, k, order)
+            for tile, factor, first, order in sides
+        ]
 
     def accumulate(self, stager: Stager) -> list[Vec]:
         def add(step: Step, sums: list[Vec]) -> list[Vec]:
@@ -53,7 +76,49 @@ class TileProduct:
         peel = self.loop.tiling.stager == "registers"
         return self.loop.run(stager, self.multiplier.zeros(), add, peel=peel)
 
+    def preload(self, corner: Indices, registers: int) -> None:
+        """Has the epilogue's operands arrive during the main loop, in so many registers at most."""
+        (batch, top, leftmost), results = corner, self.multiplier.results(self.multiplier.zeros(), self._run)
+        points = [(top + row, leftmost + column, values.width) for row, column, values in results]
+        self.problem.preload(self.loop.fused, batch, points, registers)
+
     def store(self, corner: Indices, sums: list[Vec]) -> None:
-        (batch, top, leftmost), results = corner, self.multiplier.results(sums, self.run)
+        sums = sums if self._order else self.multiplier.exchanged(sums, self._run)
+        (batch, top, leftmost), results = corner, self.multiplier.results(sums, self._run)
         points = ((top + row, leftmost + column, values) for row, column, values in results)
         self.problem.store(self.loop.fused, batch, points)
+
+    def _tile(self, factor: Factor, rows: int) -> SharedTile:
+        loop, instruction, k_tiles = self.loop, self.loop.instruction, self.loop.tiling.k_tiles
+        width = VECTOR_BYTES // instruction.operand.itemsize
+        if loop.wgmma:
+            if Staging.of(loop.fused, factor, loop.wgmma).is_transposed(loop.tiling, rows):
+                return replace(loop.tile(self._depth, rows * k_tiles // self._depth), is_transposed=True)
+            return loop.tile(rows, k_tiles)
+        tile = loop.tile(rows, k_tiles)
+        enough = (n for n in (1, 2, 4) if n >= instruction.vectors_deep and known(factor.depth <= n * width))
+        swizzle = tile.swizzle if factor.contiguous_in_k or width < 8 else transposing_swizzle
+        return replace(tile, used_vectors=next(enough, None), swizzle=swizzle)
+
+    def _runs(self) -> tuple[int, RowOrder]:
+        """How many consecutive columns a thread stores, and the order of rows that gives it those.
+
+        With no order, lanes exchange their results. Stores that cannot be wide are best left in order.
+        """
+        problem, multiplier, right = self.problem, self.multiplier, self.problem.right
+        stored = VECTOR_BYTES // min(dtype_of(each).itemsize for each in self.loop.fused.outputs)
+        run = math.gcd(
+            divisor(right.rows), min(stored, _COLUMNS_IN_A_VECTOR) * problem.least_run, _LONGEST_RUN
+        )
+        order = multiplier.interleaving(run)
+        # Rows that load along K come in any order for nothing.
+        is_free = right.contiguous_in_k and not self.right.is_transposed
+        if self.loop.tiling.stager == "tma":
+            # The order takes a tile map's spare axes, and its groups cannot cross the edge.
+            is_free &= problem.batch == 1 and divisor(right.rows) % math.prod(n for n, _ in order) == 0
+        if is_free:
+            return run, order
+        is_needed = problem.least_run > multiplier.instruction.run
+        if (run >= _COLUMNS_IN_A_VECTOR or is_needed) and multiplier.exchanges(_COLUMNS_IN_A_VECTOR):
+            return _COLUMNS_IN_A_VECTOR, ()
+        return problem.least_run, multiplier.interleaving(problem.least_run)

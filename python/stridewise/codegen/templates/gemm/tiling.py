@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stridewise.codegen.emit.fused import FusedFunction
+from stridewise.codegen.templates.gemm.outer import outer_tilings
 from stridewise.codegen.templates.gemm.problems import Problem
+from stridewise.codegen.templates.gemm.staging import Staging
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS, Factor
-from stridewise.codegen.templates.mainloop.tma_stager import as_matrix
+from stridewise.codegen.templates.mainloop.tma_stager import as_matrices
 from stridewise.support.sizes import divisor, greatest, is_fixed
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 from stridewise.targets.wgmma import Wgmma
@@ -37,6 +39,8 @@ _MOST_ACCUMULATOR_BYTES = 256
 _SPARE_REGISTERS = 48
 
 _WARPGROUP_COLUMNS = (16, 32, 64, 128, 256)
+# With more, the sums would leave too few registers to load through.
+_MOST_LOADED_COLUMNS = 128
 _MOST_ASYNC_STAGES, _MOST_TMA_STAGES = 12, 8
 # So short a sum leaves nothing to overlap within a workgroup. Only its neighbours can hide its waits.
 _SHORT_SUM_STEPS, _LARGEST_SHORT_SUM_TILE = 2, 64 * 128
@@ -44,8 +48,6 @@ _SHORT_SUM_STEPS, _LARGEST_SHORT_SUM_TILE = 2, 64 * 128
 _TMA_SHAPES = ((64, 256), (128, 128), (64, 192), (64, 128), (128, 64))
 # A shorter sum is bound by memory, where many small workgroups do better.
 _LEAST_TMA_DEPTH = 200
-# TMA interleaves the right factor's rows in groups of this many, which cannot cross its edge.
-_INTERLEAVED_ROWS = 32
 # Shared memory that a workgroup takes besides its tiles.
 RESERVED_BYTES = 1024
 
@@ -55,15 +57,20 @@ def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Ti
     instruction, wgmma = target.instruction(operand), target.warpgroup_instructions.get(operand)
     through_registers = register_tilings(problem, instruction, target)
     yield from through_registers
-    if not (target.async_copy and all(can_be_copied(fused, x, instruction.operand) for x in factors)):
-        return
+    yield from outer_tilings(problem, instruction, target)
+    steps = greatest(problem.k_tiles(instruction))
     if not wgmma:
-        yield from _async_tilings(through_registers, greatest(problem.k_tiles(instruction)), target)
+        if target.async_copy and all(can_be_copied(fused, x, instruction.operand) for x in factors):
+            yield from _async_tilings(through_registers, steps, target)
         return
-    yield from _warpgroup_tilings(greatest(problem.k_tiles(instruction)), wgmma, target)
-    suits = problem.batch == 1 and is_fixed(problem.depth) and problem.depth >= _LEAST_TMA_DEPTH
-    are_matrices = all(as_matrix(fused, x, instruction.operand) for x in factors)
-    if target.tma and suits and are_matrices and divisor(problem.right.rows) % _INTERLEAVED_ROWS == 0:
+    left, right = (Staging.of(fused, x, wgmma) for x in factors)
+    yield from _warpgroup_tilings(steps, left, right, wgmma, target)
+    copied = (
+        x if staging.copies else x.transposed() for x, staging in zip(factors, (left, right)) if any(staging)
+    )
+    matrices = [as_matrices(fused, x, wgmma.operand, problem.batch) for x in copied]
+    is_long = is_fixed(problem.depth) and problem.depth >= _LEAST_TMA_DEPTH
+    if target.tma and is_long and len(matrices) == len(factors) and all(matrices):
         yield from _tma_tilings(problem, wgmma, target)
 
 
@@ -90,12 +97,22 @@ def _async_tilings(through_registers: list[Tiling], steps: int, target: Target) 
             yield from (replace(tiling, stages=stages, stager="async") for stages in range(2, most + 1))
 
 
-def _warpgroup_tilings(steps: int, wgmma: Wgmma, target: Target) -> Iterator[Tiling]:
+def _warpgroup_tilings(
+    steps: int, left: Staging, right: Staging, wgmma: Wgmma, target: Target
+) -> Iterator[Tiling]:
     for warpgroups, columns in itertools.product((1, 2), _WARPGROUP_COLUMNS):
         rows, waves = warpgroups * wgmma.rows, warpgroups * wgmma.threads // target.wave_size
         is_too_large = steps <= _SHORT_SUM_STEPS and rows * columns > _LARGEST_SHORT_SUM_TILE
         if not is_too_large and columns * K_TILE_VECTORS % (waves * target.wave_size) == 0:
             tiling = Tiling(rows, columns, waves, 1, stager="async", multiplier="warpgroup")
+            copied = left.is_copied(tiling, rows), right.is_copied(tiling, columns)
+            if not all(copied):
+                # Registers hold one step's loads, so more stages would gain nothing.
+                if columns <= _MOST_LOADED_COLUMNS or (copied[1] and warpgroups > 1):
+                    yield replace(
+                        tiling, stages=min(max(steps, 1), 2), stager="async" if any(copied) else "registers"
+                    )
+                continue
             # As deep as leaves room for one, two or four workgroups on a compute unit.
             room = (_stages_that_fit(tiling, target, workgroups) for workgroups in (1, 2, 4))
             depths = {min(stages, steps, _MOST_ASYNC_STAGES) for stages in room if stages >= min(steps, 3)}

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from mlir import ir
+
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, as_index
 from stridewise.codegen.emit.memory import Memory
@@ -32,15 +34,17 @@ class Tiling:
     # How many steps' tiles shared memory holds.
     stages: int = 1
     stager: Literal["registers", "async", "tma"] = "registers"
-    multiplier: Literal["wave", "warpgroup"] = "wave"
+    multiplier: Literal["wave", "warpgroup", "outer"] = "wave"
     # Whether there are the registers to load one step's tiles during another's products.
     loads_early: bool = True
     # With TMA, how many workgroups share each tile of the right factor.
     cluster: int = 1
+    # With outer products, how many sets of waves divide each step's depth, and add their sums at the end.
+    slices: int = 1
 
     @property
     def waves(self) -> int:
-        return self.row_waves * self.column_waves
+        return self.row_waves * self.column_waves * self.slices
 
     def lag(self, steps: int) -> int:
         """Given stages to spare, a GEMM leaves one to the wgmma that still runs from the step before."""
@@ -88,11 +92,11 @@ class MainLoop:
         self.instruction = self.target.instruction(operand)
         self.wgmma = self.target.warpgroup_instructions[operand] if tiling.multiplier == "warpgroup" else None
 
-    def tile(self, rows: int, k_tiles: int, *, staged: bool = True) -> SharedTile:
-        """Allocates one for every stage, or a single one."""
+    def tile(self, rows: int, k_tiles: int, *, staged: bool = True, at: ir.Value | None = None) -> SharedTile:
+        """One for every stage, or a single one. Its memory is new, unless it is to start `at` a pointer."""
         dtype = self.instruction.operand
         nbytes = (self.tiling.stages if staged else 1) * k_tiles * rows * K_TILE_BYTES
-        memory = Memory(self.builder, self.builder.tile_memory(nbytes), dtype, nbytes // dtype.itemsize)
+        memory = Memory(self.builder, at or self.builder.tile_memory(nbytes), dtype, nbytes // dtype.itemsize)
         swizzle = hardware_swizzle if self.wgmma or self.tiling.stager == "tma" else bank_swizzle
         return SharedTile(memory, rows, k_tiles, swizzle)
 

@@ -16,10 +16,15 @@ from stridewise.codegen.emit.builder import KernelBuilder, element_number
 from stridewise.codegen.emit.index import Index, as_index
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates import subnormals
-from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, GlobalTile, RowOrder, SharedTile
-from stridewise.support import dtypes
+from stridewise.codegen.templates.mainloop.tiles import (
+    K_TILE_BYTES,
+    K_TILE_VECTORS,
+    GlobalTile,
+    RowOrder,
+    SharedTile,
+)
 from stridewise.targets.target import MatrixInstruction
-from stridewise.targets.wgmma import Wgmma
+from stridewise.targets.wgmma import SharedOperand, Wgmma
 
 Tile = SharedTile | GlobalTile
 # From a step's first vector along K to a lane's part of each instruction's operand.
@@ -60,6 +65,23 @@ class Multiplier(abc.ABC):
                 for left, neighbours in zip(self.lefts[::count], _chunks(fragments, count)):
                     values = Vec.join([fragment.part(number * run, run) for fragment in neighbours])
                     yield top + row, left + column * count + element_number(values.width), values
+
+    def exchanges(self, wanted: int) -> bool:
+        """Whether as many neighbouring lanes share a row as a run has fragments to swap."""
+        last = self.instruction.results(self._fragments_in_a_run(wanted) - 1)[0]
+        return last == (0, self.instruction.columns - self.instruction.run)
+
+    def exchanged(self, sums: list[Vec], wanted: int) -> list[Vec]:
+        """The sums that an `interleaving` would have given."""
+        sums, count = list(sums), self._fragments_in_a_run(wanted)
+        for distance in (1 << bit for bit in range(count.bit_length() - 1)):
+            is_low = self.builder.emit(self.lane // distance % 2).equals(0)
+            for low in (n for n in range(len(sums)) if not n & distance):
+                a, b = sums[low], sums[low + distance]
+                sent = is_low.choose(b, a)
+                got = Vec.join([self.builder.shuffle_xor(sent[n], distance) for n in range(sent.width)])
+                sums[low], sums[low + distance] = is_low.choose(a, got), is_low.choose(got, b)
+        return sums
 
     def _fragments_in_a_run(self, wanted: int) -> int:
         return math.gcd(len(self.lefts), max(wanted // self.instruction.run, 1))
@@ -154,19 +176,32 @@ class WarpgroupMultiplier(Multiplier):
         started = []
         for top, fragments in zip(self.tops, _chunks(sums, len(self.lefts))):
             scalars = _scalars(fragments)
-            for n in range(left.k_tiles):
-                factors = left.k_tile(n).pointer(top), right.k_tile(n).pointer(self.lefts[0])
+            for factors in zip(_operands(left, top), _operands(right, self.lefts[0]), strict=True):
                 scalars = self.instruction.multiply(*factors, scalars)
             started += scalars
         meanwhile()
-        return self._await(started, self.lag * len(self.tops) * left.k_tiles)
+        return self._await(started, self.lag * len(self.tops) * _k_tiles_deep(left))
 
     def finish(self, sums: list[Vec]) -> list[Vec]:
         return self._await(_scalars(sums), 0) if self.lag else sums
 
     def _await(self, scalars: list[ir.Value], in_flight: int) -> list[Vec]:
-        sums = [Vec(each, dtypes.F32) for each in self.instruction.wait_group(scalars, in_flight)]
+        awaited = self.instruction.wait_group(scalars, in_flight)
+        sums = [Vec(each, self.instruction.accumulator) for each in awaited]
         return [Vec.join(fragment) for fragment in _chunks(sums, self.instruction.results_per_lane)]
+
+
+def _k_tiles_deep(tile: SharedTile) -> int:
+    return tile.rows // (K_TILE_VECTORS * tile.width) if tile.is_transposed else tile.k_tiles
+
+
+def _operands(tile: SharedTile, first_row: Index) -> list[SharedOperand]:
+    """For each K tile's depth, the factor from one of its rows on."""
+    if not tile.is_transposed:
+        return [SharedOperand(tile.k_tile(n).pointer(first_row)) for n in range(tile.k_tiles)]
+    side = K_TILE_VECTORS * tile.width
+    panel = tile.k_tile(first_row // side)
+    return [SharedOperand(panel.pointer(k), tile.rows * K_TILE_BYTES) for k in range(0, tile.rows, side)]
 
 
 def _chunks(values: list[Vec], size: int) -> list[list[Vec]]:

@@ -1,18 +1,24 @@
 """The stagers in which a workgroup's threads fill each stage: through registers, or by async copies."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from stridewise.codegen.emit.builder import element_number
+from stridewise.codegen.emit.builder import KernelBuilder, element_number
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.emit.index import ZERO, Index, Variable, as_index, unflatten, within
+from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, Variable, as_index, unflatten, within
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.mainloop.loop import MainLoop
-from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, Factor, Transfer, load_factor
+from stridewise.codegen.templates.mainloop.tiles import (
+    K_TILE_VECTORS,
+    Factor,
+    SharedTile,
+    Transfer,
+    load_factor,
+)
 from stridewise.support import dtypes
-from stridewise.support.sizes import divisor, possible
+from stridewise.support.sizes import divisor, known, possible
 from stridewise.targets.target import VECTOR_BYTES
 
 # Writes what was loaded to shared memory, and so waits for the loads.
@@ -59,7 +65,7 @@ class ThreadStager:
         # Loads past the last step need no branch: they are clamped, and nothing reads their stage.
         later = self._staged(step + self._ahead)
         self._writes = self._start_loads(later) if self.loop.tiling.loads_early else []
-        if later:
+        if self._writes or (later and not self._copier):
             self.loop.target.backend.scheduling_barrier()
 
     def release(self, step: Index) -> None:
@@ -112,35 +118,64 @@ class ThreadStager:
     def _load(self, transfer: Transfer) -> _Write:
         builder, tile, factor = self.fused.builder, transfer.tile, transfer.factor
         # Each thread takes blocks of `height` rows by `width` elements, in as few loads as it can.
-        share = tile.rows * tile.vectors * tile.width // builder.threads
+        filled = _filled_vectors(transfer)
+        share = max(tile.rows * filled * tile.width // builder.threads, tile.width)
         height = 1 if factor.contiguous_in_k else math.gcd(factor.contiguous_rows, tile.width, share // 2)
         width = math.gcd(tile.width, share // height)
-        blocks = (tile.k_tiles, tile.rows // height, K_TILE_VECTORS * tile.width // width)
-        # Threads follow the rows only where single elements are all that a load can bring.
-        order = (0, 1, 2) if factor.contiguous_in_k or height > 1 else (0, 2, 1)
+        # Neighbouring threads follow memory down the rows: all of them where they load single elements.
+        lanes = 1 if factor.contiguous_in_k else _writers_down(tile, height) if height > 1 else tile.rows
+        across = min(filled, K_TILE_VECTORS) * tile.width // width
+        blocks = (-(-filled // K_TILE_VECTORS), tile.rows // height // lanes, across, lanes)
 
         def load(row: Index, k: Index, count: int) -> Callable[[np.dtype], Vec]:
             place = transfer.source_row(row), transfer.first_k + k
             return load_factor(self.fused, factor, transfer.batch, *place, count)
 
         pending = []
-        for first in range(0, math.prod(blocks), builder.threads):
-            k_tile, down, across = unflatten(builder.thread + first, blocks, order)
-            row, k = down * height, (k_tile * blocks[2] + across) * width
+        for (k_tile, down, block, lane), mask in _shares(builder, blocks):
+            row, k = (down * lanes + lane) * height, (k_tile * across + block) * width
             if height == 1:
                 loads = [load(row, k + element_number(width), width)]
             else:
                 loads = [load(row + element_number(height), k + n, height) for n in range(width)]
-            pending.append((row, k, loads))
+            pending.append((row, k, loads, mask))
 
         def write() -> None:
-            for row, k, loads in pending:
+            for row, k, loads, mask in pending:
                 loaded = [finish(tile.memory.dtype) for finish in loads]
                 vectors = loaded if height == 1 else [Vec.join([x[n] for x in loaded]) for n in range(height)]
-                for n, vector in enumerate(vectors):
-                    tile.write(row + n, k, vector, width)
+                with builder.only_where(mask):
+                    for n, vector in enumerate(vectors):
+                        tile.write(row + n, k, vector, width)
+            for (row, empty), mask in _shares(builder, (tile.rows, tile.vectors - filled)):
+                with builder.only_where(mask):
+                    zero = Vec.constant(0, tile.memory.dtype)
+                    tile.write(row, (filled + empty) * tile.width, zero, tile.width)
 
         return write
+
+
+def _shares(builder: KernelBuilder, shape: Sequence[int]) -> Iterator[tuple[Indices, Mask]]:
+    """This thread's places in a space that the workgroup's threads take in turn."""
+    for first in range(0, math.prod(shape), builder.threads):
+        yield unflatten(builder.thread + first, shape), within(builder.thread + first, math.prod(shape))
+
+
+def _filled_vectors(transfer: Transfer) -> int:
+    """How many vectors of each row are loaded. A sum may end so early in a tile that most are zeros."""
+    tile, rest = transfer.tile, transfer.factor.depth - transfer.first_k.constant
+    enough = (n for n in (1, 2, 4) if n < tile.vectors and known(rest <= n * tile.width))
+    return tile.vectors if transfer.first_k.terms else next(enough, tile.vectors)
+
+
+def _writers_down(tile: SharedTile, height: int) -> int:
+    """How many of the eight lanes that write together can go down the rows, and stay in different banks."""
+
+    def is_spread(lanes: int) -> bool:
+        swizzles = [tile.swizzle(as_index(lane * height)).constant for lane in range(lanes)]
+        return len({x ^ vector for x in swizzles for vector in range(8 // lanes)}) == 8
+
+    return next(lanes for lanes in (8, 4, 2, 1) if tile.rows // height % lanes == 0 and is_spread(lanes))
 
 
 def can_be_copied(fused: FusedFunction, factor: Factor, dtype: np.dtype) -> bool:

@@ -67,6 +67,10 @@ class SharedTile:
     swizzle: Callable[[Index], Index]
     # Which of the memory's K tiles is the first.
     start: Index = ZERO
+    # It holds `Factor.transposed`: K runs down the rows, and each K tile is a panel of the factor's rows.
+    is_transposed: bool = False
+    # How many vectors of a row are read, if a short sum leaves the others empty.
+    used_vectors: int | None = None
 
     @property
     def width(self) -> int:
@@ -74,7 +78,7 @@ class SharedTile:
 
     @property
     def vectors(self) -> int:
-        return self.k_tiles * K_TILE_VECTORS
+        return self.used_vectors or self.k_tiles * K_TILE_VECTORS
 
     def stage(self, number: Index) -> "SharedTile":
         return replace(self, start=number * self.k_tiles)
@@ -160,6 +164,11 @@ def bank_swizzle(row: Index) -> Index:
     chips that have 64 banks, and instructions that interleave their rows.
     """
     return (row % 2 * 4 + row // 2 % 4) ^ (row // 8 % 2 * 6)
+
+
+def transposing_swizzle(row: Index) -> Index:
+    """As `bank_swizzle` for a reader. It also spreads four rows that lie eight apart, for their writers."""
+    return bank_swizzle(row) ^ (row // 16 % 2 * 2)
 
 
 def load_factor(

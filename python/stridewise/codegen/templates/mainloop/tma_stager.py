@@ -1,6 +1,7 @@
 """The stager in which one producer thread fills the stages by TMA, and mbarriers replace barriers."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from mlir import ir
@@ -12,12 +13,31 @@ from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.templates.mainloop.loop import MainLoop
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Factor, Transfer
-from stridewise.runtime.plan import TileMap
+from stridewise.runtime.plan import TILE_MAP_ITEMSIZE, TileMap
 from stridewise.support import dtypes, sizes
 from stridewise.support.strided import moves
 
 # A tile's corner, which may lie past the edge, has 32-bit coordinates.
 _LARGEST_SIDE = 1 << 30
+
+
+class Matrices(NamedTuple):
+    """Where a factor lies in an argument, in elements."""
+
+    argument: int
+    offset: int
+    # From a row to the next, and from a matrix to the next.
+    pitch: int
+    stride: int
+
+
+class _Axis(NamedTuple):
+    """Of a tile map, with how much of it one copy takes, and from where."""
+
+    size: int
+    stride: int
+    box: int
+    start: Index
 
 
 class Mbarriers:
@@ -46,8 +66,8 @@ class Mbarriers:
 class TmaStager:
     """The steps of a persistent kernel are numbered on from one tile of the result to the next."""
 
-    def __init__(self, loop: MainLoop, rank: Index) -> None:
-        self.loop, self._tiling, self._rank = loop, loop.tiling, rank
+    def __init__(self, loop: MainLoop, rank: Index, batches: int) -> None:
+        self.loop, self._tiling, self._rank, self._batches = loop, loop.tiling, rank, batches
         self._full = Mbarriers(loop.builder, loop.tiling.stages, 1)
         self._empty = Mbarriers(loop.builder, loop.tiling.stages, loop.tiling.waves * loop.tiling.cluster)
         # How many steps came before the current tile's.
@@ -59,22 +79,30 @@ class TmaStager:
         assert tma and self._tiling.k_tiles == 1
         self._empty.wait(use - self._tiling.stages)
         full = self._full.pointer(use)
-        tma.arrive_and_expect(full, (own.tile.rows + multicast.tile.rows) * K_TILE_BYTES)
+        tma.arrive_and_expect(full, (self._tiling.rows + self._tiling.columns) * K_TILE_BYTES)
         for transfer, sharers in ((own, 1), (multicast, self._tiling.cluster)):
-            tile, factor, _, first_row, first_k, order = transfer
-            # The order of the rows becomes more axes of the map.
-            sizes, share = [size for size, _ in order], tile.rows // sharers
-            group, first = math.prod(sizes), self._rank % sharers * share
-            matrix = as_matrix(self.loop.fused, factor, tile.memory.dtype)
-            assert matrix
-            argument, offset, pitch = matrix
-            strides = (1, *(stride * pitch for _, stride in order), group * pitch)
-            shape = (factor.depth, *sizes, factor.rows // group)
-            box = (tile.vectors * tile.width, *sizes, share // group)
-            tiles = builder.tile_map(TileMap(argument, offset, strides, shape, box))
-            corner = first_k, *[ZERO] * len(order), (first_row + first) // group
-            destination = tile.stage(use % self._tiling.stages).pointer(first)
-            tma.copy(destination, tiles, [_word(builder, n) for n in corner], full, sharers)
+            tile, factor, batch, first_row, first_k, order = transfer
+            matrices = as_matrices(self.loop.fused, factor, tile.memory.dtype, self._batches)
+            assert matrices
+            # The order of the rows becomes more axes of the map, and so does a batch.
+            share, group = tile.rows // sharers, math.prod(size for size, _ in order)
+            first = self._rank % sharers * share
+            axes = [_Axis(size, stride * matrices.pitch, size, ZERO) for size, stride in order]
+            top = (first_row + first) // group
+            axes.append(_Axis(factor.rows // group, group * matrices.pitch, share // group, top))
+            axes += [_Axis(self._batches, matrices.stride, 1, batch)] if matrices.stride != 0 else []
+            shape, strides, box, corner = zip(*axes)
+            # A map counts in 16 bits, whatever the type.
+            packed = TILE_MAP_ITEMSIZE // tile.memory.dtype.itemsize
+            strides, panel = tuple(x // packed for x in strides), K_TILE_BYTES // TILE_MAP_ITEMSIZE
+            place = matrices.argument, matrices.offset // packed
+            tiles = builder.tile_map(
+                TileMap(*place, (1, *strides), (factor.depth // packed, *shape), (panel, *box))
+            )
+            for n in range(tile.k_tiles):
+                words = [_word(builder, x) for x in (first_k // packed + n * panel, *corner)]
+                destination = tile.stage(use % self._tiling.stages).k_tile(n).pointer(first)
+                tma.copy(destination, tiles, words, full, sharers)
 
     def acquire(self, step: Index) -> Index:
         self._full.wait(self.earlier + step)
@@ -90,21 +118,24 @@ class TmaStager:
         self._empty.arrive(self.earlier + done, lane, wanted)
 
 
-def as_matrix(fused: FusedFunction, factor: Factor, dtype: np.dtype) -> tuple[int, int, int] | None:
-    """(argument, offset, row pitch) of a factor with no batch, if it can be copied and has such a pitch."""
+def as_matrices(fused: FusedFunction, factor: Factor, dtype: np.dtype, batches: int) -> Matrices | None:
+    """If a factor can be copied, and its rows and its matrices are evenly spaced."""
     if not (can_be_copied(fused, factor, dtype) and moves(factor.rows) and moves(factor.depth)):
         return None
-    row, k = Variable(-100, factor.rows), Variable(-101, factor.depth)
-    index, mask = factor.locate(ZERO, Index({row: 1}), Index({k: 1}))
+    sides = factor.rows, factor.depth, batches
+    row, k, batch = (Variable(-100 - n, side) for n, side in enumerate(sides))
+    index, mask = factor.locate(*(Index({each: 1}) for each in (batch, row, k)))
     found = fused.place_of(factor.value, index)
     # Where indices are narrow, the launch has the condition that a changing side fits.
-    sides = [x for x in (factor.rows, factor.depth) if sizes.is_fixed(x) or fused.builder.has_wide_indices]
-    if found is None or mask or any(sizes.possible(side > _LARGEST_SIDE) for side in sides):
+    unbounded = [x for x in sides if sizes.is_fixed(x) or fused.builder.has_wide_indices]
+    if found is None or mask or any(sizes.possible(side > _LARGEST_SIDE) for side in unbounded):
         return None
     memory, offset = found
-    pitch = offset.terms.get(row, 0)
-    is_plain = offset.terms == {row: pitch, k: 1} and sizes.known(pitch >= factor.depth)
-    return (fused.builder.pointers.index(memory.pointer), offset.constant, pitch) if is_plain else None
+    pitch, stride = offset.terms.get(row, 0), offset.terms.get(batch, 0)
+    is_plain = offset == Index({row: pitch, k: 1, batch: stride}, offset.constant)
+    if not (is_plain and sizes.known(pitch >= factor.depth) and sizes.known(stride >= 0)):
+        return None
+    return Matrices(fused.builder.pointers.index(memory.pointer), offset.constant, pitch, stride)
 
 
 def _word(builder: KernelBuilder, index: Index) -> ir.Value:

@@ -1,0 +1,114 @@
+"""The tiled GEMM in exact f32, on chips that have no matrix instruction for it."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stridewise.codegen.emit.fused import FusedFunction
+from stridewise.codegen.emit.index import Index, as_index
+from stridewise.codegen.emit.memory import Memory
+from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.gemm.partials import Partials
+from stridewise.codegen.templates.gemm.problems import Problem
+from stridewise.codegen.templates.mainloop.loop import MainLoop, Step, Tiling
+from stridewise.codegen.templates.mainloop.outer_products import (
+    SIDE,
+    OuterMultiplier,
+    block_swizzle,
+    lane_block,
+)
+from stridewise.codegen.templates.mainloop.stagers import ThreadStager
+from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Transfer
+from stridewise.support import dtypes
+from stridewise.support.sizes import greatest, known
+from stridewise.targets.target import MatrixInstruction, Target
+
+# Elements in a row of a K tile.
+_PANEL = K_TILE_BYTES // dtypes.F32.itemsize
+# (rows, columns, waves along the rows, waves along the columns, K tiles, slices)
+_SHAPES = [
+    (256, 128, 4, 2, 1, 1),
+    (128, 128, 4, 2, 1, 1),
+    (128, 128, 2, 2, 1, 1),
+    (128, 64, 4, 1, 1, 1),
+    (128, 64, 2, 2, 1, 1),
+    (64, 128, 2, 2, 1, 1),
+    (128, 32, 4, 1, 1, 1),
+    (64, 64, 2, 2, 1, 1),
+    (64, 64, 2, 1, 2, 4),
+    (64, 32, 2, 1, 2, 4),
+    (32, 64, 1, 1, 2, 4),
+    (32, 32, 1, 1, 2, 4),
+    (32, 32, 1, 1, 4, 8),
+]
+# For indices, masks and the epilogue.
+_SPARE_REGISTERS = 30
+
+
+def outer_tilings(problem: Problem, instruction: MatrixInstruction, target: Target) -> Iterator[Tiling]:
+    if instruction.on_matrix_cores or instruction.operand != dtypes.F32:
+        return
+    for (rows, columns, down, across, k_tiles, slices), stages in itertools.product(_SHAPES, (1, 2)):
+        tiling = Tiling(rows, columns, down, across, k_tiles, stages, multiplier="outer", slices=slices)
+        fits = outer_bytes(tiling) <= target.tile_bytes
+        fits = fits and outer_registers(tiling, problem, target) <= target.registers_for(
+            instruction, tiling.waves
+        )
+        if fits and (stages == 1 or tiling.k_tiles < greatest(problem.k_tiles(instruction))):
+            yield tiling
+
+
+def outer_bytes(tiling: Tiling) -> int:
+    """The slices' partial tiles reuse the stages' memory."""
+    stages = tiling.stages * tiling.k_tiles * (tiling.rows + tiling.columns) * K_TILE_BYTES
+    return max(stages, _partials(tiling).size * dtypes.F32.itemsize if tiling.slices > 1 else 0)
+
+
+def outer_registers(tiling: Tiling, problem: Problem, target: Target) -> int:
+    rows, columns = lane_block(tiling, target.wave_size)
+    in_flight = 0
+    for factor, side in ((problem.left, tiling.rows), (problem.right, tiling.columns)):
+        # An element that loads alone has an address too.
+        each = 1 if max(factor.contiguous_depth, factor.contiguous_rows) % SIDE == 0 else 3
+        in_flight += each * side * tiling.k_tiles * _PANEL // (tiling.waves * target.wave_size)
+    return rows * columns + 2 * (rows + columns) + in_flight + _SPARE_REGISTERS
+
+
+def emit_outer(fused: FusedFunction, problem: Problem, operand: str, tiling: Tiling) -> None:
+    builder, target = fused.builder, fused.builder.target
+    (batch, down, across), thread = builder.launch_tiles(
+        problem.blocks(tiling.rows, tiling.columns), tiling.waves * target.wave_size
+    )
+    top, leftmost, whole = down * tiling.rows, across * tiling.columns, tiling.k_tiles * _PANEL
+    # A short sum takes a shallower tile.
+    depth = next((n for n in (4, 8, 16) if n >= SIDE * tiling.slices and known(problem.depth <= n)), whole)
+    loop = MainLoop(fused, tiling, operand, thread, -(-problem.depth // depth), lag=0)
+    nbytes = outer_bytes(tiling)
+    memory = Memory(builder, builder.tile_memory(nbytes), dtypes.F32, nbytes // dtypes.F32.itemsize)
+    left, right = (
+        replace(
+            loop.tile(depth, side // _PANEL, at=memory.address(as_index(start), SIDE)), swizzle=block_swizzle
+        )
+        for side, start in ((tiling.rows, 0), (tiling.columns, tiling.stages * whole * tiling.rows))
+    )
+    multiplier = OuterMultiplier(loop)
+
+    def transfers(step: Index) -> list[Transfer]:
+        sides = (left, problem.left, top), (right, problem.right, leftmost)
+        return [
+            Transfer(tile, factor.transposed(), batch, step * depth, first) for tile, factor, first in sides
+        ]
+
+    def add(step: Step, sums: list[Vec]) -> list[Vec]:
+        return multiplier.multiply(left.stage(step.stage), right.stage(step.stage), sums, step.prefetch)
+
+    results = multiplier.results(loop.run(ThreadStager(loop, transfers), multiplier.zeros(), add, peel=True))
+    if tiling.slices == 1:
+        return problem.store(fused, batch, ((top + row, leftmost + column, x) for row, column, x in results))
+    builder.barrier()
+    _partials(tiling).write(memory, multiplier.slice, results)
+    return _partials(tiling).store_sum(fused, memory, problem, (batch, top, leftmost))
+
+
+def _partials(tiling: Tiling) -> Partials:
+    return Partials(tiling.slices, tiling.rows, tiling.columns)

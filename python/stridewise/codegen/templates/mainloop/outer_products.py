@@ -1,0 +1,89 @@
+"""The multiplier for f32 without matrix cores: each lane adds outer products to its own block of results.
+
+Its tiles have K down their rows, so one read gives a lane four rows or four columns at one k. A block of
+8 × 8 then needs 16 registers of operands, which lie in different banks of the register file.
+"""
+
+from collections.abc import Callable, Iterator
+
+from stridewise.codegen.emit.builder import element_number
+from stridewise.codegen.emit.index import Index, as_index, unflatten
+from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.mainloop.loop import MainLoop, Tiling
+from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, SharedTile
+from stridewise.support import dtypes
+from stridewise.targets.primitives import compute_by_now
+
+# Elements in a vector, and so the side of a lane's smallest block.
+SIDE = 4
+_MULTIPLY_ADDS_IN_A_LOOP = 512
+
+
+def lane_block(tiling: Tiling, wave_size: int) -> tuple[int, int]:
+    """How many rows and columns of results a lane has."""
+    rows, columns = tiling.rows // tiling.row_waves, tiling.columns // tiling.column_waves
+    across = _lanes_across(tiling)
+    return rows * across // wave_size, columns // across
+
+
+def block_swizzle(k: Index) -> Index:
+    """Spreads the lanes that write transposed blocks. Those that read all read one row."""
+    return k // SIDE % K_TILE_VECTORS
+
+
+class OuterMultiplier:
+    """The sums are a vector for each of a lane's rows and runs of columns."""
+
+    def __init__(self, loop: MainLoop) -> None:
+        self._builder, tiling, wave_size = loop.builder, loop.tiling, loop.target.wave_size
+        waves = tiling.slices, tiling.row_waves, tiling.column_waves
+        self.slice, wave_row, wave_column = unflatten(loop.thread // wave_size, waves)
+        self._slices, across = tiling.slices, _lanes_across(tiling)
+        # NVIDIA serves a read in half the time if each four lanes ask for only two vectors.
+        upper, right, lower, left = unflatten(
+            loop.thread % wave_size, (wave_size // across // 2, across // 2, 2, 2)
+        )
+        height, width = tiling.rows // tiling.row_waves, tiling.columns // tiling.column_waves
+        top = wave_row * height + (upper * 2 + lower) * SIDE
+        leftmost = wave_column * width + (right * 2 + left) * SIDE
+        self._tops = [top + n for n in range(0, height, wave_size // across * SIDE)]
+        self._lefts = [leftmost + n for n in range(0, width, across * SIDE)]
+
+    def zeros(self) -> list[Vec]:
+        return [Vec.constant(0, dtypes.F32).spread(SIDE)] * (len(self._tops) * SIDE * len(self._lefts))
+
+    def multiply(
+        self, left: SharedTile, right: SharedTile, sums: list[Vec], meanwhile: Callable[[], None]
+    ) -> list[Vec]:
+        """Adds leftᵀ × right, over this wave's slice of the rows. Reads run one k ahead."""
+        depth, count = left.rows // self._slices, len(sums)
+        unrolled = min(max(_MULTIPLY_ADDS_IN_A_LOOP // (count * SIDE), SIDE), depth)
+
+        def read(k: Index) -> list[Vec]:
+            sides = (left, self._tops), (right, self._lefts)
+            return [tile.read(self.slice * depth + k, x // SIDE) for tile, starts in sides for x in starts]
+
+        def add(number: Index, carried: list[Vec]) -> list[Vec]:
+            sums, operands = carried[:count], carried[count:]
+            for n in range(unrolled):
+                following = read((number * unrolled + n + 1) % depth)
+                rows = [vector[at] for vector in operands[: len(self._tops)] for at in range(SIDE)]
+                pairs = ((row, columns) for row in rows for columns in operands[len(self._tops) :])
+                sums = [b.intrinsic("fma", a, total) for (a, b), total in zip(pairs, sums, strict=True)]
+                operands = following
+            # Sunk into the branches of masked stores, the sums would keep all their operands in registers.
+            compute_by_now([total.value for total in sums] if unrolled == depth else [])
+            return sums + operands
+
+        meanwhile()
+        return self._builder.loop(depth // unrolled, sums + read(as_index(0)), add)[:count]
+
+    def results(self, sums: list[Vec]) -> Iterator[tuple[Index, Index, Vec]]:
+        places = ((top + n, left) for top in self._tops for n in range(SIDE) for left in self._lefts)
+        for (row, left), values in zip(places, sums, strict=True):
+            # Stored as they are, the sums would be tied to the same banks of registers as their columns.
+            yield row, left + element_number(SIDE), values + 0.0
+
+
+def _lanes_across(tiling: Tiling) -> int:
+    return min(tiling.columns // tiling.column_waves // SIDE, 8)
