@@ -42,7 +42,13 @@ def repays_packing(op: ops.Matmul, position: int) -> bool:
     """Whether a factor that is contiguous, but not in whole vectors, should first be copied into some."""
     shape = usual(shape_of(op.result))
     products = math.prod(shape) * usual(shape_of(op.input)[-1])
-    return shape[-1 - position] >= _USES_THAT_REPAY_PACKING and products >= _FEWEST_PACKED_PRODUCTS
+    repeats = (
+        shape[axis] for axis in layout_of(op.operands[position]).repeated_axes if axis < len(shape) - 2
+    )
+    return (
+        shape[-1 - position] * math.prod(repeats) >= _USES_THAT_REPAY_PACKING
+        and products >= _FEWEST_PACKED_PRODUCTS
+    )
 
 
 def summed_axis(op: ops.Matmul, position: int) -> int:
