@@ -8,7 +8,7 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis import windows
-from stridewise.support import dtypes
+from stridewise.support import dtypes, sizes
 from stridewise.support.sizes import greatest, usual
 
 # From this many uses of each element on, gathering it once costs less than doing so for every tile.
@@ -103,7 +103,7 @@ def is_free_in_loads(op: ir.OpView) -> bool:
         # Channels and matrices are padded for the sake of wide loads, which only the stored result allows.
         readers = views.readers(op.result)
         return not any(
-            _is_packed(r, at)
+            _is_packed(r, at) and _realigns(op, elements_in_a_vector(r))
             if isinstance(r, ops.Matmul)
             else isinstance(r, ops.Conv) and usual(op.high[1:2]) > (0,) and repays_a_copy(r, at)
             for r, at in readers
@@ -114,6 +114,12 @@ def is_free_in_loads(op: ir.OpView) -> bool:
         # Quantising in the loads would have them read several times the bytes.
         return not dtypes.is_code(op.dtype) or dtype_of(op.input).itemsize == 1
     return isinstance(op, ops.Contiguous) and not copy_pays(op)
+
+
+def _realigns(pad: ops.Pad, vector: int) -> bool:
+    """Otherwise whole vectors of the result are either zeros or whole vectors of the operand."""
+    inner = layout_of(pad.result).order[-1]
+    return sizes.gcd(layout_of(pad.input).aligned_run(inner), pad.low[inner]) % vector != 0
 
 
 def _is_packed(op: ops.Matmul, position: int) -> bool:

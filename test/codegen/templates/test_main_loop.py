@@ -82,6 +82,18 @@ def test_a_record_gives_a_chip_async_copies(monkeypatch, problem, stages):
     check(problem, "gfx950", "sim:check", stager="async", stages=stages)
 
 
+def test_async_copies_give_the_zeros_of_a_padded_factor(monkeypatch):
+    started = []
+    copier = AsyncCopy(lambda *x: started.append(copy_at_once(*x)), lambda: None, lambda in_flight: None)
+    monkeypatch.setitem(TARGETS, "gfx950", replace(TARGETS["gfx950"], async_copy=copier))
+    arrays = tensors(small_integers, (70, 200), (96, 216))
+    g, feeds = checks.build(lambda g, a, b: linear(g, g.pad(a, ((3, 0), (8, 8))), b), *arrays)
+    with choosing(lambda ranked: next(x for x in ranked if kind(x) == "async")):
+        (got,) = sw.compile(g, target="gfx950").run(feeds, device="sim:check").values()
+    checks.assert_close(got, *checks.interpret(g, feeds), 0)
+    assert started
+
+
 @pytest.mark.parametrize("stages", [1, 2, 4, 6])
 @pytest.mark.parametrize("multiplier", ["wave", "warpgroup"])
 @pytest.mark.parametrize(

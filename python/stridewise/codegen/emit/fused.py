@@ -126,11 +126,22 @@ class FusedFunction:
 
     def place_of(self, value: ir.Value, index: Indices) -> tuple[Memory, Index] | None:
         """Where an element lies, if it is an input's, apart from being moved about or widened."""
+        found = self.padded_place_of(value, index)
+        return None if found is None or found[2] else found[:2]
+
+    def padded_place_of(self, value: ir.Value, index: Indices) -> tuple[Memory, Index, Mask] | None:
+        """The input may also have been padded with zeros, which lie outside the mask."""
+        inside: Mask = ()
         while isinstance(op := value.owner, Op):
-            if not (isinstance(op, View | ops.Contiguous) or _only_widens(op)):
+            if isinstance(op, ops.Pad) and views.uniform_constant(op.operands[1]) == 0:
+                index, mask = _unpadded(op, index)
+                inside += mask
+            elif isinstance(op, View):
+                index = operand_index(op, index)
+            elif not (isinstance(op, ops.Contiguous) or _only_widens(op)):
                 return None
-            value, index = op.input, operand_index(op, index) if isinstance(op, View) else index
-        return self._memory[value], _offset(value, index)
+            value = op.input
+        return self._memory[value], _offset(value, index), inside
 
     def is_constant(self, value: ir.Value) -> bool:
         found = self.place_of(value, (ZERO,) * len(shape_of(value)))
@@ -240,6 +251,14 @@ def _only_widens(op: Op) -> bool:
     return isinstance(op, ops.Cast) and op.dtype == dtypes.F32 == dtypes.computed_in(dtype_of(op.input))
 
 
+def _unpadded(op: ops.Pad, index: Indices) -> tuple[Indices, Mask]:
+    source = tuple(at - low for at, low in zip(index, op.low))
+    padded = zip(source, shape_of(op.input), op.low, op.high)
+    return source, tuple(
+        bound for at, size, low, high in padded if low + high != 0 for bound in within(at, size)
+    )
+
+
 def _extent(layout: Layout) -> int:
     """The span, which is zero at the sizes that leave no element."""
     return layout.span if layout.span == layout.size else layout.span * sizes.minimum(layout.size, 1)
@@ -326,9 +345,7 @@ def _size(op: ops.Size, fused: FusedFunction, index: Indices, width: int) -> Vec
 
 @_emit.register
 def _pad(op: ops.Pad, fused: FusedFunction, index: Indices, width: int) -> Vec:
-    source = tuple(at - low for at, low in zip(index, op.low))
-    padded = zip(source, shape_of(op.input), op.low, op.high)
-    mask = tuple(bound for at, size, low, high in padded if low + high != 0 for bound in within(at, size))
+    source, mask = _unpadded(op, index)
     return fused.select(
         mask, fused.value_at(op.input, source, width), fused.value_at(op.operands[1], ()), width
     )

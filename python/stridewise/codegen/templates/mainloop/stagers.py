@@ -106,10 +106,10 @@ class ThreadStager:
             k = transfer.first_k + (k_tile * K_TILE_VECTORS + vector) * tile.width
             source = transfer.source_row(row)
             index, inside = factor.locate(transfer.batch, source, k)
-            found = self.fused.place_of(factor.value, index)
+            found = self.fused.padded_place_of(factor.value, index)
             assert found
             # Rows past the edge are not read: they would all ask for one line of the cache, and queue for it.
-            inside += within(k, factor.depth) + within(source, factor.rows)
+            inside += found[2] + within(k, factor.depth) + within(source, factor.rows)
             nbytes = self.fused.select(inside, Vec.constant(VECTOR_BYTES, dtypes.I32), 0, 1)
             # Swizzling the source instead would have a wave read out of order, which slows cp.async.
             destination = tile.k_tile(k_tile).pointer(row, vector ^ tile.swizzle(row))
@@ -183,8 +183,8 @@ def can_be_copied(fused: FusedFunction, factor: Factor, dtype: np.dtype) -> bool
     width = VECTOR_BYTES // dtype.itemsize
     batch, row, vector = (Index({Variable(-100 - n, 1 << 24): 1}) for n in range(3))
     index, mask = factor.locate(batch, row, vector * width + element_number(width))
-    found = fused.place_of(factor.value, index)
-    if found is None or divisor(factor.depth) % width or any(bound.varies for bound in mask):
+    found = fused.padded_place_of(factor.value, index)
+    if found is None or divisor(factor.depth) % width or any(bound.varies for bound in mask + found[2]):
         return False
-    memory, offset = found
+    memory, offset, _ = found
     return memory.dtype == dtype and memory.is_one_vector(offset, width)
