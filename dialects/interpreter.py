@@ -281,9 +281,25 @@ def _attention(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *
     scores = _widen(np.broadcast_to(scores, product.shape))
     scores = np.where(in_window, scores, scores - np.inf if op.additive else -np.inf)
     seen = functools.reduce(np.logical_and, visible, in_window & (key < length))
-    weights, log_sum = _weights_and_log_sum(op, np.where(key < length, scores, -np.inf), seen, -1)
+    scores = np.where(key < length, scores, -np.inf)
+    if op.pieces:
+        return _attention_in_pieces(
+            op.pieces, scores, np.broadcast_to(seen, scores.shape), _widen(for_each_head(v))
+        )
+    weights, log_sum = _weights_and_log_sum(op, scores, seen, -1)
     mixed = weights @ _widen(for_each_head(v))
     return np.concatenate([mixed, log_sum], -1) if op.log_sum_exp else mixed
+
+
+def _attention_in_pieces(pieces: int, scores: np.ndarray, seen: np.ndarray, v: np.ndarray) -> np.ndarray:
+    parts = []
+    for piece in range(pieces):
+        own = np.arange(scores.shape[-1]) // ops.KEYS_IN_A_RUN % pieces == piece
+        peak = np.fmax.reduce(scores[..., own], -1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores[..., own] - np.where(peak == -np.inf, 0, peak))
+        total, sees = weights.sum(-1, keepdims=True), seen.any(-1, keepdims=True)
+        parts.append((weights @ v[..., own, :], peak, total, sees))
+    return np.concatenate([x for kind in zip(*parts) for x in kind], -1)
 
 
 @_meaning.register

@@ -427,6 +427,10 @@ class Conv(Contraction, name="conv"):
         return TensorType.dense(_summed_in(x.dtype, dtype), (x.shape[0], weight.shape[0], *positions))
 
 
+# An attention in pieces deals its keys to them in turn, so many at a time.
+KEYS_IN_A_RUN = 128
+
+
 class KeyWindow(NamedTuple):
     """How many keys a query sees before its own position, and after it. None is no limit."""
 
@@ -467,6 +471,9 @@ class Attention(Contraction, name="attention"):
     log_sum_exp = op.flag()
     # Which of the score function's masks the last three operands sum up. These change no result.
     ranged_masks = op.integers()
+    # The result is not normalised, and is for so many pieces of the keys: all their weighted values,
+    # then their peak scores, their sums of weights, and flags, some of which are 1 if a key is seen.
+    pieces = op.integer()
 
     @classmethod
     def create(cls, result: ir.Type, operands: Sequence[ir.Value], attributes: dict[str, Any]) -> ir.Value:
@@ -515,6 +522,7 @@ class Attention(Contraction, name="attention"):
         nan_to_zero: bool | None = None,
         log_sum_exp: bool | None = None,
         ranged_masks: Sequence[int] | None = None,
+        pieces: int | None = None,
         precision: str | None = None,
         dtype: np.dtype | None = None,
     ) -> TensorType:
@@ -544,6 +552,12 @@ class Attention(Contraction, name="attention"):
         if key_lengths or causal or window:
             for far in (k.shape[-2], 0 if first_position is None else abs(first_position), *(window or ())):
                 require_at_each_size(far <= limits.POSITIONS.most, f"i32 positions cannot reach {far}")
+        if pieces is not None:
+            require(
+                0 < pieces <= limits.POSITIONS.most // KEYS_IN_A_RUN, f"keys cannot be in {pieces} pieces"
+            )
+            require(not log_sum_exp, "pieces have no log_sum_exp")
+            return TensorType.dense(dtypes.computed_in(v.dtype), (*q.shape[:-1], pieces * (v.shape[-1] + 3)))
         summed = dtypes.computed_in(v.dtype) if log_sum_exp else _summed_in(v.dtype, dtype)
         return TensorType.dense(summed, (*q.shape[:-1], v.shape[-1] + bool(log_sum_exp)))
 

@@ -8,6 +8,7 @@ from stridewise.dialects import ops
 from stridewise.dialects.building.attention import Decomposition
 from stridewise.dialects.building.builder import BuilderAt
 from stridewise.dialects.building.tensor import Tensor, value_of
+from stridewise.dialects.op import require
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.relayout import conform
 from stridewise.support import dtypes
@@ -25,6 +26,7 @@ def decompose_attention(graph: func.FuncOp) -> None:
         if not fits_a_kernel(
             op.input, op.operands[2], op.operands[1], modules.returned(op.score_function)[0]
         ):
+            require(not op.pieces, "only an attention that fits one kernel can be in pieces")
             result = value_of(Decomposition(Tensor(BuilderAt(op), op.result)).result())
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(conform(result, op.result.type))

@@ -85,6 +85,8 @@ def _narrow_buffers(
                     )
                 widen_on_entry(kernel, argument, dtype)
         multiplies = any(isinstance(op, ops.Matmul | ops.Attention) for op in modules.body(kernel))
+        if any(isinstance(op, ops.Attention) and op.pieces for op in modules.body(kernel)):
+            continue
         for position, result in enumerate(call.results):
             rows = [use.owner.result for use in result.uses if _takes_aligned_rows(use.owner, dtype)]
             reads = (use for each in (result, *rows) for use in each.uses)

@@ -21,6 +21,7 @@ from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.analysis.split_cost import Extent, rows_time, streaming_time
 from stridewise.passes.pieces import Cut, Rows, in_pieces, is_ragged
 from stridewise.passes.rewrite import Pattern, apply_patterns
+from stridewise.passes.split_attention import split_attention
 from stridewise.support import dtypes
 from stridewise.support.sizes import usual
 
@@ -40,11 +41,13 @@ def split_long_rows(graph: func.FuncOp) -> None:
     def split(op: Anchor) -> ir.Value | None:
         if op.result in constants or SCHEDULE in op.attributes or not usual(layout_of(op.input).size) > 0:
             return None
+        if isinstance(op, ops.Attention):
+            return split_attention(op)
         if isinstance(op, ops.Pool):
             return _pool_as_reduction(op)
         return _split_product(op) if isinstance(op, ops.Matmul) else _split_rows(op)
 
-    apply_patterns(graph, [Pattern((ops.RowOp, ops.Scan, ops.Matmul, ops.Pool), split)])
+    apply_patterns(graph, [Pattern((ops.RowOp, ops.Scan, ops.Matmul, ops.Attention, ops.Pool), split)])
 
 
 def _split_rows(op: ops.RowOp | ops.Scan) -> ir.Value | None:

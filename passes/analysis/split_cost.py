@@ -25,6 +25,10 @@ _COST_OF_A_CACHED_READ = 0.4
 # What a unit multiplies in a nanosecond, by the bytes in a factor.
 _PRODUCTS_OF_A_UNIT = {1: 2000, 2: 1500, 4: 150, 8: 50}
 _TILE_SIDES = (16, 32, 64, 128)
+# A workgroup of an attention takes as long to start and end as so many keys do.
+_ATTENTION_ROWS, _KEYS_FOR_A_START = 64, 64
+# However narrow they are, its steps wait for each other.
+_FASTEST_KEY = 7
 # Pieces keep some neighbours from fusing, so they must be this much faster.
 _LEAST_GAIN = 1.2
 _SHORTEST_PIECE = 8
@@ -86,3 +90,13 @@ def product_time(batch: int, rows: int, columns: int, depth: int, itemsize: int)
         return LAUNCH + rounds * depth * max(loading, down * across / _PRODUCTS_OF_A_UNIT[itemsize])
 
     return max(min(map(with_tiles, _TILE_SIDES)), streaming_time(batch * (rows + columns) * depth * itemsize))
+
+
+def attention_time(batch: int, rows: int, keys: int, width: int, itemsize: int, pieces: int) -> float:
+    """`width` is that of a key and its value. A workgroup takes a tile of rows, however few there are."""
+    workgroups = batch * -(-rows // _ATTENTION_ROWS) * pieces
+    each = width * max(itemsize / _CACHE_BANDWIDTH_OF_A_UNIT, _ATTENTION_ROWS / _PRODUCTS_OF_A_UNIT[itemsize])
+    working = LAUNCH + -(-workgroups // _UNITS) * (keys / pieces + _KEYS_FOR_A_START) * max(
+        each, _FASTEST_KEY
+    )
+    return max(working, streaming_time(batch * keys * width * itemsize, 4 * workgroups))

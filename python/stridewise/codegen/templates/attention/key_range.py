@@ -4,10 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mlir.dialects import arith
+
 from stridewise.codegen.emit import mathlib
 from stridewise.codegen.emit.index import ZERO, Index, as_index
 from stridewise.codegen.emit.registers import Vec
-from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.attention.problem import AttentionProblem, Place
+from stridewise.dialects import ops
 from stridewise.support import dtypes, sizes
 
 
@@ -35,29 +38,26 @@ class Limits(NamedTuple):
 
 
 class KeyTiles:
-    """A workgroup takes `count` consecutive tiles. In a *plain* one, each of its queries sees every key."""
+    """A workgroup takes `count` consecutive tiles of its piece. In a *plain* one, no key is masked."""
 
-    def __init__(
-        self, problem: AttentionProblem, batch: Index, first_row: Index, rows: int, keys: int, thread: Index
-    ) -> None:
-        self._problem, self._builder, self.keys = problem, problem.fused.builder, keys
+    def __init__(self, problem: AttentionProblem, place: Place, rows: int, keys: int, thread: Index) -> None:
+        self._problem, self._builder, self._place, self.keys = problem, problem.fused.builder, place, keys
         builder, op, window = self._builder, problem.op, problem.op.window_of_keys
-        self._all = problem.key_tiles(keys)
+        self._all, self._in_a_run = problem.key_tiles(keys), ops.KEYS_IN_A_RUN // keys
         self.count, self._first = as_index(self._all), ZERO
         whole = problem.k.rows // keys
         self._plain_from: Vec | None = None
-        self._plain_until = None if whole == self._all else builder.size(whole, dtypes.I32)
+        self._plain_until = None if whole == self._all * problem.pieces else builder.size(whole, dtypes.I32)
         is_limited = op.lengths is not None or op.key_ranges or (window.before, window.after) != (None, None)
         # Where no tile can be plain, a test would only add code.
         self.may_be_plain = sizes.possible(whole > 0) and not (is_limited and self._all == 1)
         if not is_limited or self._all == 1:
             return
-        first, plain_from, plain_until, end = self._extremes(batch, first_row, rows, thread)
-        last = builder.size(self._all - 1, dtypes.I32)
-        shift = keys.bit_length() - 1
+        first, plain_from, plain_until, end = self._extremes(place.batch, place.first_row, rows, thread)
+        last, shift = builder.size(self._all - 1, dtypes.I32), keys.bit_length() - 1
         # Even queries that see nothing take one tile, in which all is masked.
-        first = mathlib.minimum(first >> shift, last)
-        more = mathlib.maximum((end - 1) >> shift, first) - first
+        first = mathlib.minimum(self._own_before(first >> shift), last)
+        more = mathlib.maximum(self._own_before(((end - 1) >> shift) + 1) - 1, first) - first
         if op.key_ranges or window.before is not None:
             self._first = builder.variable(first, self._all)
             self._plain_from = ((plain_from - 1) >> shift) + 1
@@ -65,15 +65,18 @@ class KeyTiles:
 
     def number(self, step: Index) -> Index:
         """Of the tile that a step takes. Steps outside the loop get any tile, which spares loads a test."""
-        number, builder = self._first + step, self._builder
-        if sizes.known(number.low >= 0) and sizes.known(number.high < self._all):
-            return number
+        own, builder = self._first + step, self._builder
 
         def clamped() -> Index:
-            last, word = builder.size(self._all - 1, dtypes.I32), builder.emit(number).to(dtypes.I32)
+            last, word = builder.size(self._all - 1, dtypes.I32), builder.emit(own).to(dtypes.I32)
             return builder.variable(word.intrinsic("umin", last), self._all)
 
-        return builder.once((self, number), clamped)
+        is_inside = sizes.known(own.low >= 0) and sizes.known(own.high < self._all)
+        inside = own if is_inside else builder.once((self, own), clamped)
+        if self._problem.pieces == 1:
+            return inside
+        run = inside // self._in_a_run * self._problem.pieces + self._place.piece
+        return run * self._in_a_run + inside % self._in_a_run
 
     def is_plain(self, step: Index) -> Vec | None:
         """None if every tile is."""
@@ -82,6 +85,15 @@ class KeyTiles:
         number = self._builder.emit(self.number(step)).to(dtypes.I32)
         is_early = number < self._plain_until
         return is_early if self._plain_from is None else is_early & (number >= self._plain_from)
+
+    def _own_before(self, number: Vec) -> Vec:
+        """How many of the tiles before this one are the piece's."""
+        if self._problem.pieces == 1:
+            return number
+        period, in_a_run = self._problem.pieces * self._in_a_run, Vec.constant(self._in_a_run, dtypes.I32)
+        rounds = number.combine(arith.DivUIOp, period)
+        rest = number - rounds * period - self._builder.emit(self._place.piece * self._in_a_run)
+        return rounds * in_a_run + mathlib.minimum(mathlib.maximum(rest, mathlib.like(rest, 0)), in_a_run)
 
     def _extremes(self, batch: Index, first_row: Index, rows: int, thread: Index) -> list[Vec]:
         """Over the workgroup's rows: the least first key and the greatest, the least plain end, the last end.

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stridewise.codegen.emit import mathlib
-from stridewise.codegen.emit.index import Index, Mask, as_index, within
+from stridewise.codegen.emit.index import Index, Mask, within
 from stridewise.codegen.emit.registers import Vec, where
-from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.attention.problem import AttentionProblem, Place
 from stridewise.codegen.templates.attention.scores import Scores
 from stridewise.codegen.templates.mainloop.multipliers import Multiplier
 from stridewise.passes.widen_attention import F16_PEAK_WEIGHT
@@ -39,13 +39,12 @@ class OnlineSoftmax:
     reference is a score near the row's peak. It moves only when a weight would grow too large, which is rare.
     """
 
-    def __init__(
-        self, problem: AttentionProblem, scoring: Multiplier, scores: Scores, batch: Index, first_row: Index
-    ) -> None:
+    def __init__(self, problem: AttentionProblem, scoring: Multiplier, scores: Scores, place: Place) -> None:
         self._problem, self._fused, self._scoring, self._scores = problem, problem.fused, scoring, scores
-        self._batch, self._first_row, self._rows = batch, first_row, scores.rows
-        # Where subnormal weights are flushed, the whole range of the normal ones is needed.
-        self._headroom = 0 if self._fused.builder.target.instruction(problem.operand).flushing else _HEADROOM
+        self._place, self._rows = place, scores.rows
+        # Where subnormal weights are flushed, all the normal ones are needed. A piece gives its true peak.
+        flushes = self._fused.builder.target.instruction(problem.operand).flushing
+        self._headroom = 0 if flushes or problem.op.pieces else _HEADROOM
         # The logarithm of the reference's weight. The sum grows with the weights, so the result is the same.
         self._doublings = math.log2(F16_PEAK_WEIGHT if problem.operand == "f16" else 1) - self._headroom
 
@@ -83,34 +82,44 @@ class OnlineSoftmax:
 
         return Update(references + sums + seen, weights, sums, _any(moves), rescale)
 
-    def store(self, state: list[Vec], mixing: Multiplier, mixed: list[Vec], first_column: Index) -> None:
-        """Normalises fragments of weights times V, and runs the epilogue."""
-        problem, op, (references, sums, seen) = self._problem, self._problem.op, self._parts(state)
-        totals = [self._across_row(part, Vec.__add__) for part in sums]
-        counts = [
-            self._scores.sees_a_key(row, self._across_row(x, operator.or_))
-            for row, x in zip(self._rows, seen)
-        ]
+    def store(self, state: list[Vec], mixing: Multiplier, mixed: list[Vec]) -> None:
+        """Normalises fragments of weights times V, unless they are a piece's, and runs the epilogue."""
+        op, (references, sums, seen) = self._problem.op, self._parts(state)
+        totals, unit = [self._across_row(part, Vec.__add__) for part in sums], 2**-self._doublings
+        seen = [self._across_row(x, operator.or_) for x in seen]
+        counts = [self._scores.sees_a_key(row, x) for row, x in zip(self._rows, seen)]
+        if op.pieces:
+            self._store_columns(mixing, [x * unit for x in mixed])
+            for number, values in enumerate([references, [x * unit for x in totals], counts]):
+                self._store_for_each_row(number, [x.to(dtypes.F32) for x in values])
+            return
         counts = [count & (total > 0) for count, total in zip(counts, totals)] if op.nan_to_zero else counts
         # Only a row of -inf has no weight: any other has its reference's, or NaN.
-        scales = [
-            where(total.equals(0), 0, 1 / total) if op.masked_to_zero else 1 / total for total in totals
-        ]
+        scales = [where(x.equals(0), 0, 1 / x) if op.masked_to_zero else 1 / x for x in totals]
         fragments = zip(mixed, self._by_fragment(scales, len(mixed)), self._by_fragment(counts, len(mixed)))
-        for down, across, run in mixing.results(
-            [where(counted, x * scale, 0) for x, scale, counted in fragments]
-        ):
-            self._store(down, first_column + across, run, within(first_column + across, problem.v.rows))
-        for row, peak, total, count in zip(self._rows, references, totals, counts) if op.log_sum_exp else ():
-            logarithm = where(count, mathlib.log(total * 2**-self._doublings) + peak, -math.inf)
-            # Of the lanes that share a row, the one that has its first column stores this.
-            (_, column), *_ = self._scoring.instruction.results(self._scoring.lane)
-            self._store(row, as_index(problem.v.rows), logarithm, within(first_column + column, 1))
+        self._store_columns(mixing, [where(counted, x * scale, 0) for x, scale, counted in fragments])
+        if op.log_sum_exp:
+            logarithms = [mathlib.log(total * unit) + x for total, x in zip(totals, references)]
+            self._store_for_each_row(0, [where(count, x, -math.inf) for count, x in zip(counts, logarithms)])
+
+    def _store_columns(self, mixing: Multiplier, fragments: list[Vec]) -> None:
+        columns, (_, piece, _, first) = self._problem.v.rows, self._place
+        for down, across, run in mixing.results(fragments):
+            self._store(down, piece * columns + first + across, run, within(first + across, columns))
+
+    def _store_for_each_row(self, number: int, values: list[Vec]) -> None:
+        """In a column after the values'. Of a row's lanes, the one with its first column does this."""
+        problem, (_, piece, _, first) = self._problem, self._place
+        (_, across), *_ = self._scoring.instruction.results(self._scoring.lane)
+        for row, value in zip(self._rows, values):
+            self._store(
+                row, piece + (problem.v.rows + number) * problem.pieces, value, within(first + across, 1)
+            )
 
     def _store(self, down: Index, column: Index, run: Vec, mask: Mask) -> None:
-        problem, row = self._problem, self._first_row + down
+        problem, row = self._problem, self._place.first_row + down
         with self._fused.at_point(problem.op.result, run):
-            index = problem.index(problem.op.result, self._batch, row, column)
+            index = problem.index(problem.op.result, self._place.batch, row, column)
             self._fused.store(index, run.width, within(row, problem.q.rows) + mask)
 
     def _parts(self, state: list[Vec]) -> list[list[Vec]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from mlir import ir
 
@@ -13,6 +14,15 @@ from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes.analysis.score_form import score_form
 from stridewise.support import sizes
+
+
+class Place(NamedTuple):
+    """Where a workgroup's share starts."""
+
+    batch: Index
+    piece: Index
+    first_row: Index
+    first_column: Index
 
 
 class AttentionProblem:
@@ -34,6 +44,7 @@ class AttentionProblem:
         )
         names = {self.op.operand_name(x) for x in (q, v)}
         self.operand = names.pop() if len(names) == 1 else "f32"
+        self.pieces = self.op.pieces or 1
         self.form = score_form(self.op.score_function)
 
     def index(self, value: ir.Value, batch: Index, row: Index, column: Index) -> Indices:
@@ -45,8 +56,9 @@ class AttentionProblem:
         return row // self.heads if self.queries != 1 else ZERO
 
     def key_tiles(self, keys: int) -> int:
-        """Of so many keys each. Where there is no key, one tile is all masked."""
-        return sizes.maximum(-(-self.k.rows // keys), 1)
+        """How many tiles of so many keys a piece has. Where there is no key, a tile is all masked."""
+        run = ops.KEYS_IN_A_RUN if self.pieces > 1 else keys
+        return sizes.maximum(-(-self.k.rows // (run * self.pieces)), 1) * (run // keys)
 
     def varies_by_row(self, operand: ir.Value) -> bool:
         """Whether the rows of one matrix may find different elements in an operand's first column."""

@@ -1,10 +1,10 @@
 """One workgroup's share of an attention: a tile of queries, its tiles of keys, and some columns of values."""
 
-from stridewise.codegen.emit.index import ZERO, Index, Indices, as_index, unflatten
+from stridewise.codegen.emit.index import ZERO, Index, as_index, unflatten
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.attention.key_range import KeyTiles
 from stridewise.codegen.templates.attention.online_softmax import OnlineSoftmax
-from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.attention.problem import AttentionProblem, Place
 from stridewise.codegen.templates.attention.scores import Scores
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Tiling
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Transfer
@@ -15,12 +15,12 @@ class Workgroup:
     def __init__(self, problem: AttentionProblem, tiling: Tiling, extra_steps: int = 0) -> None:
         """Its loop takes a step for each tile of keys, and then the extra ones."""
         self.problem, self.tiling, fused = problem, tiling, problem.fused
-        (self.batch, down, across), thread = _launch(problem, tiling)
-        self.first_row, self.first_column = down * tiling.rows, across * tiling.columns
+        place, thread = _launch(problem, tiling)
+        self.batch, _, self.first_row, self.first_column = place
         instruction = fused.builder.target.instruction(problem.operand)
         in_a_k_tile = K_TILE_BYTES // instruction.operand.itemsize
         self.keys = tiling.k_tiles * in_a_k_tile
-        self.tiles = KeyTiles(problem, self.batch, self.first_row, tiling.rows, self.keys, thread)
+        self.tiles = KeyTiles(problem, place, tiling.rows, self.keys, thread)
         steps = problem.key_tiles(self.keys) + extra_steps
         self.loop = loop = MainLoop(fused, tiling, problem.operand, thread, steps, lag=0)
         loop.taken = self.tiles.count + extra_steps
@@ -31,7 +31,7 @@ class Workgroup:
         run = self.key_tile.width if instruction.chains else 1
         self.key_order = self.scoring.interleaving(run)
         self.scores = Scores(problem, self.scoring, run, self.tiles, self.batch, self.first_row)
-        self.softmax = OnlineSoftmax(problem, self.scoring, self.scores, self.batch, self.first_row)
+        self.softmax = OnlineSoftmax(problem, self.scoring, self.scores, place)
 
     @property
     def is_unrolled(self) -> bool:
@@ -57,23 +57,27 @@ class Workgroup:
         if copier and self.tiling.stager == "async" and self.loop.taken.terms:
             # The first copies started before it was known that their steps would be taken.
             copier.wait_group(0)
-        self.softmax.store(state, self.mixing, self.mixing.finish(mixed), self.first_column)
+        self.softmax.store(state, self.mixing, self.mixing.finish(mixed))
 
 
-def _launch(problem: AttentionProblem, tiling: Tiling) -> tuple[Indices, Index]:
+def _launch(problem: AttentionProblem, tiling: Tiling) -> tuple[Place, Index]:
     """Under a causal mask the last queries take longest, so they go first and the short ones fill the gaps.
 
     That is done for a few heads at a time, whose keys then stay in the cache.
     """
-    builder, target = problem.fused.builder, problem.fused.builder.target
+    op, builder, target = problem.op, problem.fused.builder, problem.fused.builder.target
     down, across = -(-problem.q.rows // tiling.rows), -(-problem.v.rows // tiling.columns)
-    threads = tiling.waves * target.wave_size
-    if problem.op.window_of_keys.after is None and not any(map(problem.varies_by_row, problem.op.key_ranges)):
-        return builder.launch_tiles((problem.batch, down, across), threads)
-    wanted = -(-2 * target.compute_units // target.chiplets // max(sizes.usual(down * across), 1))
-    heads = max(n for n in range(1, wanted + 1) if sizes.divisor(problem.batch) % n == 0)
-    (section, place, _), thread = builder.launch_tiles(
-        (problem.batch // heads, down * heads * across, 1), threads
-    )
-    from_last, head, column = unflatten(place, (down, heads, across))
-    return (section * heads + head, down - 1 - from_last, column), thread
+    batches, threads = problem.batch * problem.pieces, tiling.waves * target.wave_size
+    if op.window_of_keys.after is None and not any(map(problem.varies_by_row, op.key_ranges)):
+        (batch, row, column), thread = builder.launch_tiles((batches, down, across), threads)
+    else:
+        wanted = -(-2 * target.compute_units // target.chiplets // max(sizes.usual(down * across), 1))
+        heads = max(n for n in range(1, wanted + 1) if sizes.divisor(batches) % n == 0)
+        (section, number, _), thread = builder.launch_tiles(
+            (batches // heads, down * heads * across, 1), threads
+        )
+        from_last, head, column = unflatten(number, (down, heads, across))
+        batch, row = section * heads + head, down - 1 - from_last
+    return Place(
+        batch // problem.pieces, batch % problem.pieces, row * tiling.rows, column * tiling.columns
+    ), thread
