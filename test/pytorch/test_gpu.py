@@ -130,6 +130,24 @@ def test_a_call_can_be_captured_in_the_callers_graph():
     assert_close(y, function(x), 1e-4)
 
 
+def test_results_that_are_kept_stay_as_they_were_while_inputs_move():
+    torch.manual_seed(0)
+    layers = [each for _ in range(4) for each in (torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))]
+    model = torch.nn.Sequential(*layers).cuda()
+    ours, inputs = (
+        compiled(model, options={"freeze": True}),
+        [normal(8, 64, seed=n).cuda() for n in range(12)],
+    )
+    torch.cuda._sleep(DELAY_CYCLES)
+    assert_close([ours(x) for x in inputs * 2], [model(x) for x in inputs * 2], 1e-4)
+
+
+def test_a_recurrent_layer():
+    layer = torch.nn.LSTM(24, 20, 2, batch_first=True, bidirectional=True).cuda().eval()
+    with torch._dynamo.config.patch(allow_rnn=True):
+        check(layer, normal(3, 5, 24).cuda(), tolerance=1e-4)
+
+
 def test_one_ranged_program_serves_streams_replays_and_the_callers_graphs():
     def function(x, at):
         return (x @ x.T / len(x) ** 0.5).softmax(0)[at] @ x

@@ -39,3 +39,8 @@ def test_a_mask_that_is_aligned_as_on_a_gpu_is_not_expanded():
 
     (program,) = check(function, normal(2, 2, 21, 16), torch.arange(21) < torch.tensor([[21], [9]]))
     assert all(spec.span <= 2 * 21 for spec in arguments(program) if spec.shape[-1] != 16)
+
+
+def test_an_adaptive_pool_with_uneven_windows_is_one_reduction():
+    (program,) = check(lambda x: F.adaptive_avg_pool2d(x, (3, 2)), normal(1, 4, 31, 29))
+    assert len(program.launches) == 1

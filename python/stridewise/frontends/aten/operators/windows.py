@@ -1,6 +1,7 @@
 """Convolution and pooling."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from stridewise.support import dtypes
 from stridewise.support.sizes import is_fixed
 
 Ints = Sequence[int]
+
+_MOST_UNROLLED_TAPS = 9
 
 
 def _each(rank: int, *lists: Ints) -> list[list[int]]:
@@ -89,8 +92,12 @@ def _average_pool(
 
 @operator("_adaptive_avg_pool2d")
 def adaptive_average_pool(g: Graph, x: Tensor, _: Ints, *, result: Described) -> Tensor | None:
-    """The decomposition has a term for each tap, and so serves only fixed sizes."""
-    if is_fixed((x.shape[-2:], result.shape[-2:])):
+    """Unless the windows tile the input, the decomposition has a term for each tap."""
+    axes = list(zip(x.shape[-2:], result.shape[-2:]))
+    if is_fixed(axes) and (
+        not any(size % windows for size, windows in axes)
+        or math.prod(size // windows + 2 for size, windows in axes) <= _MOST_UNROLLED_TAPS
+    ):
         return None
     taken, counts = widened(x), []
     for axis in (x.ndim - 1, x.ndim - 2):
