@@ -24,6 +24,7 @@ from stridewise.passes.analysis.placement import Placement
 from stridewise.passes.analysis.positions import table_values
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
 from stridewise.support import dtypes
+from stridewise.support.graphs import reachable
 from stridewise.support.strided import moves
 
 # Bounds a kernel's registers, arguments and compile time.
@@ -282,10 +283,21 @@ def _as_gate(group: Group, placement: Placement, view: View) -> Placement | None
         not gates
         or group.gates not in (None, gates)
         or placement != group.space.reshape(shape_of(view.input))
+        or not _depends_on_seed(group, view.input)
     ):
         return None
     group.gates = gates
     return Placement.of_gate(group.seed, gates, view)
+
+
+def _depends_on_seed(group: Group, value: ir.Value) -> bool:
+    """A residual that the epilogue computes lines up with the product too, but has no gates."""
+
+    def sources(op: ir.OpView) -> list[ir.OpView]:
+        owners = (views.trace(operand)[0].owner for operand in op.operands)
+        return [owner for owner in owners if isinstance(owner, Compute) and owner in group.placed]
+
+    return group.seed in reachable([views.trace(value)[0].owner], sources)
 
 
 def _read_placement(group: Group, reader: Compute, position: int) -> Placement | None:

@@ -100,6 +100,15 @@ def test_parts_that_are_shifted_or_do_not_line_up_are_not_gates():
     check(layer, small_integers((8, 5)), small_integers((5, 16), seed=1), tolerance=0)
 
 
+def test_the_parts_of_a_residual_are_not_gates():
+    def layer(g, x, w, z):
+        residual = z * z
+        return x @ w + residual, mixed(parts(residual, 2))
+
+    shapes = (5, 8), (8, 12), (5, 12)
+    check(layer, *(small_integers(shape, seed=n) for n, shape in enumerate(shapes)), tolerance=0)
+
+
 def test_gates_with_changing_rows():
     g = sw.Graph()
     x = g.input("x", (sw.Dim("n", 0, 500), 16))
