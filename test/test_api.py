@@ -184,3 +184,10 @@ def test_strides_that_are_numbers_suit_slices_of_a_buffer_for_the_greatest_size(
         np.testing.assert_array_equal(y, -whole[:, :n])
     with pytest.raises(sw.Error, match="would overlap"):
         sw.compile(g, target="gfx942", output_layout={"y": (7, 1)})
+
+
+def test_an_empty_list_of_targets_is_refused():
+    g = sw.Graph()
+    g.output("y", g.input("x", (4,)) + 1)
+    with pytest.raises(sw.Error, match="the list of targets is empty"):
+        sw.compile(g, target=[])

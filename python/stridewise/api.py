@@ -148,6 +148,8 @@ def choose_targets(names: str | Sequence[str] | None, device: str | None = None)
     """Each once, in order. A string may have several names, with commas between."""
     if isinstance(names, str):
         names = [name.strip() for name in names.split(",")] if names else None
+    if names is not None and not names:
+        raise Error("the list of targets is empty; name a chip, or leave it out for this machine's")
     found = map(chips.installed_target, names or [chips.default_name(device)])
     return list({chip.name: chip for chip in found}.values())
 
