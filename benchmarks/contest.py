@@ -47,7 +47,7 @@ class Contest:
                 self._place_kernel(case)
             if not options.no_peers:
                 self._prepared[EAGER] = attempt(self._warm_up_eager)
-                if isinstance(case, ModelCase):
+                if isinstance(case, ModelCase) and not options.no_inductor:
                     self._prepared[COMPILED] = attempt(self._warm_up_compiled, deadline)
             self._bind(OURS, compiling.result())
         torch.cuda.synchronize()
@@ -120,7 +120,7 @@ class Contest:
     def _warm_up_compiled(self, deadline: float) -> Record:
         started = time.perf_counter()
         with interrupted_at(deadline):
-            compiled = torch.compile(self._module, mode="reduce-overhead")
+            compiled = measuring.frozen(self._module, mode="reduce-overhead")
             run = self._runs[COMPILED] = partial(compiled, *self._arguments)
             run()
         seconds = time.perf_counter() - started

@@ -123,6 +123,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--precision", choices=models.TOLERANCES, default="f16")
     add("--json", type=Path, metavar="FILE", help="write the results here; with --chart, read them")
     add("--no-peers", action="store_true", help="do not time PyTorch")
+    add("--no-inductor", action="store_true", help="do not time Inductor, which takes minutes to compile")
     add("--tune", action="store_true", help="also time the program that tune=True gives")
     add("--profile", action="store_true", help="also time each of our kernels among the others")
     add("--deadline", type=float, default=210, metavar="SECONDS", help="for preparing, and for each turn")

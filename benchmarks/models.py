@@ -61,6 +61,15 @@ def image(side: int, batch: int = 1) -> Feeds:
     return {"pixel_values": ((pixels - pixels.mean()) / pixels.std()).astype(np.float32)}
 
 
+def normal(**shapes: tuple[int, ...]) -> Feeds:
+    random = np.random.default_rng(0)
+    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def words(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(300, 30000, shape)
+
+
 MODELS = {
     "minilm": Model(
         "Xenova/all-MiniLM-L6-v2",
@@ -204,7 +213,7 @@ def _randomize(module: Any, inputs: list[Any]) -> None:
         is_batch_norm = hasattr(layer, "running_var")
         if is_batch_norm:
             hooks.append(layer.register_forward_pre_hook(calibrate))
-        if is_batch_norm or type(layer).__name__.endswith(("LayerNorm", "RMSNorm")):
+        if is_batch_norm or type(layer).__name__.endswith(("LayerNorm", "RMSNorm", "GroupNorm")):
             layer.weight.uniform_(0.7, 1.3)
         elif id(getattr(layer, "weight", None)) in tables:
             # Also a head that is tied to an embedding, which would otherwise shrink it.
@@ -214,6 +223,9 @@ def _randomize(module: Any, inputs: list[Any]) -> None:
             layer.weight.normal_(0, gain * layer.weight[0].numel() ** -0.5)
         elif isinstance(layer, TransposedLinear):
             layer.weight.normal_(0, len(layer.weight) ** -0.5)
+        if isinstance(getattr(layer, "gamma", None), torch.Tensor):
+            # ConvNeXt's scale of a whole block, which starts at next to nothing.
+            layer.gamma.uniform_(0.2, 0.5)
         if isinstance(getattr(layer, "bias", None), torch.Tensor):
             layer.bias.normal_(0, 0.05)
     if hooks:

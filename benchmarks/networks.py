@@ -26,6 +26,11 @@ class _Adapter(nn.Module):
         self.network = network
 
 
+class OneResult(_Adapter):
+    def forward(self, *inputs: Tensor) -> tuple[Tensor]:
+        return (self.network(*inputs),)
+
+
 class WithoutCache(_Adapter):
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         return self.network(tokens, attention_mask=mask, use_cache=False).logits

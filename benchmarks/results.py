@@ -7,7 +7,7 @@ from pathlib import Path
 from steps import Record
 
 OURS, TUNED = "stridewise", "tuned"
-PEERS = EAGER, GRAPH, COMPILED, COPY = "eager", "graph", "torch.compile", "copy"
+PEERS = EAGER, GRAPH, COMPILED, COPY = "eager", "graph", "Inductor", "copy"
 # Two runs of the same code differ by less than this share.
 NOISE = 0.05
 
@@ -42,9 +42,10 @@ def summary(rows: Sequence[Record]) -> str:
     for runner in (OURS, TUNED):
         for group in dict.fromkeys(row["group"] for row in rows):
             members = dict.fromkeys(row["case"] for row in rows if row["group"] == group)
-            if ratios := [ratio for name in members if (ratio := speedup(cases[name], runner))]:
-                mean, counted = statistics.geometric_mean(ratios), f"{len(ratios)} of {len(members)} cases"
-                lines.append(f"{runner}, {group}: geometric mean {mean:.2f} over {counted}")
+            if ratios := {name: ratio for name in members if (ratio := speedup(cases[name], runner))}:
+                mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+                figures = f"geometric mean {mean:.2f} over {len(ratios)} of {len(members)} cases"
+                lines.append(f"{runner}, {group}: {figures}, worst {ratios[worst]:.2f} ({worst})")
     lines += [f"FAILED {row['case']}, {row['runner']}: {row['failure']}" for row in rows if "failure" in row]
     return "\n".join(lines)
 
@@ -122,7 +123,7 @@ def draw_chart(rows: Sequence[Record], path: Path) -> None:
     styles = {
         OURS: ("Stridewise", "#c8372d"),
         TUNED: ("Stridewise, tuned", "#e8938c"),
-        COMPILED: ("torch.compile", "#4a5568"),
+        COMPILED: ("Inductor with freezing", "#4a5568"),
         GRAPH: ("PyTorch in a CUDA graph", "#a0aec0"),
     }
     timed = [row for row in rows if row["is_model"] and "ms" in row and "failure" not in row]

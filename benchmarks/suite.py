@@ -6,7 +6,7 @@ from pathlib import Path
 
 import models
 import numpy as np
-from models import MODELS, TOLERANCES, Feeds, Model
+from models import MODELS, TOLERANCES, Feeds, Model, normal, words
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,9 @@ class Entry:
         return self.quantized and self.model.ready_onnx is not None
 
 
-def _normal(**shapes: tuple[int, ...]) -> Feeds:
-    random = np.random.default_rng(0)
-    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-
-
-def _words(*shape: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(300, 30000, shape)
-
-
 def _prompt(length: int, padding: int = 5) -> Feeds:
     mask = np.arange(length)[None] < length - padding
-    return {"input_ids": _words(1, length), "attention_mask": mask.astype(np.int64)}
+    return {"input_ids": words(1, length), "attention_mask": mask.astype(np.int64)}
 
 
 def _timm(name: str, side: int = 224) -> Model:
@@ -52,7 +43,7 @@ def _timm(name: str, side: int = 224) -> Model:
 
 def _recurrent(cell: str, *state: str) -> Model:
     def inputs() -> Feeds:
-        return {"tokens": _words(35, 1), **_normal(**dict.fromkeys(state, (2, 1, 650)))}
+        return {"tokens": words(35, 1), **normal(**dict.fromkeys(state, (2, 1, 650)))}
 
     outputs = ("logits", *(f"next_{name}" for name in state))
     return Model(None, "networks:RecurrentLanguageModel", lambda _: cell, inputs, outputs)
@@ -64,15 +55,15 @@ _CACHE = [f"{layer}.{kind}" for layer in range(30) for kind in ("key", "value")]
 
 def _clicks(batch: int = 256, bag: int = 3) -> Feeds:
     rows = np.random.default_rng(0).integers(0, np.c_[_TABLE_ROWS], (batch, len(_TABLE_ROWS), bag))
-    return {**_normal(dense=(batch, 13)), "sparse": rows}
+    return {**normal(dense=(batch, 13)), "sparse": rows}
 
 
 def _next_token(past: int = 127, padding: int = 5) -> Feeds:
     return {
-        "input_ids": _words(1, 1),
+        "input_ids": words(1, 1),
         "attention_mask": (np.arange(past + 1)[None] >= padding).astype(np.int64),
         "position_ids": np.array([[past - padding]]),
-        **_normal(**{f"past.{name}": (1, 3, past, 64) for name in _CACHE}),
+        **normal(**{f"past.{name}": (1, 3, past, 64) for name in _CACHE}),
     }
 
 
@@ -112,13 +103,13 @@ _WHISPER_ENCODER = Model(
     "openai/whisper-tiny",
     "WhisperForConditionalGeneration",
     lambda t: t.WhisperConfig(),
-    partial(_normal, input_features=(1, 80, 3000)),
+    partial(normal, input_features=(1, 80, 3000)),
     ("last_hidden_state",),
     adapter="WhisperEncoder",
 )
 _WHISPER_DECODER = replace(
     _WHISPER_ENCODER,
-    inputs=lambda: {**_prompt(32), **_normal(audio=(1, 1500, 384))},
+    inputs=lambda: {**_prompt(32), **normal(audio=(1, 1500, 384))},
     outputs=("logits",),
     adapter="WhisperDecoder",
 )

@@ -47,7 +47,7 @@ def test_ratios_take_the_best_peer_and_leave_out_wrong_results(latency):
     rows = [row(case, "stridewise", 1.0) for case in "ab"] + [row("c", "stridewise", 0.1, failure="wrong")]
     rows += [row(case, "eager", 8.0) for case in "abc"] + [row("a", "graph", 2.0)]
     text = importlib.import_module("results").summary(rows)
-    assert "geometric mean 4.00 over 2 of 3 cases" in text
+    assert "geometric mean 4.00 over 2 of 3 cases, worst 2.00 (a)" in text
     assert "FAILED c, stridewise: wrong" in text
 
 
