@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import stridewise as sw
 from helpers.checks import build, check, compile_and_run, normal, small_integers
+from helpers.reports import report
 
 
 @pytest.mark.parametrize("dtype", ["bool", "u8", "f16", "f32", "i64"])
@@ -99,11 +101,46 @@ def test_a_value_concatenated_with_itself_is_not_recomputed_without_bound():
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((3, 136, 72), "f16"), ((1, 36, 100), "f32"), ((2, 17, 9), "f32")]
+    ("shape", "dtype"),
+    [
+        ((3, 136, 72), "f16"),
+        ((1, 36, 100), "f32"),
+        ((2, 17, 9), "f32"),
+        ((5, 67, 49), "f16"),
+        ((37, 24, 3), "f16"),
+    ],
 )
 def test_transposing_maps(shape, dtype):
     x = normal(shape, dtype)
     check(lambda g, x, y: g.transpose(x, (0, 2, 1)) - y, x, x.transpose(0, 2, 1).copy() * 2, launches=1)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "u8", "bf16", "i64"])
+def test_a_transposing_copy_takes_axes_that_run_on_together(dtype):
+    x = small_integers((2, 40, 6, 12), "i32").astype(small_integers(1, dtype).dtype)
+    check(lambda g, x: g.contiguous(g.transpose(x, (0, 2, 3, 1))), x, tolerance=0, launches=1)
+
+
+def test_what_is_gathered_and_padded_is_turned_after_it_is_computed():
+    def enlarge(g, x, rows, *others):
+        x = g.transpose(x, (2, 0, 1))
+        return sum(
+            map(g.transpose, others),
+            g.take(x, rows, 1, checked=False) * 0.5 + g.pad(x, [(0, 0), (3, 4), (0, 0)]),
+        )
+
+    others = [normal((11, 16, 24), seed=n) for n in range(4)]
+    check(enlarge, normal((9, 11, 24)), np.arange(16) // 2, *others, launches=1, output_layout="dense")
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((64, 1024, 13, 13), (0, 1, 2, 3)), ((32, 3, 224, 224), (0, 2, 3, 1))]
+)
+def test_vectors_that_cross_rows_are_stored_whole(shape, order):
+    g = sw.Graph()
+    g.output("y", g.transpose(g.input("x", shape, "f16") * g.input("gate", (*shape[:2], 1, 1), "f16"), order))
+    (kernel,) = report(g, output_layout="dense")
+    assert "narrow stores" not in [hazard.kind for hazard in kernel.hazards]
 
 
 def test_a_gather_from_a_reshaped_empty_tensor_gives_zeros():

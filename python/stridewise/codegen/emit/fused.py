@@ -170,18 +170,21 @@ class FusedFunction:
         self.conditions = own.conditions
         return own
 
-    def storage_order(self, shape: Shape, value: ir.Value | None = None) -> Shape:
-        """The iteration space's axes, outermost first, in a value's memory: by default the first output's."""
-        stored = self.outputs[0] if value is None else value
+    def storage_order(self, shape: Shape) -> Shape:
+        """The iteration space's axes, outermost first, in the first output's memory."""
+        steps = self.steps(shape, self.outputs[0])
+        return tuple(sorted(range(len(shape)), key=lambda axis: -steps[axis]))
+
+    def steps(self, shape: Shape, value: ir.Value, layout: Layout | None = None) -> list[float]:
+        """How far each of the iteration space's axes moves in a value's layout. Infinite if it does not."""
 
         def offset(axis: int | None) -> int:
             index = tuple(as_index(int(a == axis and moves(size))) for a, size in enumerate(shape))
-            found = _offset(stored, self.index_in(stored, index)).constant
+            found = _offset_in(layout or layout_of(value), self.index_in(value, index)).constant
             # At smaller sizes, some axes may have one element.
             return Point({dim.name: dim.greatest for dim in sizes.dims_of(found)})(found)
 
-        steps = [abs(offset(axis) - offset(None)) or math.inf for axis in range(len(shape))]
-        return tuple(sorted(range(len(shape)), key=lambda axis: -steps[axis]))
+        return [abs(offset(axis) - offset(None)) or math.inf for axis in range(len(shape))]
 
     def vector_width(self, size: int) -> int:
         """The most elements, dividing `size`, that one 16-byte access holds of the largest tensors."""
@@ -265,7 +268,10 @@ def _extent(layout: Layout) -> int:
 
 
 def _offset(value: ir.Value, index: Indices) -> Index:
-    layout = layout_of(value)
+    return _offset_in(layout_of(value), index)
+
+
+def _offset_in(layout: Layout, index: Indices) -> Index:
     strides = [stride * moves(size) for size, stride in zip(layout.shape, layout.strides)]
     return dot(index, strides) + layout.origin
 

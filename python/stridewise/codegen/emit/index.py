@@ -5,6 +5,7 @@ factors, divisors and ranges may be changing sizes. A divisor that turns out to 
 """
 
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,9 @@ from stridewise.support.strided import moves
 F = TypeVar("F", bound=Callable[..., Any])
 
 _RESULTS: dict[tuple[Any, ...], Any] = {}
+# What `unflatten` has made of vectors: (quotient, remainder) → (divisor, whole). Once simplified, the two
+# need not show that they belong together.
+_WHOLES: dict[tuple["Index", "Index"], tuple[int, "Index"]] = {}
 
 
 def _remembered(function: F) -> F:
@@ -34,6 +38,7 @@ def _remembered(function: F) -> F:
 def forget_results() -> None:
     """When a kernel is complete, since its variables hold on to its IR."""
     _RESULTS.clear()
+    _WHOLES.clear()
 
 
 class Term:
@@ -260,7 +265,10 @@ def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
 
 def dot(indices: Sequence[Index], strides: Sequence[int]) -> Index:
     """A strided offset, with quotients and remainders joined again wherever the strides allow."""
-    total = linear(zip(indices, strides))
+    parts = list(zip(indices, strides))
+    while _WHOLES and (fewer := _join_one_pair(parts)):
+        parts = fewer
+    total = linear(parts)
     while (joined := _join_one_remainder(total)) is not None:
         total = joined
     return total
@@ -275,7 +283,10 @@ def unflatten(flat: Index, shape: Sequence[int], order: Sequence[int] | None = N
     indices = [ZERO] * len(shape)
     axes = [axis for axis in (range(len(shape)) if order is None else order) if moves(shape[axis])]
     for axis in reversed(axes):
-        indices[axis], flat = (flat, ZERO) if axis == axes[0] else (flat % shape[axis], flat // shape[axis])
+        whole, size = flat, shape[axis]
+        indices[axis], flat = (whole, ZERO) if axis == axes[0] else (whole % size, whole // size)
+        if whole.varies and flat.terms and sizes.is_fixed(size):
+            _WHOLES[flat, indices[axis]] = size, whole
     return tuple(indices)
 
 
@@ -317,6 +328,15 @@ def _element_of(term: Term, position: int, seen: dict[Term, Index]) -> Index:
     if term.operator == "^":
         return left ^ term.right.element(position, seen)
     return left // term.right.constant if term.operator == "//" else left % term.right.constant
+
+
+def _join_one_pair(parts: list[tuple[Index, int]]) -> list[tuple[Index, int]] | None:
+    for upper, lower in itertools.permutations(range(len(parts)), 2):
+        if found := _WHOLES.get((parts[upper][0], parts[lower][0])):
+            (divisor, whole), stride = found, parts[lower][1]
+            if parts[upper][1] == stride * divisor:
+                return [*(part for n, part in enumerate(parts) if n not in (upper, lower)), (whole, stride)]
+    return None
 
 
 @_remembered
