@@ -221,6 +221,8 @@ def _randomize(module: Any, inputs: list[Any]) -> None:
         elif isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d):
             gain = 1.6 if name.endswith(("query", "key", "q_proj", "k_proj")) else 0.7
             layer.weight.normal_(0, gain * layer.weight[0].numel() ** -0.5)
+        elif isinstance(layer, torch.nn.ConvTranspose1d):
+            layer.weight.normal_(0, (layer.weight[:, 0].numel() / layer.stride[0]) ** -0.5)
         elif isinstance(layer, TransposedLinear):
             layer.weight.normal_(0, len(layer.weight) ** -0.5)
         if isinstance(getattr(layer, "gamma", None), torch.Tensor):

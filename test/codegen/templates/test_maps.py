@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from helpers import checks
 from helpers.checks import build, check, compile_and_run, normal, small_integers
 from helpers.reports import report
 
@@ -141,6 +142,17 @@ def test_vectors_that_cross_rows_are_stored_whole(shape, order):
     g.output("y", g.transpose(g.input("x", shape, "f16") * g.input("gate", (*shape[:2], 1, 1), "f16"), order))
     (kernel,) = report(g, output_layout="dense")
     assert "narrow stores" not in [hazard.kind for hazard in kernel.hazards]
+
+
+def test_a_tile_is_turned_at_any_size():
+    height, width = sw.Dim("height", 0, 512, usual=32), sw.Dim("width", 0, 512, usual=32)
+    g = sw.Graph()
+    g.output("y", g.transpose(g.input("x", (2, 40, height, width), "f16"), (0, 2, 3, 1)))
+    program = sw.compile(g, target=checks.TARGET, output_layout="dense")
+    for sides in [(0, 5), (1, 1), (7, 9), (8, 16), (3, 1)]:
+        x = normal((2, 40, *sides), "f16")
+        got = program.run({"x": x}, device=checks.DEVICE)["y"]
+        np.testing.assert_array_equal(got, x.transpose(0, 2, 3, 1))
 
 
 def test_a_gather_from_a_reshaped_empty_tensor_gives_zeros():

@@ -280,12 +280,12 @@ def flatten(indices: Sequence[Index], shape: Sequence[int]) -> Index:
 
 def unflatten(flat: Index, shape: Sequence[int], order: Sequence[int] | None = None) -> Indices:
     """`order` lists axes from outermost to innermost; any left out are 0. The outermost is not wrapped."""
-    indices = [ZERO] * len(shape)
+    indices, is_vector = [ZERO] * len(shape), flat.varies
     axes = [axis for axis in (range(len(shape)) if order is None else order) if moves(shape[axis])]
     for axis in reversed(axes):
         whole, size = flat, shape[axis]
         indices[axis], flat = (whole, ZERO) if axis == axes[0] else (whole % size, whole // size)
-        if whole.varies and flat.terms and sizes.is_fixed(size):
+        if is_vector and flat.terms and sizes.is_fixed(size):
             _WHOLES[flat, indices[axis]] = size, whole
     return tuple(indices)
 

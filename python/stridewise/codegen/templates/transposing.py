@@ -84,7 +84,9 @@ def emit_transposing(fused: FusedFunction, turn: Turn) -> None:
         widths = [width if n == order[-1] else 1 for n in range(3)]
         for step in range(math.prod(sides) // (width * _THREADS)):
             vectors = unflatten(step * _THREADS + thread, [a // b for a, b in zip(sides, widths)], order)
-            point, mask, place = {}, (), []
+            point: dict[int, Index] = {}
+            mask: Mask = ()
+            place = []
             for n, span in enumerate(spans):
                 at, count = tile[n] * (sides[n] // widths[n]) + vectors[n], extents[n] // widths[n]
                 if inside := within(at, count):
