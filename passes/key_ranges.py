@@ -20,6 +20,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects.building.attention import key_masks
 from stridewise.dialects.building.builder import BuilderAt
 from stridewise.dialects.building.tensor import Tensor, building, value_of
+from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import SPARE_OPERANDS
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.compile_time import compile_time_values
@@ -88,7 +89,8 @@ def _pays(op: ops.Attention, masks: dict[int, Mask], layers: int, constants: set
     # A mask for each query is most likely causal, and saves long sequences far more than it costs short ones.
     may_be_long = _joint_shape(operands)[-2] != 1 and sizes.greatest(op.scores_shape[-1]) > _LONG_SEQUENCE
     *batch, queries, keys = map(sizes.greatest if may_be_long else sizes.usual, op.scores_shape)
-    scores = layers * math.prod(batch) * max(queries, _ROWS_IN_A_TILE) * keys
+    heads = ops.group_size(shape_of(op.input), shape_of(op.operands[1]))
+    scores = layers * math.prod(batch) // heads * max(queries * heads, _ROWS_IN_A_TILE) * keys
     return keys >= _FEWEST_KEYS and (scores >= _FEWEST_SCORES or constants.issuperset(operands))
 
 
@@ -116,10 +118,14 @@ def _hidden_and_kept(g: BuilderAt, op: ops.Attention, masks: dict[int, Mask]) ->
     may_be_finite = {x for mask in masks.values() for x in mask.arguments} == set(function.arguments[1:])
 
     def compact(x: ir.Value) -> Tensor:
+        shape, base = _joint_shape([x]), views.storage(x)
+        in_order = (layout_of(base), Layout(shape, layout_of(x).strides))
+        if layout_of(base).size == math.prod(shape) and all(
+            y.matches(Layout.dense(y.shape)) for y in in_order
+        ):
+            # What computes it can then join the reductions' kernel.
+            return g.reshape(Tensor(g, base), shape)
         with building(g):
-            shape = _joint_shape([x])
-            if isinstance(x.owner, ops.Broadcast) and layout_of(x.owner.input).size == math.prod(shape):
-                return g.reshape(Tensor(g, x.owner.input), shape)
             return Tensor(g, views.without_repeats(x, layout_of(x).repeated_axes))
 
     def tensor(value: ir.Value) -> Tensor:

@@ -11,6 +11,7 @@ from stridewise.dialects.op import SPARE_OPERANDS, Compute, Pointwise
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.decompose_attention import fits_a_kernel
+from stridewise.passes.group_heads import group_heads
 from stridewise.passes.rewrite import Pattern, apply_patterns
 
 MOST_SCORE_OPS = 16
@@ -18,7 +19,7 @@ MOST_SCORE_OPS = 16
 
 def raise_attention(graph: func.FuncOp) -> None:
     """Makes one op of a matmul, pointwise ops, a softmax and a matmul, if nothing else reads between them."""
-    if not any(isinstance(op, ops.Softmax) for op in modules.body(graph)):
+    if not any(isinstance(op, ops.Softmax | ops.Attention) for op in modules.body(graph)):
         return
     constants = compile_time_values(graph)
 
@@ -34,7 +35,7 @@ def raise_attention(graph: func.FuncOp) -> None:
                 return _attention(scoring, softmax, mix)
         return None
 
-    apply_patterns(graph, [Pattern(ops.Matmul, raise_from_pieces)])
+    apply_patterns(graph, [Pattern(ops.Matmul, raise_from_pieces), Pattern(ops.Attention, group_heads)])
 
 
 def ops_behind(softmax: ops.Softmax) -> list[Compute]:

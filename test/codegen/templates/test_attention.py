@@ -89,7 +89,8 @@ def test_grouped_heads_and_a_merged_result():
         k, v = (g.reshape(g.broadcast(x[:, None], (2, 3, 30, 32)), (6, 30, 32)) for x in (k, v))
         return g.reshape(g.transpose(attend(g, q, k, v), (1, 0, 2)), (10, 192))
 
-    check(grouped, normal((6, 10, 32), seed=9), *tensors(1, 30, 32)[1:], launches=1)
+    program = check(grouped, normal((6, 10, 32), seed=9), *tensors(1, 30, 32)[1:], launches=1)
+    assert program.launches[0].grid[0] == 2
 
 
 def test_projections_merge_into_one_matmul():

@@ -46,7 +46,7 @@ def _ranked_tilings(problem: AttentionProblem, warpgroups: int) -> Iterator[Tili
     most_columns = _MOST_COLUMNS // (1 if instruction.chains and q.depth <= _MOST_COLUMNS else 2)
     columns = min(-(-v.depth // 32) * 32, most_columns)
     stage_bytes = (-(-q.depth // keys) * keys + columns) * K_TILE_BYTES
-    loads_early = stage_bytes // 4 // (_WAVES * target.wave_size) <= spare // 4
+    loads_early = stage_bytes // 4 // (_WAVES * target.wave_size) < spare // 4
     yield (single := Tiling(rows, columns, _WAVES, 1, loads_early=loads_early))
     if 2 * stage_bytes + (0 if instruction.chains else rows * K_TILE_BYTES) <= target.tile_bytes:
         yield replace(single, stages=2)
