@@ -20,6 +20,8 @@ _LOG2_E = 1 / math.log(2)
 _HEADROOM = 4
 # Beyond this, a rounded multiple of the reference is too far off to subtract in its place.
 _LARGEST_MODERATE_SCORE = 256
+# This many 16-bit results fill a vector.
+_STORED_TOGETHER = 8
 
 
 class Update(NamedTuple):
@@ -104,7 +106,8 @@ class OnlineSoftmax:
 
     def _store_columns(self, mixing: Multiplier, fragments: list[Vec]) -> None:
         columns, (_, piece, _, first) = self._problem.v.rows, self._place
-        for down, across, run in mixing.results(fragments):
+        wanted = _STORED_TOGETHER if mixing.exchanges(_STORED_TOGETHER) else 1
+        for down, across, run in mixing.results(mixing.exchanged(fragments, wanted), wanted):
             self._store(down, piece * columns + first + across, run, within(first + across, columns))
 
     def _store_for_each_row(self, number: int, values: list[Vec]) -> None:
