@@ -1,5 +1,6 @@
 """Local simplifications, folding of small constants, and common subexpressions."""
 
+import functools
 import operator
 
 import numpy as np
@@ -12,6 +13,7 @@ from stridewise.dialects.intervals import Intervals
 from stridewise.dialects.op import Anchor, Compute, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes import history
+from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.eliminate_contiguous import drop_redundant_copy, read_through_copies
 from stridewise.passes.regroup_concats import regroup_concats
@@ -190,12 +192,14 @@ def fold_nan_guard_into_softmax(guard: ops.Where) -> ir.Value | None:
 
 
 def _fold_known_comparisons(graph: func.FuncOp) -> None:
-    """Such as of positions with zero, which would be constants if the sizes were fixed."""
+    """Such as of positions with zero, which would otherwise be computed in each run, or stored as a table."""
     intervals, answers = Intervals(), []
+    constants = functools.cache(lambda: compile_time_values(graph))
     for op in modules.body(graph):
         compares = isinstance(op, ops.Binary) and elementwise.KINDS[op.kind].predicate
-        if compares and views.depends_on_sizes(op) and (found := intervals.of(op.result)):
-            answers += [(op, bool(found.low))] if found in ((0, 0), (1, 1)) else []
+        found = intervals.of(op.result) if compares else None
+        if found and found.low == found.high and (views.depends_on_sizes(op) or op.result in constants()):
+            answers.append((op, bool(found.low)))
     for op, answer in answers:
         with ir.InsertionPoint(op), op.location:
             constant = _spread(ops.Constant.of(answer, dtype_of(op.result)), op.result)

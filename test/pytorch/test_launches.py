@@ -44,3 +44,11 @@ def test_a_mask_that_is_aligned_as_on_a_gpu_is_not_expanded():
 def test_an_adaptive_pool_with_uneven_windows_is_one_reduction():
     (program,) = check(lambda x: F.adaptive_avg_pool2d(x, (3, 2)), normal(1, 4, 31, 29))
     assert len(program.launches) == 1
+
+
+def test_a_mask_that_hides_no_query_is_not_read():
+    def function(x, keeps):
+        return F.scaled_dot_product_attention(x, x, x, (torch.arange(300) >= 0)[:, None] & keeps)
+
+    (program,) = check(function, normal(1, 1, 300, 8), torch.arange(300) < 200)
+    assert [spec.shape for spec in arguments(program) if spec.dtype == bool] == [(300,)]
