@@ -108,4 +108,5 @@ def test_a_cache_grows():
         return F.scaled_dot_product_attention(q, cache, cache), cache
 
     calls = [(normal(1, 2, 1, 16), normal(1, 2, length, 16)) for length in (3, 4, 5, 64, 65)]
-    assert [len(program.launches) for program in check_each(step, calls)] == [2, 2]
+    # Where the cache may be long, workgroups share its keys, and one more launch merges their results.
+    assert [len(program.launches) for program in check_each(step, calls)] == [2, 3]

@@ -2,7 +2,7 @@
 
 import math
 
-from helpers.torch_checks import check, normal, torch
+from helpers.torch_checks import check, check_each, normal, torch
 
 F = torch.nn.functional
 
@@ -52,3 +52,13 @@ def test_a_mask_that_hides_no_query_is_not_read():
 
     (program,) = check(function, normal(1, 1, 300, 8), torch.arange(300) < 200)
     assert [spec.shape for spec in arguments(program) if spec.dtype == bool] == [(300,)]
+
+
+def test_floats_that_dynamo_makes_inputs_are_compiled_in_until_they_change():
+    def function(x, epsilon, scale):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon) / (x[0] * scale)
+
+    x = normal(3, 8)
+    floats = (1e-6, 0.0), (1e-6, 0.0), (1e-6, -0.0), (1e-6, 2.0), (0.5, 2.0), (0.25, 3.0)
+    programs = check_each(function, [(x, *each) for each in floats], dynamic=True)
+    assert [len(program.inputs) for program in programs] == [1, 2, 3]

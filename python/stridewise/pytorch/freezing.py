@@ -3,7 +3,7 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +11,18 @@ from torch import fx
 
 from stridewise.pytorch.settings import Settings
 from stridewise.pytorch.signature import MOST_SPECIALIZATIONS
-from stridewise.pytorch.specialization import SpecializingGraph
 from stridewise.support import forking
+
+Boxed = Callable[[list[Any]], Any]
+# Given the weights to compile in, by their positions.
+Compiler = Callable[[Mapping[int, torch.Tensor]], Boxed]
 
 _version_of = operator.attrgetter("_version")
 
 
 class _Frozen(NamedTuple):
     # It holds the weights' storages, so no other tensor can have their addresses.
-    graph: SpecializingGraph
+    graph: Boxed
     weights: list[weakref.ref[torch.Tensor]]
 
 
@@ -29,15 +32,17 @@ class FreezingGraph:
     # AOTAutograd passes the arguments as one list.
     _boxed_call = True
 
-    def __init__(self, module: fx.GraphModule, settings: Settings, weights: Sequence[int]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, settings: Settings, weights: Sequence[int], compiler: Compiler
+    ) -> None:
         """`weights` holds the positions of the inputs to compile in."""
-        self._module, self._settings = module, settings
+        self._compile, self._settings = compiler, settings
         inputs = module.graph.find_nodes(op="placeholder")
         is_tensor = (isinstance(node.meta.get("val"), torch.Tensor) for node in inputs)
         self._is_weight = [each and n in weights for n, each in enumerate(is_tensor)]
         self._by_stamp: dict[tuple[int, ...], _Frozen] = {}
         self._sets_left = MOST_SPECIALIZATIONS
-        self._thawed: SpecializingGraph | None = None
+        self._thawed: Boxed | None = None
         self._lock = forking.lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -56,7 +61,7 @@ class FreezingGraph:
         weights = list(itertools.compress(arguments, self._is_weight))
         return *map(torch.Tensor.data_ptr, weights), *map(_version_of, weights)
 
-    def _graph_for(self, arguments: list[Any]) -> SpecializingGraph:
+    def _graph_for(self, arguments: list[Any]) -> Boxed:
         with self._lock:
             if self._thawed:
                 return self._thawed
@@ -72,14 +77,12 @@ class FreezingGraph:
             self._by_stamp = {
                 key: each for key, each in self._by_stamp.items() if living[key] - given - {id(None)}
             }
-            graph = SpecializingGraph(
-                self._module, self._settings, {n: x.detach() for n, x in weights.items()}
-            )
+            graph = self._compile({n: x.detach() for n, x in weights.items()})
             self._by_stamp[stamp] = _Frozen(graph, list(map(weakref.ref, weights.values())))
             return graph
 
-    def _thaw(self) -> SpecializingGraph:
-        self._thawed, self._by_stamp = SpecializingGraph(self._module, self._settings, {}), {}
+    def _thaw(self) -> Boxed:
+        self._thawed, self._by_stamp = self._compile({}), {}
         self._settings.warn_once(
             "a frozen weight", "has changed, so its graph now reads weights on every call"
         )

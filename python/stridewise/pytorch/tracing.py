@@ -1,5 +1,6 @@
 """Has AOTAutograd turn Dynamo's graph into ATen ops with no mutation, autocast or tensor subclasses."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 from stridewise.pytorch.eager_layouts import EagerLayouts
+from stridewise.pytorch.floats import GuessingGraph, floats_of
 from stridewise.pytorch.freezing import FreezingGraph
 from stridewise.pytorch.recurrent import keeping_recurrent_layers
 from stridewise.pytorch.rehearsal import storage_of
@@ -35,9 +37,12 @@ def compile_module(
         if not is_merged and not any(map(side_effect, graph.graph.nodes)):
             written = changed if len(metadata.input_info) == len(example_inputs) else None
         weights = [n for n in metadata.static_input_indices if n not in changed]
-        if settings.freeze and weights:
-            return FreezingGraph(graph, settings, weights)
-        return SpecializingGraph(graph, settings, {})
+        # Without `dynamic=True`, a float is an input only because it has already changed.
+        guesses = not torch._dynamo.config.assume_static_by_default and floats_of(graph)
+        compiler = functools.partial(GuessingGraph if guesses else SpecializingGraph, graph, settings)
+        return (
+            FreezingGraph(graph, settings, weights, compiler) if settings.freeze and weights else compiler({})
+        )
 
     def for_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return SpecializingGraph(graph, settings, {})
