@@ -13,6 +13,7 @@ import stridewise as sw
 from helpers import checks
 from helpers.checks import normal, small_integers
 from helpers.reports import fused_graph, report
+from helpers.schedules import choosing, kind
 from stridewise.codegen import templates
 from stridewise.codegen.compilation.assemble import compile_calls
 from stridewise.support.code_object import read_metadata
@@ -110,10 +111,12 @@ def test_large_products_that_load_single_elements_do_not_spill(chip, precision):
     assert {kernel.resources.scratch_bytes for kernel in report(g, chip, precision=precision)} == {0}
 
 
-def test_eight_waves_on_vega_keep_to_half_of_the_registers():
+@pytest.mark.parametrize(("schedule", "layout"), [("split", (1, 4096)), ("thin", (4096, 1))])
+def test_eight_waves_on_vega_keep_to_half_of_the_registers(schedule, layout):
     g = sw.Graph()
-    g.output("y", g.input("x", (1, 4096), "f32") @ g.transpose(g.input("w", (4096, 4096), "f32")))
-    (kernel,) = report(g, "gfx900")
+    g.output("y", g.input("x", (8, 4096), "f32") @ g.input("w", (4096, 4096), "f32", layout))
+    with choosing(lambda ranked: next(x for x in ranked if kind(x) == schedule and x.waves == 8)):
+        (kernel,) = report(g, "gfx900")
     assert (kernel.resources.threads, kernel.resources.scratch_bytes) == (512, 0)
 
 

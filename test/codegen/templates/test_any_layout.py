@@ -89,6 +89,24 @@ def test_a_sum_that_ends_early_in_a_tile(depth, layout):
     check(factors((40, depth, 72), layout, "f16"), None, lambda x: kind(x) == "registers")
 
 
+@pytest.mark.parametrize(
+    ("wanted", "layout", "dtype"), [("thin", "NN", "f16"), ("thin", "TT", "f32"), ("outer", "NT", "f32")]
+)
+def test_sizes_that_change(wanted, layout, dtype):
+    g, (m, k, n) = sw.Graph(), (sw.Dim(name, 0, 300) for name in "mkn")
+    a, b = (
+        g.input(name, shape, dtype) if how == "N" else g.transpose(g.input(name, shape[::-1], dtype))
+        for name, shape, how in zip("ab", [(m, k), (k, n)], layout)
+    )
+    g.output("y", a @ b)
+    with choosing(lambda ranked: next(x for x in ranked if getattr(x, "multiplier", kind(x)) == wanted)):
+        program = sw.compile(g, target="gfx1100")
+    for sizes in [(1, 1, 1), (3, 0, 5), (0, 4, 2), (5, 259, 37), (40, 16, 8)]:
+        arrays = factors(sizes, layout, dtype)
+        feeds = {name: x if how == "N" else x.T for name, x, how in zip("ab", arrays, layout)}
+        np.testing.assert_array_equal(program.run(feeds, device="sim:check")["y"], np.matmul(*arrays))
+
+
 @pytest.mark.parametrize("stager", ["registers", "async", "tma"])
 @pytest.mark.parametrize(("batch", "columns"), [((), 192), ((), 200), ((3,), 136)])
 @pytest.mark.parametrize(("layout", "dtype"), [*zip(LAYOUTS, ["f16", "bf16"] * 2), ("NT", "i8")])
