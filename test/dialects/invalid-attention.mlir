@@ -195,3 +195,33 @@ func.func @seen_by_score(%x: !x) {
 !s = tensor<f32, #sw.strides<[]>>
 // expected-error@below {{a function must have a name}}
 func.func private @""(%s: !s) -> !s { return %s : !s }
+
+// -----
+!x = tensor<4x4xf32, #sw.strides<[4, 1]>>
+!s = tensor<f32, #sw.strides<[]>>
+func.func private @score(%s: !s) -> !s { return %s : !s }
+func.func @no_ranges(%x: !x) {
+  // expected-error@below {{three key ranges must come last, as i32}}
+  %0 = "sw.attention"(%x, %x, %x) {ranged_masks = array<i64: 0>, score = @score, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0>} : (!x, !x, !x) -> !x
+  return
+}
+
+// -----
+!x = tensor<4x4xf32, #sw.strides<[4, 1]>>
+!s = tensor<f32, #sw.strides<[]>>
+func.func private @score(%s: !s) -> !s { return %s : !s }
+func.func @no_pieces(%x: !x) {
+  // expected-error@below {{keys cannot be in 0 pieces}}
+  %0 = "sw.attention"(%x, %x, %x) {pieces = 0, score = @score, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0>} : (!x, !x, !x) -> !x
+  return
+}
+
+// -----
+!x = tensor<4x4xf32, #sw.strides<[4, 1]>>
+!s = tensor<f32, #sw.strides<[]>>
+func.func private @score(%s: !s) -> !s { return %s : !s }
+func.func @merged_twice(%x: !x) {
+  // expected-error@below {{pieces have no log_sum_exp}}
+  %0 = "sw.attention"(%x, %x, %x) {log_sum_exp = true, pieces = 2, score = @score, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0, 0, 0, 0, 0>} : (!x, !x, !x) -> !x
+  return
+}
