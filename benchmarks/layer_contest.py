@@ -85,7 +85,7 @@ def prepare(layer: Layer, options: argparse.Namespace) -> Record:
 
 def race(layer: Layer, options: argparse.Namespace) -> Record:
     """Times us and the peers, which needs the GPU to itself."""
-    torch.backends.cudnn.benchmark = options.cudnn_benchmark
+    torch.backends.cudnn.benchmark = not options.no_cudnn_benchmark
     arguments = layer.arguments(DEVICE)
     with _bound(sw.load(saved(layer, options)), arguments) as run:
         nbytes = sum(x.nbytes for x in (*arguments, *measuring.tensors(run())))

@@ -125,7 +125,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--match", default="", metavar="TEXT", help="keep only the layers whose titles have this")
     add("--target", metavar="CHIP", help="by default, the GPU's own")
     add("--inductor", action="store_true", help="also time Inductor with freezing")
-    add("--cudnn-benchmark", action="store_true", help="let PyTorch time its convolution algorithms")
+    add("--no-cudnn-benchmark", action="store_true", help="do not let PyTorch time convolution algorithms")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="how many layers to prepare at once")
     add("--seconds", type=float, default=math.inf, help="for preparing, and again for timing")
     add("--folder", type=Path, help="where the programs are kept between --prepare and --time")
