@@ -143,6 +143,41 @@ def test_modules_that_share_a_graph_are_each_frozen():
         assert_close([ours(layer, x) for layer in layers], [layer(x) for layer in layers])
 
 
+def test_stale_frozen_weights_fail_no_check():
+    class Shifted(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = torch.nn.Parameter(torch.zeros(1))
+
+        def forward(self, x, at):
+            return x[at + self.shift.long()]
+
+    model, x = Shifted(), normal(4)
+    ours = compiled(model, options={"freeze": True})
+    with torch.no_grad(), watching("frozen weight"):
+        ours(x, torch.tensor([3]))
+        model.shift.sub_(5)
+        assert_close(ours(x, torch.tensor([8])), x[3:])
+
+
+def test_a_changed_frozen_weight_draws_no_more_random_numbers():
+    layer, x = torch.nn.Linear(4, 4), normal(2, 4)
+    ours = compiled(lambda x: layer(x) + torch.rand_like(x), options={"freeze": True})
+    with torch.no_grad(), watching("aten.rand_like", "frozen weight"):
+        ours(x)
+        layer.bias.neg_()
+        torch.manual_seed(1)
+        got = ours(x)
+        torch.manual_seed(1)
+        assert_close(got, layer(x) + torch.rand_like(x))
+
+
+def test_weights_that_dynamo_makes_attributes_can_be_frozen():
+    with torch._dynamo.config.patch(prepare_freezing=True):
+        (program,) = check(network(), IMAGE, options={"freeze": True})
+    assert len(program.inputs) == 1
+
+
 def test_a_weight_whose_writes_are_not_counted_is_not_frozen():
     with torch.inference_mode(), watching():
         layer, x = torch.nn.Linear(4, 4), normal(2, 4)

@@ -40,6 +40,10 @@ class Settings:
             chips.find_target(self.target)
         self._warned_of: set[str] = set()
 
+    @property
+    def has_warned(self) -> bool:
+        return bool(self._warned_of)
+
     def warn_of_too_many(self, count: int) -> None:
         self.warn_once(
             f"a graph has been compiled for {count} sets of sizes,",

@@ -35,7 +35,7 @@ def compile_module(
         # Arguments that are written and alias each other are merged, and then positions differ.
         is_merged = bool(changed) and _have_shared_storage(example_inputs)
         if not is_merged and not any(map(side_effect, graph.graph.nodes)):
-            written = changed if len(metadata.input_info) == len(example_inputs) else None
+            written = changed if not changed or len(metadata.input_info) == len(example_inputs) else None
         weights = [n for n in metadata.static_input_indices if n not in changed]
         # Without `dynamic=True`, a float is an input only because it has already changed.
         guesses = not torch._dynamo.config.assume_static_by_default and floats_of(graph)
