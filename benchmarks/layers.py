@@ -4,6 +4,7 @@ All cores export, compile and check at once. One process then times, with the GP
 """
 
 import argparse
+import importlib.util
 import itertools
 import json
 import logging
@@ -158,6 +159,12 @@ def run(options: argparse.Namespace) -> int:
     return int(any("failure" in row for row in rows.values()))
 
 
+def _has_gpu() -> bool:
+    """Asked in a worker, since a process that has asked cannot fork any that use the GPU."""
+    ((_, record),) = in_workers(lambda _: {"has": torch.cuda.is_available()}, [None], 1, 60, math.inf)
+    return record.get("has", False)
+
+
 def main() -> int:
     parser = argument_parser()
     options = parser.parse_args()
@@ -165,6 +172,10 @@ def main() -> int:
         parser.error("--prepare and --time need --folder")
     if options.jobs < 1 or options.count < 0:
         parser.error("--jobs must be positive, and --count cannot be negative")
+    if not (options.list or options.time or importlib.util.find_spec("onnxscript")):
+        parser.error('PyTorch\'s exporter needs onnxscript; install it, or the extra "models"')
+    if not (options.list or options.survey or options.time or _has_gpu()):
+        parser.error("PyTorch finds no GPU; --survey needs none")
     # Each worker has one core.
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
