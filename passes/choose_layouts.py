@@ -19,7 +19,7 @@ from stridewise.support import sizes
 from stridewise.support.strided import moves
 
 
-def choose_layouts(graph: func.FuncOp) -> None:
+def choose_layouts(graph: func.FuncOp, *, precision: str | None = None) -> None:
     """Runs convolutions channels-last, has other ops follow their operands, and packs constant factors."""
     constants = compile_time_values(graph) | decoded_weights(graph)
     pinned = {views.storage(value) for value in modules.returned(graph)}
@@ -29,9 +29,9 @@ def choose_layouts(graph: func.FuncOp) -> None:
         return layout_of(op.result) if order is None else Layout.dense(shape_of(op.result), order)
 
     relayout(graph, choose)
-    for op in modules.body(graph):
-        if isinstance(op, ops.Conv) and op.input not in constants and repays_a_copy(op):
-            give_vectors_of_channels(op, constant_weight=op.operands[1] in constants)
+    convs = (op for op in modules.body(graph) if isinstance(op, ops.Conv) and op.input not in constants)
+    for conv in list(filter(repays_a_copy, convs)):
+        give_vectors_of_channels(conv, constant_weight=conv.operands[1] in constants)
     erase_dead_ops(graph)
     constants, decoded = compile_time_values(graph), decoded_weights(graph)
     for op in modules.body(graph):
@@ -39,11 +39,11 @@ def choose_layouts(graph: func.FuncOp) -> None:
             for position, operand in enumerate(list(op.operands)[: op.FACTORS]):
                 if operand in constants or operand in decoded:
                     with ir.InsertionPoint(op), op.location:
-                        order = _wanted_order(op, position)
+                        order = _wanted_order(op, position, precision)
                         op.operands[position] = decoded_in_order(operand, order, decoded, _packed)
                 elif isinstance(op, ops.Conv) and position == 1 and repays_a_copy(op, position):
                     with ir.InsertionPoint(op), op.location:
-                        op.operands[position] = _packed(operand, _wanted_order(op, position))
+                        op.operands[position] = _packed(operand, _wanted_order(op, position, precision))
     # Products that share a weight, as an unrolled loop's do, share its packed copy.
     merge_duplicates(graph)
     erase_dead_ops(graph)
@@ -64,14 +64,16 @@ def _order(op: Compute, constants: set[ir.Value]) -> Shape | None:
     return None
 
 
-def _wanted_order(op: ops.Contraction, position: int) -> Shape:
+def _wanted_order(op: ops.Contraction, position: int, precision: str | None) -> Shape:
     """The summed axis innermost, so that one wide load serves a matrix instruction."""
     rank = len(shape_of(op.operands[position]))
     if isinstance(op, ops.Conv):
         # A thread of a direct convolution takes a vector of filters, if there are that many.
         filters, channels = shape_of(op.operands[1])[:2]
         by_filter = (
-            position == 1 and windows.is_direct(op) and sizes.gcd(filters, 4) >= sizes.gcd(channels, 4)
+            position == 1
+            and windows.is_direct(op, precision)
+            and sizes.gcd(filters, 4) >= sizes.gcd(channels, 4)
         )
         return (*range(1, rank), 0) if by_filter else channels_last(rank)
     return (*range(rank - 2), rank - 1, rank - 2) if position == op.FACTORS - 1 else tuple(range(rank))

@@ -111,6 +111,7 @@ def default_pipeline(
 ) -> list[Pass]:
     options: dict[str, dict[str, Any]] = {
         "preserve-output-layout": {"layout": output_layout},
+        "choose-layouts": {"precision": precision},
         "place-loop-values": {"precision": precision},
         "widen-attention": {"precision": precision},
         "pack-factors": {"precision": precision},

@@ -14,7 +14,7 @@ from stridewise.passes.rewrite import Pattern, apply_patterns
 from stridewise.support.sizes import usual
 
 # For each result. They take as long as storing it, loading it again and launching a kernel do.
-_TAPS_THAT_REPAY_A_STEP = 56
+_TAPS_THAT_REPAY_A_STEP = 32
 
 
 def separate_pools(graph: func.FuncOp) -> None:

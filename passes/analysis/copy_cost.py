@@ -18,6 +18,8 @@ _FEWEST_CONV_PRODUCTS = 1 << 22
 _SMALLEST_NARROWED_INPUT = 1 << 16
 # A smaller convolution takes about as long as the copy's launch would.
 _FEWEST_CONV_RESULTS = 1 << 16
+# Over an image's few channels, a copy would have to add zeros, and repays that only in a longer sum.
+_LONGEST_GATHERED_SUM = 128
 # A matmul's factor is packed from so many uses on, if the whole has so many products that launches are cheap.
 _USES_THAT_REPAY_PACKING, _FEWEST_PACKED_PRODUCTS = 256, 1 << 29
 
@@ -31,11 +33,18 @@ def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:
     if position == 1:
         depth = math.prod(shape_of(op.operands[1])[1:])
         return usual(layout_of(op.result).size * depth) >= _FEWEST_CONV_PRODUCTS
-    filters, _, *window = usual(shape_of(op.operands[1]))
     # Where sizes change, a launch too many costs the small ones far less than narrow loads cost the large.
     large = greatest(layout_of(op.result).size) >= _FEWEST_CONV_RESULTS
-    uses = 0 if windows.is_direct(op) else filters // op.groups * math.prod(window)
-    return large and uses >= _USES_THAT_REPAY_A_COPY
+    # Convolutions of one tensor share its copy.
+    convs = [use.owner for use in op.input.uses if isinstance(use.owner, ops.Conv) and not use.operand_number]
+    return large and _gathered_uses(op) > 0 and sum(map(_gathered_uses, convs)) >= _USES_THAT_REPAY_A_COPY
+
+
+def _gathered_uses(conv: ops.Conv) -> int:
+    """How often it multiplies each element of its input, or 0 if it does as well without a copy."""
+    filters, channels, *window = usual(shape_of(conv.operands[1]))
+    is_short = channels < 8 and channels * math.prod(window) <= _LONGEST_GATHERED_SUM
+    return 0 if is_short or windows.is_direct(conv) else filters // conv.groups * math.prod(window)
 
 
 def repays_packing(op: ops.Matmul, position: int) -> bool:

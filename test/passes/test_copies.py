@@ -104,8 +104,8 @@ def test_a_large_convolution_gets_its_input_in_vectors_of_channels(channels, sto
     ("image", "window", "sliding", "stored"),
     [
         ((1, 3, 63, 66), (7, 7), {"strides": 2, "padding": 3}, 24),
-        ((2, 1, 1600), (50,), {"strides": 3, "padding": [(7, 30)], "dilations": 2}, 56),
-        ((1, 3, 4, 16, 17), (3, 3, 3), {"padding": 1}, 16),
+        ((2, 1, 1900), (130,), {"strides": 3, "padding": [(7, 30)], "dilations": 2}, 136),
+        ((1, 3, 4, 18, 19), (3, 5, 5), {"padding": 1}, 16),
     ],
 )
 def test_a_stem_gets_each_row_of_its_window_as_channels(image, window, sliding, stored):

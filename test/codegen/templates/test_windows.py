@@ -34,7 +34,18 @@ def random_layer(draw):
         kind, shape = draw.choice(["max", "min", "sum"]), (2, draw.choice([3, 8, 16]), *space)
         return lambda g, x: g.pool(kind, x, window, **sliding), shape
     groups, channels, filters = draw.choice(
-        [(16, 1, 1), (24, 1, 1), (6, 1, 1), (8, 1, 2), (4, 1, 3), (4, 4, 4), (3, 2, 6), (1, 3, 8), (1, 64, 3)]
+        [
+            (16, 1, 1),
+            (24, 1, 1),
+            (6, 1, 1),
+            (8, 1, 2),
+            (4, 1, 3),
+            (4, 4, 4),
+            (3, 2, 6),
+            (1, 3, 8),
+            (1, 64, 3),
+            (1, 37, 2),
+        ]
     )
     weight = small_integers((groups * filters, channels, *window), "i8", seed=1)
     bias = small_integers((groups * filters, *[1] * rank), "i8", seed=2)
@@ -74,10 +85,12 @@ def test_any_patch_when_sizes_change(seed):
         checks.assert_close(program.run(feeds, device=checks.DEVICE)["y"], *checks.interpret(g, feeds), 0)
 
 
-@pytest.mark.parametrize("split", [8, 32])
-def test_threads_that_share_a_patch_divide_its_channels(split):
-    weight = small_integers((3, 256, 3, 3), "f16", seed=1)
-    x = channels_last(small_integers((1, 256, 5, 7), "f16"))
+@pytest.mark.parametrize(("split", "channels"), [(8, 256), (32, 200), (8, 211)])
+def test_threads_that_share_a_patch_divide_its_channels(split, channels):
+    weight = small_integers((3, channels, 3, 3), "f16", seed=1)
+    x = channels_last(small_integers((1, channels, 5, 7), "f16"))
+    # Past the last channel lie the next pixel's and the next filter's first ones.
+    x[0, 0, 2, 3], weight[1, 0, 0, 0] = np.nan, np.inf
     with choosing(lambda ranked: next(patch for patch in ranked if patch.split == split)):
         check(lambda g, x: g.conv(x, weight, padding=1), x, tolerance=0, launches=1)
 

@@ -5,7 +5,7 @@ from stridewise.codegen.templates.gemm.cost import schedule_options
 from stridewise.codegen.templates.gemm.gated import GatedProblem
 from stridewise.codegen.templates.gemm.outer import emit_outer
 from stridewise.codegen.templates.gemm.persistent import emit_persistent
-from stridewise.codegen.templates.gemm.problems import Problem, conv_problem, matmul_problem
+from stridewise.codegen.templates.gemm.problems import Problem, conv_order, conv_problem, matmul_problem
 from stridewise.codegen.templates.gemm.split import Split, emit_split
 from stridewise.codegen.templates.gemm.thin import Thin, emit_thin
 from stridewise.codegen.templates.gemm.tiled import emit_tiled
@@ -21,7 +21,7 @@ def emit_gemm(fused: FusedFunction) -> None:
         order = sorted(range(len(shape)), key=lambda axis: axis == len(shape) + gates.axis)
         problem: Problem = GatedProblem.of(describe(op, tuple(order)), gates)
     else:
-        problem = describe(op, fused.storage_order(shape))
+        problem = describe(op, conv_order(fused) if isinstance(op, ops.Conv) else fused.storage_order(shape))
     operand = op.operand_name(op.input)
     schedule = fused.choose(*schedule_options(fused, problem, operand))
     if isinstance(schedule, Split):

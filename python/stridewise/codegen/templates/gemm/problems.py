@@ -17,6 +17,7 @@ from stridewise.support import dtypes, sizes
 from stridewise.targets.target import MatrixInstruction
 
 _ELEMENTS_STORED_TOGETHER = 32
+_FEWEST_PIXELS_IN_A_VECTOR = 4
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,18 @@ def _merged(shape: Shape, *parts: tuple[Index, Sequence[int]]) -> Indices:
     """The index whose axes come from several flat numbers."""
     unflattened = (unflatten(flat, shape, axes) for flat, axes in parts)
     return tuple(sum(indices[1:], indices[0]) for indices in zip(*unflattened))
+
+
+def conv_order(fused: FusedFunction) -> Shape:
+    """The result's order in memory, except that pixels count as innermost only if they make vectors.
+
+    Otherwise they stay rows, since neighbouring lanes take neighbouring rows and so fill cache lines.
+    """
+    shape = shape_of(fused.anchors[0].result)
+    order, pixels = fused.storage_order(shape), math.prod(shape[2:])
+    are_apart = min(fused.steps(shape, fused.outputs[0])) > 1
+    is_scattered = are_apart or (sizes.is_fixed(pixels) and pixels % _FEWEST_PIXELS_IN_A_VECTOR != 0)
+    return tuple(sorted(order, key=lambda axis: axis == 1)) if is_scattered and shape[1] != 1 else order
 
 
 def conv_problem(op: ops.Conv, order: Shape) -> Problem:

@@ -1,6 +1,6 @@
 """Ranks a window's patches by what they ask of a compute unit: instructions, cache lines, and waiting.
 
-The rates were fitted to timings on an H100, as docs/kernels.md describes. Other chips borrow them.
+The rates were fitted to timings on an NVIDIA GPU, as docs/kernels.md describes. Other chips borrow them.
 """
 
 import math
@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.codegen.templates.window.patches import (
+    LINE_BYTES,
+    SECTOR_BYTES,
     THREADS,
     Patch,
     input_trip,
@@ -22,26 +24,24 @@ from stridewise.codegen.variants import Option, by_work
 from stridewise.support.sizes import Point, usual
 from stridewise.targets.target import Target
 
-_SECTOR_BYTES, _LINE_BYTES, _WAVE = 32, 128, 32
-# Instructions: to find a thread's place, around each load and each store, and for a result's epilogue
-# and each of its shuffles.
-_SETUP, _LOAD, _STORE, _FINISH, _SHUFFLE = 60, 4, 6, 3, 4
-# A compute unit's clocks: for an instruction, a line of its own cache, and a sector read from or written to
-# the shared one.
-_ISSUE, _LINE, _READ, _WRITE = 0.25, 1.0, 1.0, 2.0
-# A wave's clocks however idle its compute unit is: for a trip to memory, and for an instruction.
-_TRIP, _DEPENDENT = 500, 3.0
+_LANES = 32
+# Instructions: to find a thread's place, around a load and a store, and for a result and each shuffle of it.
+_SETUP, _LOAD, _STORE, _FINISH, _SHUFFLE = 10, 2, 2.4, 1, 1
+# A compute unit's clocks: for an instruction, a line of its own cache, a sector from the shared cache, a line
+# written there, and a byte of memory.
+_ISSUE, _LINE, _READ, _WRITE, _BYTE = 0.29, 1.0, 0.6, 3.7, 0.05
+# A wave's clocks however idle its compute unit is: to start, for a trip, a load and an instruction.
+_START, _TRIP, _WAIT, _DEPENDENT = 1200, 280, 35, 1.3
 _UNIT_REGISTERS, _UNIT_THREADS = 64 << 10, 2048
 
 
 class _Demand(NamedTuple):
-    """Of 32 threads."""
+    """Of `_LANES` threads, in clocks."""
 
-    trips: float
-    instructions: float
-    lines: float
-    sectors_read: float
-    sectors_written: float
+    alone: float
+    issuing: float
+    own_cache: float
+    shared_cache: float
     # For each thread.
     registers: float
 
@@ -49,70 +49,75 @@ class _Demand(NamedTuple):
 def schedule_options(problem: Problem, target: Target) -> list[Option[Patch]]:
     candidates = list(patches(problem))
     demand = _Demand(*np.array([_demand(problem, patch) for patch in candidates]).T)
-    sides = np.array([patch.sides for patch in candidates], float)
-
-    splits = [patch.split for patch in candidates]
+    sides, splits = np.array([each.sides for each in candidates], float), [each.split for each in candidates]
+    results = math.prod(axis.results for axis in problem.axes)
+    given = math.prod(axis.size for axis in problem.axes)
 
     def costs(point: Point) -> list[float]:
         counts = np.ceil([max(point(axis.results), 1) for axis in problem.axes] / sides)
-        return list(_clocks(demand, counts.prod(1) * splits, target.compute_units))
+        workgroups = np.ceil(counts.prod(1) * splits / THREADS / target.compute_units)
+        nbytes = point(given) * problem.input.itemsize + point(results) * problem.result.itemsize
+        return list(_clocks(demand, workgroups, nbytes / target.compute_units))
 
-    results = math.prod(axis.results for axis in problem.axes)
     return by_work(candidates, costs, results, results)
 
 
-def _clocks(demand: _Demand, threads: np.ndarray, compute_units: int) -> np.ndarray:
+def _clocks(demand: _Demand, workgroups: np.ndarray, nbytes: float) -> np.ndarray:
     """The busiest compute unit's time, which is a little over the longest of what overlaps there."""
-    workgroups = np.ceil(threads / THREADS / compute_units)
-    resident = np.minimum(_UNIT_REGISTERS // demand.registers, _UNIT_THREADS) // THREADS
-    alone = _TRIP * (demand.trips + 1) + _DEPENDENT * demand.instructions
-    queued = (
-        _ISSUE * demand.instructions,
-        _LINE * demand.lines,
-        _READ * demand.sectors_read + _WRITE * demand.sectors_written,
-    )
-    waiting = alone * np.maximum(workgroups / np.maximum(resident, 1), 1)
-    return np.sqrt(waiting**2 + sum((workgroups * THREADS / _WAVE * each) ** 2 for each in queued))
+    resident = np.minimum(_UNIT_REGISTERS / demand.registers, _UNIT_THREADS) / THREADS
+    waiting = demand.alone * np.maximum(workgroups / resident, 1)
+    queued = workgroups * THREADS / _LANES * np.array([demand.issuing, demand.own_cache, demand.shared_cache])
+    return _START + np.sqrt(waiting**2 + (queued**2).sum(0) + (_BYTE * nbytes) ** 2)
 
 
 def _demand(problem: Problem, patch: Patch) -> _Demand:
     sides, unrolled, axes = patch.sides, patch.unrolled, problem.axes
     x, weight = input_trip(problem, sides, unrolled), weight_trip(problem, sides, unrolled)
     results, run = math.prod(sides), stored_run(problem, sides)
-    trips = math.prod(-(-usual(axis.steps) // taps) for axis, taps in zip(axes, unrolled)) / patch.split
-    products = results * math.prod(usual(axis.steps) for axis in axes) / patch.split
+    steps = [-(-usual(axis.steps) // (patch.split if n == 1 else 1)) for n, axis in enumerate(axes)]
+    trips = math.prod(-(-count // taps) for count, taps in zip(steps, unrolled))
+    # A trip for the taps that are left over is only part of one.
+    whole_trips = math.prod(steps) / math.prod(unrolled)
 
     words = -(-x.run * problem.input.itemsize // 4)
     each_trip = x.loads * (_LOAD + words * any(axis.is_padded for axis in axes)) + weight.loads
     each_trip += (x.elements + weight.elements) * (problem.input.itemsize < 4)
-    instructions = _SETUP + products + trips * each_trip + results * _FINISH + results // run * _STORE
-    instructions += results * _SHUFFLE * math.log2(patch.split)
+    each_result = math.prod(steps) + _FINISH + _STORE / run + _SHUFFLE * math.log2(patch.split)
+    instructions = _SETUP + whole_trips * each_trip + results * each_result
 
-    wave, workgroup = _spread(problem, patch, _WAVE), _spread(problem, patch, THREADS)
-    stride, sharing, size = (
-        [usual(getattr(a, name)) for a in axes] for name in ("stride", "sharing", "size")
+    wave = _spread(problem, patch, _LANES)
+    lines = x.loads * _input_lines(problem, patch, wave, x.run)
+    if stored := problem.weight:
+        moves = [(wave[1], sides[1] * stored.strides[0]), (patch.split, unrolled[1] * stored.strides[1])]
+        lines += weight.loads * _touched(weight.run * stored.itemsize, moves, LINE_BYTES)
+    moves = [(count, side * nbytes) for count, side, nbytes in zip(wave, sides, problem.result.strides)]
+    written = results // run * _touched(run * problem.result.itemsize, moves, LINE_BYTES)
+    return _Demand(
+        _TRIP * (trips + 1) + _WAIT * whole_trips * (x.loads + weight.loads) + _DEPENDENT * instructions,
+        _ISSUE * instructions,
+        _LINE * whole_trips * lines,
+        _READ * _sectors_read(problem, patch) * _LANES / THREADS + _WRITE * written,
+        24 + results + min(0.6 * (x.loads * words + weight.elements), 96),
     )
-    moved = [
-        (-(-n * side // max(share, side)), max(side // max(share, 1), 1) * step * nbytes)
-        for n, side, share, step, nbytes in zip(wave, sides, sharing, stride, problem.input.strides)
-    ]
-    moved.append((patch.split, unrolled[1] * problem.input.strides[1]) if problem.weight else (1, 0))
-    lines = x.loads * _touched(x.run * problem.input.itemsize, moved, _LINE_BYTES)
-    if problem.weight:
-        moved = [
-            (wave[1], sides[1] * problem.weight.strides[0]),
-            (patch.split, unrolled[1] * problem.weight.strides[1]),
-        ]
-        lines += weight.loads * _touched(weight.run * problem.weight.itemsize, moved, _LINE_BYTES)
-    reach = [
-        min((n * side - 1) // max(share, 1) * step + (usual(axis.taps) - 1) * axis.dilation + 1, whole)
-        for n, side, share, step, axis, whole in zip(workgroup, sides, sharing, stride, axes, size)
-    ]
-    read = _touched(problem.input.itemsize, zip(reach, problem.input.strides), _SECTOR_BYTES)
-    moved = [(n, side * nbytes) for n, side, nbytes in zip(wave, sides, problem.result.strides)]
-    written = results // run * _touched(run * problem.result.itemsize, moved, _SECTOR_BYTES)
-    registers = 24 + results + min(x.loads * words + weight.elements, 96)
-    return _Demand(trips, instructions, trips * lines, read * _WAVE / THREADS, written, registers)
+
+
+def _input_lines(problem: Problem, patch: Patch, wave: list[float], run: int) -> float:
+    """That one of a wave's loads touches."""
+    moves = [(float(patch.split), patch.unrolled[1] * problem.input.strides[1])] if patch.split > 1 else []
+    for count, side, axis, nbytes in zip(wave, patch.sides, problem.axes, problem.input.strides):
+        sharing = max(usual(axis.sharing), 1)
+        step = max(side // sharing, 1) * usual(axis.stride)
+        moves.append((math.ceil(count * side / max(sharing, side)), step * nbytes))
+    return _touched(run * problem.input.itemsize, moves, LINE_BYTES)
+
+
+def _sectors_read(problem: Problem, patch: Patch) -> float:
+    """By a workgroup, if it reads each just once."""
+    reach = []
+    for count, side, axis in zip(_spread(problem, patch, THREADS), patch.sides, problem.axes):
+        last = (count * side - 1) // max(usual(axis.sharing), 1) * usual(axis.stride)
+        reach.append(min(last + (usual(axis.taps) - 1) * axis.dilation + 1, usual(axis.size)))
+    return _touched(problem.input.itemsize, zip(reach, problem.input.strides), SECTOR_BYTES)
 
 
 def _spread(problem: Problem, patch: Patch, threads: float) -> list[float]:
@@ -125,10 +130,10 @@ def _spread(problem: Problem, patch: Patch, threads: float) -> list[float]:
     return spread
 
 
-def _touched(nbytes: float, repeats: Iterable[tuple[float, float]], granule: int) -> float:
+def _touched(nbytes: float, moves: Iterable[tuple[float, float]], granule: int) -> float:
     """How many granules of memory hold an access, repeated by each (count, distance in bytes)."""
     runs = 1.0
-    for count, distance in sorted(repeats, key=lambda repeat: repeat[1]):
+    for count, distance in sorted(moves, key=lambda move: move[1]):
         if distance <= max(nbytes, granule):
             nbytes += (count - 1) * distance
         else:

@@ -14,7 +14,7 @@ from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, unflatten,
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.window.cost import schedule_options
 from stridewise.codegen.templates.window.patches import THREADS, Patch, input_trip, stored_run, weight_trip
-from stridewise.codegen.templates.window.problem import Axis, Problem, describe
+from stridewise.codegen.templates.window.problem import Problem, describe
 from stridewise.dialects import elementwise, ops
 from stridewise.dialects.tensor_type import dtype_of
 from stridewise.support import dtypes, sizes
@@ -71,7 +71,7 @@ class _OwnPatch:
         """`part` says which this is of the threads that share the patch. All of them get its totals."""
         builder, patch = self.fused.builder, self.patch
         totals = [identity(self.kind, self.op.result)] * len(self.results)
-        stretches = map(_stretches, self.problem.axes, patch.trips(self.problem), patch.unrolled)
+        stretches = [_stretches(self.problem, patch, axis) for axis in range(len(patch.sides))]
 
         def trip(stretch: Sequence[_Stretch], number: Index, totals: list[Vec]) -> list[Vec]:
             starts, trips, taps = zip(*stretch)
@@ -108,16 +108,20 @@ class _OwnPatch:
         problem, sides, unrolled = self.problem, self.patch.sides, self.patch.unrolled
         seen, are_taps = zip(*(axis.seen(*at) for axis, *at in zip(problem.axes, self.corner, first)))
 
+        def is_a_channel(index: Indices) -> Mask:
+            is_ragged = problem.is_dense and problem.axes[1].steps % (unrolled[1] * self.patch.split) != 0
+            return within(index[1], problem.axes[1].steps) if is_ragged else ()
+
         def inside(index: Indices) -> Mask:
             padded = (within(at, x.size) for at, x in zip(index, problem.axes) if x.is_padded or x.is_walked)
-            return _all([*are_taps, *padded])
+            return _all([*are_taps, *padded, is_a_channel(index)])
 
         run = input_trip(problem, sides, unrolled).run
         x = self._reader(self.op.input, seen, problem.input.inner, run, inside)
         if problem.weight is None:
             return self._pool(x, taps, totals)
         start, run = (self.corner[1], *first[1:]), weight_trip(problem, sides, unrolled).run
-        weight = self._reader(self.op.operands[1], start, problem.weight.inner, run, lambda _: ())
+        weight = self._reader(self.op.operands[1], start, problem.weight.inner, run, is_a_channel)
         for tap in _box(taps):
             totals = [
                 _multiply_add(x(self._offsets(result, tap)), weight((result[1], *tap[1:])), total)
@@ -169,10 +173,13 @@ class _OwnPatch:
         return element
 
 
-def _stretches(axis: Axis, trips: Int, taps: int) -> list[_Stretch]:
+def _stretches(problem: Problem, patch: Patch, axis: int) -> list[_Stretch]:
     """The whole trips along an axis, and one for what they leave."""
-    rest = sizes.divisor(axis.steps) % taps
-    return [_Stretch(0, trips, taps), *[_Stretch(axis.steps - rest, 1, rest)] * bool(rest)]
+    steps, taps = problem.axes[axis].steps, patch.unrolled[axis]
+    if axis == 1 and problem.is_dense:
+        return [_Stretch(0, -(-steps // (taps * patch.split)), taps)]
+    rest = sizes.divisor(steps) % taps
+    return [_Stretch(0, steps // taps, taps), *[_Stretch(steps - rest, 1, rest)] * bool(rest)]
 
 
 def _multiply_add(a: Vec, b: Vec, total: Vec) -> Vec:

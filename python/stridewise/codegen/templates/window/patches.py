@@ -15,7 +15,9 @@ THREADS = 128
 _SIDES = (2, 4, 8, 16)
 # These bound a thread's registers, and the time to compile.
 _MOST_RESULTS, _MOST_STORES, _MOST_PRODUCTS, _MOST_LOADS = 64, 16, 576, 40
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
+SECTOR_BYTES, LINE_BYTES = 32, 128
+# With so many trips along the channels, a ragged last one wastes little.
+_FEWEST_MASKED = 8
 _SPLITS, _MOST_FILTERS_TO_SPLIT = (1, 8, 32), 16
 
 
@@ -32,11 +34,6 @@ class Patch:
 
     def counts(self, problem: Problem) -> list[Int]:
         return [-(-axis.results // side) for axis, side in zip(problem.axes, self.sides)]
-
-    def trips(self, problem: Problem) -> list[Int]:
-        """Along each axis, without the one for the taps that are left over."""
-        trips = [axis.steps // taps for axis, taps in zip(problem.axes, self.unrolled)]
-        return [count // self.split if n == 1 else count for n, count in enumerate(trips)]
 
     def grid(self, problem: Problem) -> list[tuple[int, Int, int]]:
         """How threads are numbered, outermost first: an axis, a count, and the patches from one to the next.
@@ -132,11 +129,12 @@ def _unrolled(problem: Problem, sides: tuple[int, ...]) -> tuple[int, ...] | Non
         steps = problem.axes[n].steps
         is_fixed = sizes.is_fixed(steps) and steps > 0
         options = {steps, *range(2, 9), 16} if is_fixed and steps <= _MOST_PRODUCTS else {2, 4, 8}
-        if n == channels == problem.input.inner:
-            options = {sizes.gcd(problem.input.run, steps)}
+        if n == channels == problem.input.inner and (run := sizes.gcd(problem.input.run, steps)) > 1:
+            options = {run}
         for taps in sorted(options, reverse=True) if steps != 1 and not problem.axes[n].is_walked else ():
             # The taps that are left over get code of their own, which pays only where results share taps.
-            rest = sizes.divisor(steps) % taps
+            is_masked = n == channels and problem.is_dense and sizes.usual(steps) >= _FEWEST_MASKED * taps
+            rest = 0 if is_masked else sizes.divisor(steps) % taps
             may_be_ragged = is_fixed and taps < steps and sides[n] > 1 and n != channels and not is_ragged
             unrolled[n], products = taps, emitted * (taps + rest)
             if (not rest or may_be_ragged) and products <= _MOST_PRODUCTS and loads() <= _MOST_LOADS:
@@ -148,10 +146,10 @@ def _unrolled(problem: Problem, sides: tuple[int, ...]) -> tuple[int, ...] | Non
 
 def _splits(problem: Problem, unrolled: tuple[int, ...]) -> list[int]:
     """With few filters, only the channels can give a wave whole cache lines, or a chip enough threads."""
-    if not problem.weight or sizes.usual(problem.axes[1].results) > _MOST_FILTERS_TO_SPLIT:
+    if not problem.is_dense or sizes.usual(problem.axes[1].results) > _MOST_FILTERS_TO_SPLIT:
         return [1]
-    most = sizes.gcd(problem.axes[1].steps // unrolled[1], _SPLITS[-1])
-    return sorted({min(split, most) for split in _SPLITS})
+    trips = max(-(-sizes.usual(problem.axes[1].steps) // unrolled[1]), 1)
+    return sorted({min(split, 1 << (trips - 1).bit_length()) for split in _SPLITS})
 
 
 def _lanes(problem: Problem, sides: tuple[int, ...]) -> list[int]:
@@ -162,6 +160,6 @@ def _lanes(problem: Problem, sides: tuple[int, ...]) -> list[int]:
     ends = [stored for stored in (problem.input, problem.result) if stored.inner == across]
     nbytes = side * min(stored.itemsize for stored in ends)
     # Where only one end has this axis innermost, a wave must also reach along the other's.
-    wanted = [_LINE_BYTES] if len(ends) == 2 else [1, _SECTOR_BYTES, 2 * _SECTOR_BYTES, _LINE_BYTES]
+    wanted = [LINE_BYTES] if len(ends) == 2 else [1, SECTOR_BYTES, 2 * SECTOR_BYTES, LINE_BYTES]
     divisors = [lanes for lanes in range(1, min(count, THREADS)) if count % lanes == 0]
     return sorted({next((lanes for lanes in divisors if lanes * nbytes >= least), 0) for least in wanted})

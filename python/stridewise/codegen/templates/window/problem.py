@@ -84,6 +84,11 @@ class Problem:
     order: tuple[int, ...]
 
     @property
+    def is_dense(self) -> bool:
+        """Whether it is a convolution of one group. Its channels can then be masked, as padding is."""
+        return self.weight is not None and self.axes[1].stride == 0
+
+    @property
     def across(self) -> int:
         """The axis along which neighbouring threads lie first: the channels, if either end has them last."""
         return min(self.input.inner, self.result.inner)
