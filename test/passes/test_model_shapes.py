@@ -60,7 +60,7 @@ def test_a_dense_block_extends_its_last_concatenation():
     assert max(sum(isinstance(op, ops.Concat) for op in kernel) for kernel in kernels) == 1
 
 
-@pytest.mark.parametrize(("side", "quantized"), [(4, False), (14, False), (4, True)])
+@pytest.mark.parametrize(("side", "quantized"), [(7, False), (14, False), (7, True)])
 def test_patches_are_multiplied_without_padding_each_pixel(side, quantized):
     def embed(g, x):
         w = weight(1024, 3, side, side)
