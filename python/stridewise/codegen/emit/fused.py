@@ -60,6 +60,8 @@ class FusedFunction:
         self.placements = find_placements(function)
         self._gate_views = gate_views(function)
         self._gate_values: dict[ir.Value, Vec] = {}
+        self._early_loads: dict[tuple[ir.Value, Indices], Vec] = {}
+        self._is_rehearsing = False
         self.gates = next((gates for gates, _ in self._gate_views.values()), None)
         self.rounded = rounded_values(function, modules.rounded_results(function))
         self._checks = [check.result for check in modules.checks(function)]
@@ -155,6 +157,14 @@ class FusedFunction:
         with self.builder.forgetting():
             yield
 
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """The loads made inside serve the rest of the kernel. What else is computed there is left to die."""
+        self._is_rehearsing = True
+        with self.builder.forgetting():
+            yield
+        self._is_rehearsing = False
+
     def choose(self, *options: Option[T]) -> T:
         """The best schedule by the template's estimate, unless the anchor pins one for the usual sizes."""
         own = self.option(*options)
@@ -224,7 +234,12 @@ class FusedFunction:
         if layout_of(value).is_empty:
             return Vec.constant(0, dtype_of(value))
         if not isinstance(op := value.owner, Op):
-            return self._memory[value].load(_offset(value, index), width)
+            loaded = self._early_loads.get((value, index)) or self._memory[value].load(
+                _offset(value, index), width
+            )
+            if self._is_rehearsing:
+                self._early_loads[value, index] = loaded
+            return loaded
         if isinstance(op, Anchor):
             result = self.anchor_values[value](index, width)
         else:

@@ -74,16 +74,18 @@ def emit_split(fused: FusedFunction, problem: Problem, operand: str, split: Spli
     tops = [as_index(row) for row in range(0, split.rows, instruction.rows)]
     lefts = [as_index(column) for column in range(0, split.columns, instruction.columns)]
     multiplier = WaveMultiplier(builder, instruction, lane, tops, lefts)
-    vectors = split.unrolled * instruction.vectors_deep
+    vectors, trips = split.unrolled * instruction.vectors_deep, split.trips(problem, instruction)
 
     def trip(number: Index, sums: list[Vec]) -> list[Vec]:
         first = (number * split.waves + wave) * vectors
         left = GlobalTile(fused, problem.left, instruction.operand, batch, top, first, vectors)
         right = GlobalTile(fused, problem.right, instruction.operand, batch, leftmost, first, vectors)
         multiplier.preload(left, right)
+        if trips == 1:
+            split.partials.preload(fused, problem, (batch, top, leftmost))
         return multiplier.multiply(left, right, sums, target.backend.scheduling_barrier)
 
-    sums = builder.loop(split.trips(problem, instruction), multiplier.zeros(), trip)
+    sums = builder.loop(trips, multiplier.zeros(), trip)
 
     memory = Memory.shared(builder, instruction.accumulator, split.partials.size)
     split.partials.write(memory, wave, multiplier.results(multiplier.finish(sums)))

@@ -47,7 +47,9 @@ class ThreadStager:
             self._start_copies([x for x in each if not self.fused.is_constant(x.factor.value)])
             if self._copier:
                 self._copier.commit_group()
-            for write in self._start_loads(each):
+            for write in self._start_loads(
+                sorted(each, key=lambda x: not self.fused.is_constant(x.factor.value))
+            ):
                 write()
 
     def acquire(self, step: Index) -> Index:
