@@ -344,7 +344,10 @@ class Point:
             return value
         if isinstance(x, Condition):
             return equal(self(x.slack), 0) if x.is_equality else self(x.slack) >= 0
-        return tuple(map(self, x)) if isinstance(x, tuple | list) else x
+        if isinstance(x, tuple | list):
+            # A run at a new size waits for this, and most entries are fixed.
+            return tuple([each if type(each) is int else self(each) for each in x])
+        return x
 
     def _of_atom(self, atom: _Atom) -> Int:
         dim = self.values.get(atom.dim.name, atom.dim) if atom.kind == "dim" else None
