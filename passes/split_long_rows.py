@@ -13,7 +13,8 @@ from mlir.dialects import func
 
 from stridewise.dialects import elementwise, ops
 from stridewise.dialects.building.builder import Builder, BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build, value_of
+from stridewise.dialects.building.tensor import Tensor, build, builder_of, value_of
+from stridewise.dialects.layout import Shape
 from stridewise.dialects.op import SCHEDULE, Anchor
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis import split_cost
@@ -65,8 +66,8 @@ def _split_rows(op: ops.RowOp | ops.Scan) -> ir.Value | None:
         partials = rule.statistics * wide * math.prod(axis.size for axis in results)
         first = rows_time(pieces, itemsize, rule.statistics, writes=0) * _COST_OF_PADDING**cut.is_ragged
         merge = rows_time(results, rule.statistics * wide, reads=1, writes=0) + streaming_time(partials)
-        # A scan's padding has to be cut off again, by a copy.
-        maps = applies + (cut.is_ragged and isinstance(op, ops.Scan))
+        # It takes a copy to close the gaps that padding leaves in a scan's result.
+        maps = applies + (cut.is_ragged and isinstance(op, ops.Scan) and cut.axis > 0)
         return first + merge - split_cost.LAUNCH + maps * streaming_time(2 * nbytes)
 
     whole = rows_time(rows.extents, itemsize, rule.reads, writes=applies)
@@ -132,10 +133,7 @@ def _scan(g: Builder, op: ops.Scan, cut: Cut, read: Read) -> Tensor:
     own = g.scan(op.kind, cut.pieces(read(), start), axis + 1)
     result = g.cast(g.elementwise(elementwise.COMBINERS[op.kind], before, own), dtype_of(op.result))
     result = g.reshape(result, (*shape[:axis], cut.count * cut.length, *shape[axis + 1 :]))
-    if not cut.is_ragged:
-        return result
-    whole = {"starts": (0,) * len(shape), "steps": (1,) * len(shape), "shape": shape}
-    return g.contiguous(build(g, ops.Slice, result, **whole))
+    return _leading_part(result, shape)
 
 
 class _Rule(NamedTuple):
@@ -161,7 +159,7 @@ def _split_product(op: ops.Matmul) -> ir.Value | None:
 
     def time(length: int) -> float:
         count, results = -(-usual(depth) // length), batch * rows * columns
-        first = split_cost.product_time(batch * count, rows, columns, length, itemsize)
+        first = split_cost.pieces_of_product_time(batch * count, rows, columns, length, itemsize)
         # The partial sums are written as well as read.
         partials = [Extent(count, is_combined=True), Extent(results, is_combined=False)]
         merge = rows_time(partials, wide.itemsize, reads=1, writes=1)
@@ -190,13 +188,19 @@ def _pool_as_reduction(op: ops.Pool) -> ir.Value | None:
     if not (tile and is_plain and math.prod(op.window) >= _FEWEST_TAPS):
         return None
     g = BuilderAt(op)
-    x, covered = Tensor(g, op.input), (*outer, *(count * taps for count, taps in zip(counts, op.window)))
-    if covered != x.shape:
-        x = build(g, ops.Slice, x, starts=(0,) * x.ndim, steps=(1,) * x.ndim, shape=covered)
+    x = _leading_part(
+        Tensor(g, op.input), (*outer, *(count * taps for count, taps in zip(counts, op.window)))
+    )
     cells = g.reshape(x, (*outer, *(n for pair in zip(counts, op.window) for n in pair)))
     return value_of(
         g.layout_like(g.reduce(op.kind, cells, range(kept + 1, cells.ndim, 2)), Tensor(g, op.result))
     )
+
+
+def _leading_part(x: Tensor, shape: Shape) -> Tensor:
+    if shape == x.shape:
+        return x
+    return build(builder_of(x), ops.Slice, x, starts=(0,) * x.ndim, steps=(1,) * x.ndim, shape=shape)
 
 
 def _square(x: Tensor) -> Tensor:

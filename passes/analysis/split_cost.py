@@ -25,6 +25,8 @@ _COST_OF_A_CACHED_READ = 0.4
 # What a unit multiplies in a nanosecond, by the bytes in a factor.
 _PRODUCTS_OF_A_UNIT = {1: 2000, 2: 1500, 4: 150, 8: 50}
 _TILE_SIDES = (16, 32, 64, 128)
+# A workgroup of a product has as many bytes in flight as so many others.
+_WEIGHT_OF_A_TILE = 4
 # A workgroup of an attention takes as long to start and end as so many keys do.
 _ATTENTION_ROWS, _KEYS_FOR_A_START = 64, 64
 # However narrow they are, its steps wait for each other.
@@ -82,14 +84,23 @@ def rows_time(axes: Sequence[Extent], itemsize: int, reads: int, writes: int) ->
 
 def product_time(batch: int, rows: int, columns: int, depth: int, itemsize: int) -> float:
     """With the best size of tile: small ones read the factors more often, and large ones leave units idle."""
+    times = (_tiles_time(batch, rows, columns, depth, itemsize, side) for side in _TILE_SIDES)
+    return max(min(times), streaming_time(batch * (rows + columns) * depth * itemsize))
 
-    def with_tiles(side: int) -> float:
-        rounds = -(-batch * -(-rows // side) * -(-columns // side) // _UNITS)
-        down, across = min(side, rows), min(side, columns)
-        loading = (down + across) * itemsize / _CACHE_BANDWIDTH_OF_A_UNIT
-        return LAUNCH + rounds * depth * max(loading, down * across / _PRODUCTS_OF_A_UNIT[itemsize])
 
-    return max(min(map(with_tiles, _TILE_SIDES)), streaming_time(batch * (rows + columns) * depth * itemsize))
+def pieces_of_product_time(batch: int, rows: int, columns: int, depth: int, itemsize: int) -> float:
+    """They should fill the chip with large tiles, which load factors of any layout well."""
+    side = _TILE_SIDES[-1]
+    tiles = batch * -(-rows // side) * -(-columns // side)
+    streaming = streaming_time(batch * (rows + columns) * depth * itemsize, _WEIGHT_OF_A_TILE * tiles)
+    return max(_tiles_time(batch, rows, columns, depth, itemsize, side), streaming)
+
+
+def _tiles_time(batch: int, rows: int, columns: int, depth: int, itemsize: int, side: int) -> float:
+    rounds = -(-batch * -(-rows // side) * -(-columns // side) // _UNITS)
+    down, across = min(side, rows), min(side, columns)
+    loading = (down + across) * itemsize / _CACHE_BANDWIDTH_OF_A_UNIT
+    return LAUNCH + rounds * depth * max(loading, down * across / _PRODUCTS_OF_A_UNIT[itemsize])
 
 
 def attention_time(batch: int, rows: int, keys: int, width: int, itemsize: int, pieces: int) -> float:

@@ -34,7 +34,7 @@ def channels_last(x):
 def launches_of(function, *shapes, dtype="f16", **options):
     g = sw.Graph()
     g.output("y", function(g, *(g.input(f"x{n}", shape, dtype) for n, shape in enumerate(shapes))))
-    return sw.compile(g, target="gfx942", **options).launches
+    return sw.compile(g, target=checks.TARGET, **options).launches
 
 
 @split
@@ -93,12 +93,16 @@ def test_a_producer_stores_a_split_operand_once_and_narrow():
     g = sw.Graph()
     product = g.input("a", (8, 40), "f16") @ normal((40, 4096), "f16")
     g.output("y", g.layernorm(product))
-    written = [each.spec for each in sw.compile(g, target="gfx942").launches[0].arguments if each.written]
+    written = [
+        each.spec for each in sw.compile(g, target=checks.TARGET).launches[0].arguments if each.written
+    ]
     assert [spec.dtype for spec in written] == [np.float16]
 
 
 @split
-@pytest.mark.parametrize(("shape", "axis", "launches"), [((2, 2000), 1, 3), ((PRIME, 4), 0, 4)])
+@pytest.mark.parametrize(
+    ("shape", "axis", "launches"), [((2, 2000), 1, 3), ((PRIME, 4), 0, 3), ((2, PRIME), 1, 4)]
+)
 def test_a_scan(shape, axis, launches):
     check(lambda g, x: g.cumsum(x, axis), small_integers(shape), tolerance=0, launches=launches)
 

@@ -73,6 +73,12 @@ def test_softmax_of_huge_and_masked_scores():
     check(lambda g, x: g.softmax(x), x)
 
 
+@pytest.mark.parametrize("method", ["layernorm", "cumsum"])
+def test_rows_that_are_read_along_memory_and_stored_across_it(method):
+    x = small_integers((2, 24, 40), "f16").transpose(0, 2, 1)
+    check(lambda g, x: g.contiguous(getattr(g, method)(x, axis=1)), x, launches=1)
+
+
 def test_a_softmax_that_reads_its_row_from_memory_survives_a_masked_start():
     x = normal((3, 12_001)) * 9
     x[0, :9000] = x[1] = -np.inf

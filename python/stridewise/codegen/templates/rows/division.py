@@ -17,6 +17,7 @@ _THREADS = 256
 _MOST_THREADS_ALONG, _MOST_THREADS_ACROSS = 1024, 512
 # With this many threads for each compute unit the chip is full, and more for each row only add shuffles.
 _THREADS_TO_FILL_A_UNIT = 2048
+_VECTORS_TO_FILL_A_UNIT, _LOADS_ACROSS = 4096, 8
 _VECTORS_IN_A_CACHE_LINE = 8
 # What a thread loads before it waits: so many full vectors, or as much in narrower loads, up to a limit.
 _VECTORS_IN_FLIGHT, _MOST_LOADS_IN_FLIGHT = 4, 8
@@ -45,6 +46,20 @@ class Division:
     unrolled: int
 
 
+def walked_layout(fused: FusedFunction, operand: Layout, axes: Axes) -> Layout:
+    """The operand's, unless only the result's rows run across memory.
+
+    Walking across rows serves both fairly well. Walking along them would store single elements.
+    """
+    stored = [output for output in fused.outputs if not fused.placements[output].per_row]
+    if not stored or not _innermost_run(operand, axes)[0]:
+        return operand
+    steps = fused.steps(operand.shape, stored[0])
+    result = Layout.dense(operand.shape, sorted(range(operand.rank), key=lambda axis: -steps[axis]))
+    is_along, run = _innermost_run(result, axes)
+    return operand if is_along or usual(run) < _VECTORS_IN_A_CACHE_LINE else result
+
+
 def divide(fused: FusedFunction, layout: Layout, axes: Axes) -> Division:
     length = math.prod(layout.shape[axis] for axis in axes)
     count = math.prod(size for axis, size in enumerate(layout.shape) if axis not in axes)
@@ -57,7 +72,9 @@ def divide(fused: FusedFunction, layout: Layout, axes: Axes) -> Division:
     width = full if is_peeled else width
     loads, groups = (length // width, count) if is_along else (length, count // width)
 
-    in_flight = min(_VECTORS_IN_FLIGHT * full // width, _MOST_LOADS_IN_FLIGHT)
+    # Across memory, threads combine whole vectors, which only many loads repay.
+    in_flight = min(_VECTORS_IN_FLIGHT * full // width, _MOST_LOADS_IN_FLIGHT) if is_along else _LOADS_ACROSS
+    to_fill = _THREADS_TO_FILL_A_UNIT if is_along else _VECTORS_TO_FILL_A_UNIT * full // width // in_flight
     line = min(_VECTORS_IN_A_CACHE_LINE * full // width, fused.builder.target.wave_size)
     side_by_side = 1 if is_along else _power_of_two(min(usual(run) // width, _THREADS))
     fewest = min(line, side_by_side)
@@ -65,7 +82,7 @@ def divide(fused: FusedFunction, layout: Layout, axes: Axes) -> Division:
     revisits = _revisits_rows(fused)
 
     def best_members(loads: int, groups: int) -> int:
-        filling = fused.builder.target.compute_units * _THREADS_TO_FILL_A_UNIT // max(groups, 1)
+        filling = fused.builder.target.compute_units * to_fill // max(groups, 1)
         # Beyond an ordinary workgroup, only a row that keeps them all busy gets more threads.
         busy = loads // in_flight
         members = min(filling, max(min(loads, _THREADS // fewest), busy))

@@ -22,8 +22,9 @@ Map = Callable[[Place], Vec]
 
 
 def emit_rows(fused: FusedFunction) -> None:
-    first = fused.anchors[0]
-    rows = Rows(fused, layout_of(first.input), first.axes)
+    # A broadcast says little about how the data lies.
+    layout = min((layout_of(op.input) for op in fused.anchors), key=lambda each: len(each.repeated_axes))
+    rows = Rows(fused, layout, fused.anchors[0].axes)
 
     def define(op: ops.RowOp) -> None:
         result = _STATISTICS[type(op)](rows, op)

@@ -12,7 +12,7 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices, Mask, as_index, unflatten, within
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec, where
-from stridewise.codegen.templates.rows.division import divide
+from stridewise.codegen.templates.rows.division import divide, walked_layout
 from stridewise.dialects.layout import Axes, Layout
 from stridewise.dialects.tensor_type import dtype_of
 from stridewise.support import dtypes
@@ -33,7 +33,8 @@ class Place(NamedTuple):
 
 
 class Rows:
-    def __init__(self, fused: FusedFunction, layout: Layout, axes: Axes) -> None:
+    def __init__(self, fused: FusedFunction, operand: Layout, axes: Axes) -> None:
+        layout = walked_layout(fused, operand, axes)
         self.fused, self.builder, self._shape = fused, fused.builder, layout.shape
         self._along = [axis for axis in layout.order if axis in axes]
         across = [axis for axis in layout.order if axis not in axes]
