@@ -21,7 +21,7 @@ _FEWEST_CONV_RESULTS = 1 << 16
 # Over an image's few channels, a copy would have to add zeros, and repays that only in a longer sum.
 _LONGEST_GATHERED_SUM = 128
 # A matmul's factor is packed from so many uses on, if the whole has so many products that launches are cheap.
-_USES_THAT_REPAY_PACKING, _FEWEST_PACKED_PRODUCTS = 256, 1 << 29
+_USES_THAT_REPAY_PACKING, _FEWEST_PACKED_PRODUCTS = 128, 1 << 27
 
 
 def repays_a_copy(op: ops.Contraction, position: int = 0) -> bool:

@@ -89,6 +89,18 @@ def test_a_sum_that_ends_early_in_a_tile(depth, layout):
     check(factors((40, depth, 72), layout, "f16"), None, lambda x: kind(x) == "registers")
 
 
+@pytest.mark.parametrize(("chip", "layout"), [(None, "TN"), ("gfx1100", "NN"), ("gfx1201", "TT")])
+def test_a_split_loads_blocks_of_a_transposed_factor(chip, layout):
+    check(
+        factors((40, 520, 72), layout, "f16"), chip, lambda x: kind(x) == "split" and x.rows > 16 < x.columns
+    )
+
+
+@pytest.mark.parametrize(("chip", "columns"), [(None, 131), (None, 70), ("gfx1201", 67), ("gfx1030", 45)])
+def test_lanes_swap_results_whose_rows_are_not_aligned(chip, columns):
+    check(factors((37, 72, columns), "NT", "f16"), chip, lambda x: kind(x) != "split" and x.columns > 32)
+
+
 @pytest.mark.parametrize(
     ("wanted", "layout", "dtype"), [("thin", "NN", "f16"), ("thin", "TT", "f32"), ("outer", "NT", "f32")]
 )

@@ -1,6 +1,6 @@
 """The tiled GEMM in exact f32, on chips that have no matrix instruction for it."""
 
-import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,14 +20,13 @@ from stridewise.codegen.templates.mainloop.outer_products import (
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Transfer
 from stridewise.support import dtypes
-from stridewise.support.sizes import greatest, known
+from stridewise.support.sizes import known
 from stridewise.targets.target import MatrixInstruction, Target
 
 # Elements in a row of a K tile.
 _PANEL = K_TILE_BYTES // dtypes.F32.itemsize
 # (rows, columns, waves along the rows, waves along the columns, K tiles, slices)
 _SHAPES = [
-    (256, 128, 4, 2, 1, 1),
     (128, 128, 4, 2, 1, 1),
     (128, 128, 2, 2, 1, 1),
     (128, 64, 4, 1, 1, 1),
@@ -41,6 +40,8 @@ _SHAPES = [
     (32, 32, 1, 1, 2, 4),
     (32, 32, 1, 1, 4, 8),
 ]
+# In a block of more than 8 × 8, LLVM pairs few of the multiply-adds that RDNA could issue together.
+_MOST_SUMS = 64
 # For indices, masks and the epilogue.
 _SPARE_REGISTERS = 30
 
@@ -48,14 +49,21 @@ _SPARE_REGISTERS = 30
 def outer_tilings(problem: Problem, instruction: MatrixInstruction, target: Target) -> Iterator[Tiling]:
     if instruction.on_matrix_cores or instruction.operand != dtypes.F32:
         return
-    for (rows, columns, down, across, k_tiles, slices), stages in itertools.product(_SHAPES, (1, 2)):
-        tiling = Tiling(rows, columns, down, across, k_tiles, stages, multiplier="outer", slices=slices)
-        fits = outer_bytes(tiling) <= target.tile_bytes
-        fits = fits and outer_registers(tiling, problem, target) <= target.registers_for(
-            instruction, tiling.waves
+    # A step is so long that a second stage, which saves one barrier, gains nothing.
+    for rows, columns, down, across, k_tiles, slices in _SHAPES:
+        tiling = Tiling(rows, columns, down, across, k_tiles, multiplier="outer", slices=slices)
+        registers = target.registers_for(instruction, tiling.waves)
+        fits = (
+            outer_bytes(tiling) <= target.tile_bytes and outer_registers(tiling, problem, target) <= registers
         )
-        if fits and (stages == 1 or tiling.k_tiles < greatest(problem.k_tiles(instruction))):
+        if fits and math.prod(lane_block(tiling, target.wave_size)) <= _MOST_SUMS:
             yield tiling
+
+
+def step_depth(tiling: Tiling, problem: Problem) -> int:
+    """A short sum takes a shallower tile."""
+    enough = (n for n in (4, 8, 16) if n >= SIDE * tiling.slices and known(problem.depth <= n))
+    return next(enough, tiling.k_tiles * _PANEL)
 
 
 def outer_bytes(tiling: Tiling) -> int:
@@ -80,8 +88,7 @@ def emit_outer(fused: FusedFunction, problem: Problem, operand: str, tiling: Til
         problem.blocks(tiling.rows, tiling.columns), tiling.waves * target.wave_size
     )
     top, leftmost, whole = down * tiling.rows, across * tiling.columns, tiling.k_tiles * _PANEL
-    # A short sum takes a shallower tile.
-    depth = next((n for n in (4, 8, 16) if n >= SIDE * tiling.slices and known(problem.depth <= n)), whole)
+    depth = step_depth(tiling, problem)
     loop = MainLoop(fused, tiling, operand, thread, -(-problem.depth // depth), lag=0)
     nbytes = outer_bytes(tiling)
     memory = Memory(builder, builder.tile_memory(nbytes), dtypes.F32, nbytes // dtypes.F32.itemsize)

@@ -5,17 +5,18 @@ straight from global memory into the instruction. The partial tiles are added in
 """
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.emit.index import Index, as_index
+from stridewise.codegen.emit.index import ZERO, Index, as_index
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.gemm.partials import Partials
 from stridewise.codegen.templates.gemm.problems import Problem
 from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
-from stridewise.codegen.templates.mainloop.tiles import GlobalTile
+from stridewise.codegen.templates.mainloop.tiles import Factor, GlobalTile, reordered
 from stridewise.support.sizes import greatest
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 
@@ -38,6 +39,19 @@ class Split:
     def shared_bytes(self, instruction: MatrixInstruction) -> int:
         return self.partials.size * instruction.accumulator.itemsize
 
+    def blocks(self, problem: Problem, instruction: MatrixInstruction) -> list[tuple[int, int]]:
+        """For each factor's `GlobalTile`."""
+
+        def of(factor: Factor, side: int, lanes: int) -> tuple[int, int]:
+            if factor.contiguous_in_k or not instruction.on_matrix_cores:
+                return 1, 1
+            return lanes, math.gcd(
+                side // lanes, factor.contiguous_rows, VECTOR_BYTES // instruction.operand.itemsize
+            )
+
+        left_lanes = instruction.rows // len(instruction.left_rows(0))
+        return [of(problem.left, self.rows, left_lanes), of(problem.right, self.columns, instruction.columns)]
+
     def trips(self, problem: Problem, instruction: MatrixInstruction) -> int:
         return -(-problem.depth // (self.waves * self.unrolled * _step_depth(instruction)))
 
@@ -48,11 +62,13 @@ def splits(problem: Problem, instruction: MatrixInstruction, target: Target) -> 
     for rows, columns, waves in itertools.product(_SIDES, _SIDES, (4, 8)):
         sums = rows * columns * instruction.accumulator.itemsize // 4 // target.wave_size
         step = 0
-        for factor, side, size, lane_rows in (
-            (problem.left, rows, instruction.rows, instruction.left_rows(0)),
-            (problem.right, columns, instruction.columns, instruction.right_rows(0)),
+        left, right = Split(rows, columns, waves, 1).blocks(problem, instruction)
+        for factor, side, size, lane_rows, (_, height) in (
+            (problem.left, rows, instruction.rows, instruction.left_rows(0), left),
+            (problem.right, columns, instruction.columns, instruction.right_rows(0), right),
         ):
-            registers = factor.registers_per_vector(width)
+            # Each load of a block has an address, which its rows share.
+            registers = 4 + 2 * width // height if height > 1 else factor.registers_per_vector(width)
             step += side // size * len(lane_rows) * len(instruction.vectors(0)) * registers
         most = min((min(target.registers_for(instruction, waves), 256) * 5 // 8 - sums) // step, 6)
         steps = -(-greatest(problem.depth) // (waves * _step_depth(instruction)))
@@ -75,11 +91,15 @@ def emit_split(fused: FusedFunction, problem: Problem, operand: str, split: Spli
     lefts = [as_index(column) for column in range(0, split.columns, instruction.columns)]
     multiplier = WaveMultiplier(builder, instruction, lane, tops, lefts)
     vectors, trips = split.unrolled * instruction.vectors_deep, split.trips(problem, instruction)
+    sides = zip((problem.left, problem.right), (top, leftmost), split.blocks(problem, instruction))
+    tiles = [
+        GlobalTile(fused, x, instruction.operand, batch, start, ZERO, vectors, blocks)
+        for x, start, blocks in sides
+    ]
 
     def trip(number: Index, sums: list[Vec]) -> list[Vec]:
         first = (number * split.waves + wave) * vectors
-        left = GlobalTile(fused, problem.left, instruction.operand, batch, top, first, vectors)
-        right = GlobalTile(fused, problem.right, instruction.operand, batch, leftmost, first, vectors)
+        left, right = (replace(tile, first_vector=first) for tile in tiles)
         multiplier.preload(left, right)
         if trips == 1:
             split.partials.preload(fused, problem, (batch, top, leftmost))
@@ -88,7 +108,11 @@ def emit_split(fused: FusedFunction, problem: Problem, operand: str, split: Spli
     sums = builder.loop(trips, multiplier.zeros(), trip)
 
     memory = Memory.shared(builder, instruction.accumulator, split.partials.size)
-    split.partials.write(memory, wave, multiplier.results(multiplier.finish(sums)))
+    results = multiplier.results(multiplier.finish(sums))
+    in_order = (
+        (reordered(row, tiles[0].order), reordered(column, tiles[1].order), x) for row, column, x in results
+    )
+    split.partials.write(memory, wave, in_order)
     split.partials.store_sum(fused, memory, problem, (batch, top, leftmost))
 
 

@@ -1,4 +1,4 @@
-"""How a factor can reach the tiles that a warpgroup multiplies."""
+"""Whether a factor can be copied into its tiles, rather than pass through registers."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,6 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import Factor
-from stridewise.targets.wgmma import Wgmma
 
 # A transposed tile is made of panels with this many of the factor's rows.
 _PANEL = 64
@@ -18,14 +17,17 @@ class Staging(NamedTuple):
     copies_transposed: bool
 
     @staticmethod
-    def of(fused: FusedFunction, factor: Factor, wgmma: Wgmma) -> "Staging":
-        copies = can_be_copied(fused, factor, wgmma.operand)
-        may_transpose = wgmma.transposes and not copies
-        return Staging(copies, may_transpose and can_be_copied(fused, factor.transposed(), wgmma.operand))
+    def of(fused: FusedFunction, factor: Factor, operand: str) -> "Staging":
+        target = fused.builder.target
+        dtype, wgmma = target.instruction(operand).operand, target.warpgroup_instructions.get(operand)
+        copies = target.async_copy is not None and can_be_copied(fused, factor, dtype)
+        may_transpose = wgmma is not None and wgmma.transposes and not copies
+        return Staging(copies, may_transpose and can_be_copied(fused, factor.transposed(), dtype))
 
     def is_transposed(self, tiling: Tiling, rows: int) -> bool:
         """For a tile with so many of the factor's rows."""
-        return self.copies_transposed and tiling.stager != "registers" and rows % _PANEL == 0
+        is_able = tiling.stager != "registers" and tiling.multiplier == "warpgroup"
+        return self.copies_transposed and is_able and rows % _PANEL == 0
 
     def is_copied(self, tiling: Tiling, rows: int) -> bool:
         return (self.copies and tiling.stager != "registers") or self.is_transposed(tiling, rows)

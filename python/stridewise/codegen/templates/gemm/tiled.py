@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from stridewise.codegen.emit.fused import FusedFunction
@@ -19,12 +20,14 @@ from stridewise.codegen.templates.mainloop.tiles import (
     Transfer,
     transposing_swizzle,
 )
-from stridewise.dialects.tensor_type import dtype_of
-from stridewise.support.sizes import divisor, known
+from stridewise.dialects.tensor_type import dtype_of, layout_of
+from stridewise.support.sizes import divisor, known, usual
 from stridewise.targets.target import VECTOR_BYTES
 
 # Of 16-bit results. Gates take more columns for each result.
 _COLUMNS_IN_A_VECTOR, _LONGEST_RUN = 8, 16
+# With no more in each, the lanes that share a row of results cannot fill a sector of memory.
+_NARROW_STORE_BYTES = 4
 
 
 def emit_tiled(fused: FusedFunction, problem: Problem, operand: str, tiling: Tiling) -> None:
@@ -46,13 +49,16 @@ class TileProduct:
         instruction = fused.builder.target.instruction(operand)
         steps = -(-problem.k_tiles(instruction) // tiling.k_tiles)
         self.problem, self.loop = problem, MainLoop(fused, tiling, operand, thread, steps, tiling.lag(steps))
+        self._operand = operand
         self._depth = tiling.k_tiles * K_TILE_VECTORS * VECTOR_BYTES // instruction.operand.itemsize
         self.left, self.right = (
             self._tile(problem.left, tiling.rows),
             self._tile(problem.right, tiling.columns),
         )
         self.multiplier = self.loop.multiplier(tiling.columns)
-        self._run, self._order = self._runs()
+        run, nbytes = _stored_run(fused, problem)
+        self._is_narrow = nbytes <= _NARROW_STORE_BYTES and run <= self.multiplier.instruction.run
+        self._run, self._order = (run, ()) if self._is_narrow else self._runs(run)
 
     def transfers(self, corner: Indices, step: Index) -> list[Transfer]:
         (batch, top, leftmost), k = corner, step * self._depth
@@ -78,21 +84,28 @@ class TileProduct:
 
     def preload(self, corner: Indices, registers: int) -> None:
         """Has the epilogue's operands arrive during the main loop, in so many registers at most."""
-        (batch, top, leftmost), results = corner, self.multiplier.results(self.multiplier.zeros(), self._run)
-        points = [(top + row, leftmost + column, values.width) for row, column, values in results]
-        self.problem.preload(self.loop.fused, batch, points, registers)
+        if not self._is_narrow:
+            points = [
+                (row, column, x.width) for row, column, x in self._results(corner, self.multiplier.zeros())
+            ]
+            self.problem.preload(self.loop.fused, corner[0], points, registers)
 
     def store(self, corner: Indices, sums: list[Vec]) -> None:
-        sums = sums if self._order else self.multiplier.exchanged(sums, self._run)
-        (batch, top, leftmost), results = corner, self.multiplier.results(sums, self._run)
-        points = ((top + row, leftmost + column, values) for row, column, values in results)
-        self.problem.store(self.loop.fused, batch, points)
+        if not (self._order or self._is_narrow):
+            sums = self.multiplier.exchanged(sums, self._run)
+        self.problem.store(self.loop.fused, corner[0], self._results(corner, sums))
+
+    def _results(self, corner: Indices, sums: list[Vec]) -> Iterator[tuple[Index, Index, Vec]]:
+        results = self.multiplier.results_along_rows if self._is_narrow else self.multiplier.results
+        return (
+            (corner[1] + row, corner[2] + column, values) for row, column, values in results(sums, self._run)
+        )
 
     def _tile(self, factor: Factor, rows: int) -> SharedTile:
         loop, instruction, k_tiles = self.loop, self.loop.instruction, self.loop.tiling.k_tiles
         width = VECTOR_BYTES // instruction.operand.itemsize
         if loop.wgmma:
-            if Staging.of(loop.fused, factor, loop.wgmma).is_transposed(loop.tiling, rows):
+            if Staging.of(loop.fused, factor, self._operand).is_transposed(loop.tiling, rows):
                 return replace(loop.tile(self._depth, rows * k_tiles // self._depth), is_transposed=True)
             return loop.tile(rows, k_tiles)
         tile = loop.tile(rows, k_tiles)
@@ -100,25 +113,35 @@ class TileProduct:
         swizzle = tile.swizzle if factor.contiguous_in_k or width < 8 else transposing_swizzle
         return replace(tile, used_vectors=next(enough, None), swizzle=swizzle)
 
-    def _runs(self) -> tuple[int, RowOrder]:
-        """How many consecutive columns a thread stores, and the order of rows that gives it those.
+    def _runs(self, run: int) -> tuple[int, RowOrder]:
+        """How many consecutive columns a thread can store, and the order of rows that gives it those.
 
-        With no order, lanes exchange their results. Stores that cannot be wide are best left in order.
+        With no order, lanes exchange their results.
         """
         problem, multiplier, right = self.problem, self.multiplier, self.problem.right
-        stored = VECTOR_BYTES // min(dtype_of(each).itemsize for each in self.loop.fused.outputs)
-        run = math.gcd(
-            divisor(right.rows), min(stored, _COLUMNS_IN_A_VECTOR) * problem.least_run, _LONGEST_RUN
-        )
         order = multiplier.interleaving(run)
         # Rows that load along K come in any order for nothing.
         is_free = right.contiguous_in_k and not self.right.is_transposed
         if self.loop.tiling.stager == "tma":
             # The order takes a tile map's spare axes, and its groups cannot cross the edge.
-            is_free &= problem.batch == 1 and divisor(right.rows) % math.prod(n for n, _ in order) == 0
+            group, tiling = math.prod(n for n, _ in order), self.loop.tiling
+            is_free &= (
+                problem.batch == 1
+                and math.gcd(divisor(right.rows), tiling.columns // tiling.cluster) % group == 0
+            )
         if is_free:
             return run, order
         is_needed = problem.least_run > multiplier.instruction.run
         if (run >= _COLUMNS_IN_A_VECTOR or is_needed) and multiplier.exchanges(_COLUMNS_IN_A_VECTOR):
             return _COLUMNS_IN_A_VECTOR, ()
         return problem.least_run, multiplier.interleaving(problem.least_run)
+
+
+def _stored_run(fused: FusedFunction, problem: Problem) -> tuple[int, int]:
+    """How many consecutive columns one store can take, and in how many bytes."""
+    output = max(fused.outputs, key=lambda each: usual(layout_of(each).span))
+    layout, itemsize = layout_of(output), dtype_of(output).itemsize
+    aligned = layout.aligned_run(layout.order[-1]) if layout.rank else 1
+    most = math.gcd(aligned, VECTOR_BYTES // itemsize, _COLUMNS_IN_A_VECTOR) * problem.least_run
+    run = math.gcd(divisor(problem.right.rows), most, _LONGEST_RUN)
+    return run, run // problem.least_run * itemsize

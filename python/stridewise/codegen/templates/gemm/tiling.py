@@ -10,7 +10,6 @@ from stridewise.codegen.templates.gemm.outer import outer_tilings
 from stridewise.codegen.templates.gemm.problems import Problem
 from stridewise.codegen.templates.gemm.staging import Staging
 from stridewise.codegen.templates.mainloop.loop import Tiling
-from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS, Factor
 from stridewise.codegen.templates.mainloop.tma_stager import as_matrices
 from stridewise.support.sizes import divisor, greatest, is_fixed
@@ -38,16 +37,18 @@ _MOST_ACCUMULATOR_BYTES = 256
 # For indices, masks and the epilogue.
 _SPARE_REGISTERS = 48
 
-_WARPGROUP_COLUMNS = (16, 32, 64, 128, 256)
+_WARPGROUP_COLUMNS = (16, 32, 64, 96, 128, 160, 192, 256)
 # With more, the sums would leave too few registers to load through.
 _MOST_LOADED_COLUMNS = 128
 _MOST_ASYNC_STAGES, _MOST_TMA_STAGES = 12, 8
 # So short a sum leaves nothing to overlap within a workgroup. Only its neighbours can hide its waits.
 _SHORT_SUM_STEPS, _LARGEST_SHORT_SUM_TILE = 2, 64 * 128
 # One consumer warpgroup's rows and columns.
-_TMA_SHAPES = ((64, 256), (128, 128), (64, 192), (64, 128), (128, 64))
+_TMA_SHAPES = ((64, 256), (128, 128), (64, 192), (64, 160), (64, 128), (64, 96), (128, 64))
 # A shorter sum is bound by memory, where many small workgroups do better.
 _LEAST_TMA_DEPTH = 200
+# Each workgroup's share of a tile must be whole groups of interleaved rows.
+_MULTICAST_ROWS = 64
 # Shared memory that a workgroup takes besides its tiles.
 RESERVED_BYTES = 1024
 
@@ -59,11 +60,11 @@ def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Ti
     yield from through_registers
     yield from outer_tilings(problem, instruction, target)
     steps = greatest(problem.k_tiles(instruction))
+    left, right = (Staging.of(fused, x, operand) for x in factors)
     if not wgmma:
-        if target.async_copy and all(can_be_copied(fused, x, instruction.operand) for x in factors):
+        if left.copies or right.copies:
             yield from _async_tilings(through_registers, steps, target)
         return
-    left, right = (Staging.of(fused, x, wgmma) for x in factors)
     yield from _warpgroup_tilings(steps, left, right, wgmma, target)
     copied = (
         x if staging.copies else x.transposed() for x, staging in zip(factors, (left, right)) if any(staging)
@@ -71,7 +72,7 @@ def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Ti
     matrices = [as_matrices(fused, x, wgmma.operand, problem.batch) for x in copied]
     is_long = is_fixed(problem.depth) and problem.depth >= _LEAST_TMA_DEPTH
     if target.tma and is_long and len(matrices) == len(factors) and all(matrices):
-        yield from _tma_tilings(problem, wgmma, target)
+        yield from (x for x in _tma_tilings(problem, wgmma, target) if right.is_copied(x, x.columns))
 
 
 def register_tilings(problem: Problem, instruction: MatrixInstruction, target: Target) -> list[Tiling]:
@@ -125,7 +126,7 @@ def _tma_tilings(problem: Problem, wgmma: Wgmma, target: Target) -> Iterator[Til
         tiling = Tiling(rows * warpgroups, columns, waves, 1, stager="tma", multiplier="warpgroup")
         # A cluster moves at the pace of its slower workgroup, which pays only when it goes on for long.
         tiles = greatest(math.prod(problem.blocks(tiling.rows * cluster, columns))) * cluster
-        if cluster == 1 or tiles > target.compute_units >= cluster:
+        if cluster == 1 or (tiles > target.compute_units >= cluster and columns % _MULTICAST_ROWS == 0):
             stages = min(_stages_that_fit(tiling, target), _MOST_TMA_STAGES)
             yield replace(tiling, stages=stages, cluster=cluster)
 

@@ -6,14 +6,14 @@ The sums are a list of fragments, row by row. A fragment is one lane's share of 
 import abc
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from mlir import ir
 
 from stridewise.codegen.emit.builder import KernelBuilder, element_number
-from stridewise.codegen.emit.index import Index, as_index
+from stridewise.codegen.emit.index import Index, as_index, dot
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates import subnormals
 from stridewise.codegen.templates.mainloop.tiles import (
@@ -27,6 +27,8 @@ from stridewise.targets.target import MatrixInstruction
 from stridewise.targets.wgmma import SharedOperand, Wgmma
 
 Tile = SharedTile | GlobalTile
+# Each doubling takes a shuffle for every two results.
+_MOST_ROWS_SWAPPED = 8
 # From a step's first vector along K to a lane's part of each instruction's operand.
 _Operands = Callable[[int], list[list[Vec]]]
 
@@ -73,15 +75,44 @@ class Multiplier(abc.ABC):
 
     def exchanged(self, sums: list[Vec], wanted: int) -> list[Vec]:
         """The sums that an `interleaving` would have given."""
-        sums, count = list(sums), self._fragments_in_a_run(wanted)
-        for distance in (1 << bit for bit in range(count.bit_length() - 1)):
-            is_low = self.builder.emit(self.lane // distance % 2).equals(0)
-            for low in (n for n in range(len(sums)) if not n & distance):
-                a, b = sums[low], sums[low + distance]
+        return self._swapped(sums, range(self._fragments_in_a_run(wanted).bit_length() - 1))
+
+    def results_along_rows(self, sums: list[Vec], run: int) -> Iterator[tuple[Index, Index, Vec]]:
+        """As `results`, for stores as short as `run`. Lanes swap those, so that a wave's lie side by side."""
+        instruction, starts = self.instruction, range(0, self.instruction.run, run)
+        offsets = [n * instruction.columns + start for n in range(len(self.lefts)) for start in starts]
+        # Each of these bits of a lane's number chooses a row, and will choose among the offsets instead.
+        bits = [bit for bit in range(5) if instruction.results(1 << bit)[0][0]]
+        bits = bits[: math.gcd(len(offsets), _MOST_ROWS_SWAPPED).bit_length() - 1]
+        chosen = [self.lane // (1 << bit) % 2 for bit in bits]
+        own, group = dot(chosen, [offsets[1 << n] for n in range(len(bits))]), 1 << len(bits)
+        for top, fragments in zip(self.tops, _chunks(sums, len(self.lefts))):
+            for number in range(len(instruction.results(0))):
+                runs = [x.part(number * instruction.run + start, run) for x in fragments for start in starts]
+                for n, values in enumerate(self._swapped(runs, bits)):
+                    source = sum((n >> place & 1) << bit for place, bit in enumerate(bits))
+                    row, column = instruction.results(self._with_bits(bits, source))[number]
+                    column += self.lefts[0] + offsets[n - n % group] + own
+                    yield top + row, column + element_number(run), values
+
+    def _with_bits(self, bits: Sequence[int], value: int) -> Index:
+        """The lane's number, with these neighbouring bits of it replaced."""
+        if not bits:
+            return self.lane
+        low, high = 1 << bits[0], 2 << bits[-1]
+        return self.lane // high * high + value + self.lane % low
+
+    def _swapped(self, values: list[Vec], lane_bits: Sequence[int]) -> list[Vec]:
+        """Transposes: these bits of a lane's number change places with the lowest of a value's position."""
+        values = list(values)
+        for place, bit in enumerate(lane_bits):
+            is_low, step = self.builder.emit(self.lane // (1 << bit) % 2).equals(0), 1 << place
+            for low in (n for n in range(len(values)) if not n & step):
+                a, b = values[low], values[low + step]
                 sent = is_low.choose(b, a)
-                got = Vec.join([self.builder.shuffle_xor(sent[n], distance) for n in range(sent.width)])
-                sums[low], sums[low + distance] = is_low.choose(a, got), is_low.choose(got, b)
-        return sums
+                got = Vec.join([self.builder.shuffle_xor(sent[n], 1 << bit) for n in range(sent.width)])
+                values[low], values[low + step] = is_low.choose(a, got), is_low.choose(got, b)
+        return values
 
     def _fragments_in_a_run(self, wanted: int) -> int:
         return math.gcd(len(self.lefts), max(wanted // self.instruction.run, 1))

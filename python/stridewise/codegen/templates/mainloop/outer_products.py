@@ -4,10 +4,11 @@ Its tiles have K down their rows, so one read gives a lane four rows or four col
 8 × 8 then needs 16 registers of operands, which lie in different banks of the register file.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 
 from stridewise.codegen.emit.builder import element_number
-from stridewise.codegen.emit.index import Index, as_index, unflatten
+from stridewise.codegen.emit.index import Index, unflatten
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Tiling
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, SharedTile
@@ -16,7 +17,6 @@ from stridewise.targets.primitives import compute_by_now
 
 # Elements in a vector, and so the side of a lane's smallest block.
 SIDE = 4
-_MULTIPLY_ADDS_IN_A_LOOP = 512
 
 
 def lane_block(tiling: Tiling, wave_size: int) -> tuple[int, int]:
@@ -35,7 +35,7 @@ class OuterMultiplier:
     """The sums are a vector for each of a lane's rows and runs of columns."""
 
     def __init__(self, loop: MainLoop) -> None:
-        self._builder, tiling, wave_size = loop.builder, loop.tiling, loop.target.wave_size
+        tiling, wave_size = loop.tiling, loop.target.wave_size
         waves = tiling.slices, tiling.row_waves, tiling.column_waves
         self.slice, wave_row, wave_column = unflatten(loop.thread // wave_size, waves)
         self._slices, across = tiling.slices, _lanes_across(tiling)
@@ -56,27 +56,21 @@ class OuterMultiplier:
         self, left: SharedTile, right: SharedTile, sums: list[Vec], meanwhile: Callable[[], None]
     ) -> list[Vec]:
         """Adds leftᵀ × right, over this wave's slice of the rows. Reads run one k ahead."""
-        depth, count = left.rows // self._slices, len(sums)
-        unrolled = min(max(_MULTIPLY_ADDS_IN_A_LOOP // (count * SIDE), SIDE), depth)
+        depth = left.rows // self._slices
 
-        def read(k: Index) -> list[Vec]:
+        def read(k: int) -> list[list[Vec]]:
             sides = (left, self._tops), (right, self._lefts)
-            return [tile.read(self.slice * depth + k, x // SIDE) for tile, starts in sides for x in starts]
-
-        def add(number: Index, carried: list[Vec]) -> list[Vec]:
-            sums, operands = carried[:count], carried[count:]
-            for n in range(unrolled):
-                following = read((number * unrolled + n + 1) % depth)
-                rows = [vector[at] for vector in operands[: len(self._tops)] for at in range(SIDE)]
-                pairs = ((row, columns) for row in rows for columns in operands[len(self._tops) :])
-                sums = [b.intrinsic("fma", a, total) for (a, b), total in zip(pairs, sums, strict=True)]
-                operands = following
-            # Sunk into the branches of masked stores, the sums would keep all their operands in registers.
-            compute_by_now([total.value for total in sums] if unrolled == depth else [])
-            return sums + operands
+            return [[tile.read(self.slice * depth + k, x // SIDE) for x in starts] for tile, starts in sides]
 
         meanwhile()
-        return self._builder.loop(depth // unrolled, sums + read(as_index(0)), add)[:count]
+        following = read(0)
+        for k in range(depth):
+            (rows, columns), following = following, read(k + 1) if k + 1 < depth else []
+            pairs = itertools.product([vector[n] for vector in rows for n in range(SIDE)], columns)
+            sums = [b.intrinsic("fma", a, total) for (a, b), total in zip(pairs, sums, strict=True)]
+        # Sunk into the branches of masked stores, the sums would keep all their operands in registers.
+        compute_by_now([total.value for total in sums])
+        return sums
 
     def results(self, sums: list[Vec]) -> Iterator[tuple[Index, Index, Vec]]:
         places = ((top + n, left) for top in self._tops for n in range(SIDE) for left in self._lefts)

@@ -116,6 +116,14 @@ class GlobalTile:
     first_row: Index
     first_vector: Index
     vectors: int
+    # For a factor that lies along its rows: how many a wave holds at once, and how many a load brings.
+    # Those that come together then serve one instruction each, which leaves the rows in `order`.
+    blocks: tuple[int, int] = (1, 1)
+
+    @property
+    def order(self) -> RowOrder:
+        lanes, height = self.blocks
+        return [(lanes, height), (height, 1)] if height > 1 else ()
 
     def k_tile(self, number: Index) -> "GlobalTile":
         first = self.first_vector + number * K_TILE_VECTORS
@@ -123,9 +131,19 @@ class GlobalTile:
 
     def issue(self, row: Index, vector: Index) -> Callable[[np.dtype], Vec]:
         width = VECTOR_BYTES // self.dtype.itemsize
-        place = self.first_row + row, (self.first_vector + vector) * width + element_number(width)
-        load = functools.partial(load_factor, self.fused, self.factor, self.batch, *place, width)
-        return self.fused.builder.once((self, row, vector), load)
+        k, (lanes, height) = (self.first_vector + vector) * width, self.blocks
+        load = functools.partial(load_factor, self.fused, self.factor, self.batch)
+        if height == 1:
+            place = self.first_row + row, k + element_number(width)
+            return self.fused.builder.once((self, row, vector), lambda: load(*place, width))
+        own = (row // lanes % height).constant
+        rows = self.first_row + reordered(row - own * lanes, self.order) + element_number(height)
+        block = self.fused.builder.once(
+            (self, rows, vector), lambda: [load(rows, k + n, height) for n in range(width)]
+        )
+        return lambda dtype: Vec.join(
+            [self.fused.builder.once(each, functools.partial(each, dtype))[own] for each in block]
+        )
 
     def read(self, row: Index, vector: Index) -> Vec:
         return self.issue(row, vector)(self.dtype)
