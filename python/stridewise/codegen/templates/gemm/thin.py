@@ -106,6 +106,7 @@ def emit_thin(fused: FusedFunction, problem: Problem, operand: str, thin: Thin) 
     group, sharer = unflatten(thread, (groups, thin.sharers), (0, 1) if along_k else (1, 0))
     # How many consecutive k a thread takes.
     run = width if along_k else thin.depth
+    tiles = partials(thin, wide, target)
 
     def load(factor: Factor, row: Index, k: Index, count: int) -> Callable[[np.dtype], Vec]:
         return load_factor(fused, factor, batch, row, k, count)
@@ -124,6 +125,8 @@ def emit_thin(fused: FusedFunction, problem: Problem, operand: str, thin: Thin) 
         lefts = [
             [load(problem.left, top + n, k + element_number(run), run) for n in range(thin.rows)] for k in ks
         ]
+        if thin.trips(problem) == 1:
+            tiles.preload(fused, problem, (batch, top, leftmost))
         target.backend.scheduling_barrier()
         for block, left in zip(blocks, lefts):
             vectors, rows = list(map(loaded, block)), list(map(loaded, left))
@@ -138,7 +141,6 @@ def emit_thin(fused: FusedFunction, problem: Problem, operand: str, thin: Thin) 
     for bit in range(together.bit_length() - 1):
         distance = (1 if along_k else groups) << bit
         sums = [x + Vec.join([builder.shuffle_xor(x[n], distance) for n in range(own)]) for x in sums]
-    tiles = partials(thin, wide, target)
     memory = Memory.shared(builder, instruction.accumulator, tiles.size)
     with builder.only_where(within(sharer % together, 1)):
         results = ((as_index(n), group * own + element_number(own), x) for n, x in enumerate(sums))
