@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from mlir import ir
 
@@ -69,20 +69,26 @@ class _OwnPatch:
 
     def accumulate(self, part: Index) -> list[Vec]:
         """`part` says which this is of the threads that share the patch. All of them get its totals."""
-        builder, patch = self.fused.builder, self.patch
-        totals = [identity(self.kind, self.op.result)] * len(self.results)
-        stretches = [_stretches(self.problem, patch, axis) for axis in range(len(patch.sides))]
+        builder, patch, rank = self.fused.builder, self.patch, len(self.patch.sides)
+        stretches = [_stretches(self.problem, patch, axis) for axis in range(rank)]
 
-        def trip(stretch: Sequence[_Stretch], number: Index, totals: list[Vec]) -> list[Vec]:
-            starts, trips, taps = zip(*stretch)
-            turns = (
-                at * patch.split + part if n == 1 else at for n, at in enumerate(unflatten(number, trips))
-            )
-            return self._add(tuple(start + at * n for start, at, n in zip(starts, turns, taps)), taps, totals)
+        def loops(axes: list[int], first: Indices, taps: Offsets, totals: list[Vec]) -> list[Vec]:
+            if not axes:
+                return self._add(first, taps, totals)
+            axis, *inner = axes
 
-        for stretch in itertools.product(*stretches):
-            trips = math.prod(each.trips for each in stretch)
-            totals = builder.loop(trips, totals, functools.partial(trip, stretch))
+            def trip(stretch: _Stretch, number: Index, totals: list[Vec]) -> list[Vec]:
+                start = stretch.first + (number * patch.split + part if axis == 1 else number) * stretch.taps
+                return loops(inner, _moved(first, axis, start), _moved(taps, axis, stretch.taps), totals)
+
+            for stretch in stretches[axis]:
+                totals = builder.loop(stretch.trips, totals, functools.partial(trip, stretch))
+            return totals
+
+        # The taps that are left over come while their neighbours are still in the cache.
+        order = sorted(range(rank), key=lambda axis: len(stretches[axis]))
+        start = [identity(self.kind, self.op.result)] * len(self.results)
+        totals = loops(order, (ZERO,) * rank, (0,) * rank, start)
         for bit in range(patch.split.bit_length() - 1):
             totals = [total + builder.shuffle_xor(total, 1 << bit) for total in totals]
         # Sunk into the branches of masked stores, the totals would keep all of their operands in registers.
@@ -190,7 +196,7 @@ def _box(counts: Offsets) -> Iterator[Offsets]:
     return itertools.product(*map(range, counts))
 
 
-def _moved(offsets: Offsets, axis: int, distance: int) -> Offsets:
+def _moved(offsets: tuple[Any, ...], axis: int, distance: Index | int) -> tuple[Any, ...]:
     return (*offsets[:axis], offsets[axis] + distance, *offsets[axis + 1 :])
 
 
