@@ -114,7 +114,7 @@ def is_free_in_loads(op: ir.OpView) -> bool:
         return not any(
             _is_packed(r, at) and _realigns(op, elements_in_a_vector(r))
             if isinstance(r, ops.Matmul)
-            else isinstance(r, ops.Conv) and usual(op.high[1:2]) > (0,) and repays_a_copy(r, at)
+            else isinstance(r, ops.Conv) and (at == 1 or usual(op.high[1:2]) > (0,)) and repays_a_copy(r, at)
             for r, at in readers
         )
     if isinstance(op, ops.Cast):

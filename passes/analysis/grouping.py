@@ -6,6 +6,7 @@ other member is *inlined*: it is recomputed wherever it is read, so all its read
 """
 
 import heapq
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -25,12 +26,15 @@ from stridewise.passes.analysis.positions import table_values
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
 from stridewise.support import dtypes
 from stridewise.support.graphs import reachable
+from stridewise.support.sizes import usual
 from stridewise.support.strided import moves
 
 # Bounds a kernel's registers, arguments and compile time.
 _MOST_OPS = 48
 _MOST_ROW_OPS = 4
 _MOST_RECOMPUTATIONS = 4
+# So many roots, each taken so many times over, cost more than the launch that would store them.
+_FEWEST_DEAR_ELEMENTS, _FEWEST_DEAR_REPEATS = 1 << 14, 32
 
 
 @dataclass(eq=False)
@@ -154,12 +158,23 @@ class Grouping:
         ) and (copies <= _MOST_RECOMPUTATIONS or isinstance(op, ops.Iota))
         is_shared = len({reader for reader, _ in inside}) < len(reads)
         is_table = op.result in self._tables and copies > 1 and group.seed.result not in self._tables
-        if is_shared or is_table or not affordable or not self._join(group, op, inlined=True):
+        if is_shared or is_table or not affordable or (not in_loads and self._is_dear(group, op)):
+            return False
+        if not self._join(group, op, inlined=True):
             return False
         group.inlined[op] = copies
         if in_loads:
             group.feeds_contraction.add(op)
         return True
+
+    def _is_dear(self, group: Group, op: Compute) -> bool:
+        """Whether it would repeat the roots of small inputs, such as a batchnorm's variances."""
+        size, elements = usual((layout_of(op.result).size, math.prod(group.space.shape)))
+        if size < 2 or elements < max(_FEWEST_DEAR_ELEMENTS, _FEWEST_DEAR_REPEATS * size):
+            return False
+        behind = reachable([op], lambda each: self._producers(each) if isinstance(each, Pointwise) else ())
+        has_roots = any(isinstance(each, ops.Unary) and each.kind == "sqrt" for each in behind)
+        return has_roots and all(isinstance(each, Pointwise) for each in behind)
 
     def _reads(self, op: Compute) -> dict[ir.OpView, list[int]]:
         """Each reader, with its operands' positions. Remembered, since thousands of groups may ask."""

@@ -62,3 +62,11 @@ def test_floats_that_dynamo_makes_inputs_are_compiled_in_until_they_change():
     floats = (1e-6, 0.0), (1e-6, 0.0), (1e-6, -0.0), (1e-6, 2.0), (0.5, 2.0), (0.25, 3.0)
     programs = check_each(function, [(x, *each) for each in floats], dynamic=True)
     assert [len(program.inputs) for program in programs] == [1, 2, 3]
+
+
+def test_a_batchnorm_whose_weights_are_inputs_takes_each_root_once():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 16, 1), torch.nn.BatchNorm2d(16)).eval()
+    model[1].running_var.uniform_(0.5, 2)
+    (program,) = check(model, normal(1, 8, 32, 32))
+    assert ["sqrt" in launch.kernel for launch in program.launches] == [True, False]
