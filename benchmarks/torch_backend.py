@@ -36,6 +36,7 @@ _HEAD_START_CYCLES = 4_000_000
 class Subject:
     def __init__(self, case: ModelCase, folder: Path) -> None:
         torch.set_grad_enabled(False)
+        torch._dynamo.config.allow_rnn = True
         self._case, self._folder = case, folder
         module = models.torch_module(case.model, random_weights=True).to(DEVICE)
         self._inputs = {name: torch.from_numpy(feed).to(DEVICE) for name, feed in case.inputs().items()}
