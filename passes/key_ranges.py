@@ -19,7 +19,7 @@ from stridewise.dialects import folding, ops, score_functions, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.building.attention import key_masks
 from stridewise.dialects.building.builder import BuilderAt
-from stridewise.dialects.building.tensor import Tensor, building, value_of
+from stridewise.dialects.building.tensor import Tensor, build, building, value_of
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import SPARE_OPERANDS
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
@@ -97,16 +97,16 @@ def _pays(op: ops.Attention, masks: dict[int, Mask], layers: int, constants: set
 def _ranges(op: ops.Attention, masks: dict[int, Mask]) -> list[ir.Value]:
     g, keys = BuilderAt(op), op.scores_shape[-1]
     hidden, kept = _hidden_and_kept(g, op, masks)
-    key, past_the_last = g.cast(g.iota((keys,)), "i32"), g.cast(keys, "i32")
-    first = g.min(g.where(hidden, past_the_last, key), -1, keepdims=True)
-    kept_end = g.min(g.where(kept | (key < first), past_the_last, key), -1, keepdims=True)
-    end = g.max(g.where(hidden, first, key + 1), -1, keepdims=True)
+    key = build(g, ops.Iota, shape=(keys,), axis=0, dtype=dtypes.I32)
+    first = g.min(g.where(hidden, keys, key), -1, keepdims=True)
+    kept_end = g.min(g.where(kept | (key < first), keys, key), -1, keepdims=True)
+    end = g.max(g.where(hidden, first, key), -1, keepdims=True) + 1
     # Hidden keys are of no account only beside one that is kept. Without one, the row is left as it is.
     has_a_key = kept_end > first
     ranges = (
         g.where(has_a_key, first, 0),
         g.where(has_a_key, kept_end, 0),
-        g.where(has_a_key, end, past_the_last),
+        g.where(has_a_key, end, keys),
     )
     return [value_of(g.broadcast(x, (*shape_of(op.operands[-1])[:-1], 1))) for x in ranges]
 

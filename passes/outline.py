@@ -12,6 +12,7 @@ from mlir.dialects import func
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.op import SCHEDULE, Anchor, Compute, Op
+from stridewise.dialects.tensor_type import layout_of
 from stridewise.errors import Error
 from stridewise.passes.cleanup import erase_dead_ops, erase_unused_functions, sort_topologically
 from stridewise.support import limits
@@ -119,7 +120,9 @@ def _outline_group(graph: func.FuncOp, members: list[Compute], name: str) -> Non
             for operand in op.operands:
                 base, chain = views.trace(operand)
                 is_number = views.uniform_constant(base) is not None or isinstance(base.owner, ops.Size)
-                if base not in copies and is_number:
+                # Positions are cheaper to count than to load again for each row.
+                is_counted = isinstance(base.owner, ops.Iota) and bool(layout_of(operand).repeated_axes)
+                if base not in copies and (is_number or is_counted):
                     copy_op(base.owner, copies)
                 elif base not in copies:
                     copies[base] = block.add_argument(base.type, ir.Location.unknown())

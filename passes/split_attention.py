@@ -29,7 +29,8 @@ def split_attention(op: ops.Attention) -> ir.Value | None:
         g.broadcast(partial[..., start : start + pieces, None], mixed.shape)
         for start in range(pieces * columns, pieces * (columns + 3), pieces)
     )
-    counts = g.max(seen, -2, keepdims=True) > 0
+    # The first one's operand decides how threads are laid out, and they should run along the columns.
+    counts = g.max(g.contiguous(seen), -2, keepdims=True) > 0
     peak = g.max(g.where(counts, peaks, 0), -2, keepdims=True)
     decays = g.exp(peaks - g.where(peak > -math.inf, peak, 0))
     total = g.sum(totals * decays, -2, keepdims=True)

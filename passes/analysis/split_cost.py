@@ -29,8 +29,8 @@ _TILE_SIDES = (16, 32, 64, 128)
 _WEIGHT_OF_A_TILE = 4
 # A workgroup of an attention takes as long to start and end as so many keys do.
 _ATTENTION_ROWS, _KEYS_FOR_A_START = 64, 64
-# However narrow they are, its steps wait for each other.
-_FASTEST_KEY = 7
+# One that has its unit to itself is bound by the waits in each step.
+_WAIT_FOR_A_KEY = 6
 # Pieces keep some neighbours from fusing, so they must be this much faster.
 _LEAST_GAIN = 1.2
 _SHORTEST_PIECE = 8
@@ -105,9 +105,9 @@ def _tiles_time(batch: int, rows: int, columns: int, depth: int, itemsize: int, 
 
 def attention_time(batch: int, rows: int, keys: int, width: int, itemsize: int, pieces: int) -> float:
     """`width` is that of a key and its value. A workgroup takes a tile of rows, however few there are."""
-    workgroups = batch * -(-rows // _ATTENTION_ROWS) * pieces
-    each = width * max(itemsize / _CACHE_BANDWIDTH_OF_A_UNIT, _ATTENTION_ROWS / _PRODUCTS_OF_A_UNIT[itemsize])
-    working = LAUNCH + -(-workgroups // _UNITS) * (keys / pieces + _KEYS_FOR_A_START) * max(
-        each, _FASTEST_KEY
+    on_a_unit = -(-batch * -(-rows // _ATTENTION_ROWS) * pieces // _UNITS)
+    products = _ATTENTION_ROWS * width / _PRODUCTS_OF_A_UNIT[itemsize]
+    each = max(_WAIT_FOR_A_KEY + products / 2, on_a_unit * products)
+    return max(
+        LAUNCH + (keys / pieces + _KEYS_FOR_A_START) * each, streaming_time(batch * keys * width * itemsize)
     )
-    return max(working, streaming_time(batch * keys * width * itemsize, 4 * workgroups))

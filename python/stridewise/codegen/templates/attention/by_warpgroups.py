@@ -1,36 +1,42 @@
 """The main loop with wgmma, which multiplies tiles in shared memory in the background.
 
-Over many keys it is pipelined: a step multiplies the weights of the step before by their values, while it
-works out its own. Its stage then holds those earlier values, and one more step ends the loop.
+Two warpgroups can take turns: one multiplies while the other does its softmax. A turn scores a tile of keys,
+and multiplies the weights of the step before by their values. A stage then holds those earlier values, and
+one more step ends the loop.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from mlir import ir
 
-from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask
+from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, within
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.attention.tiling import STAGES_FOR_TURNS
 from stridewise.codegen.templates.attention.workgroup import Workgroup
-from stridewise.codegen.templates.mainloop.loop import Step, Tiling
+from stridewise.codegen.templates.mainloop.loop import MainLoop, Step, Tiling
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import Factor, Transfer
 from stridewise.support import dtypes, sizes
-from stridewise.targets.wgmma import SharedOperand
+from stridewise.targets.wgmma import SharedOperand, Wgmma
 
-_FEWEST_PIPELINED_KEYS = 512
+_LAGS = False
 # The elements in a row of a K tile.
 _WIDTH = 64
 
 
 def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
-    lag = int(tiling.stages > 1 and sizes.usual(problem.k.rows) >= _FEWEST_PIPELINED_KEYS)
+    steps = problem.key_tiles(tiling.k_tiles * _WIDTH)
+    takes_turns = tiling.rows > Wgmma.rows and tiling.stages == STAGES_FOR_TURNS <= sizes.greatest(steps)
+    lag = int(takes_turns or _LAGS)
     own = Workgroup(problem, tiling, extra_steps=lag)
     loop, wgmma = own.loop, own.loop.wgmma
     assert wgmma
     value_tile = loop.tile(own.keys, -(-tiling.columns // _WIDTH))
-    queries = loop.tile(tiling.rows, own.key_tile.k_tiles, staged=False)
+    queries, turns = own.query_transfer(), _Turns(loop) if takes_turns else None
 
     def transfers(step: Index) -> list[Transfer]:
         keys, values = own.key_transfer(step), problem.v.transposed()
@@ -53,7 +59,7 @@ def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
         staged = own.key_tile.stage(step.stage)
         sums: list[ir.Value] = []
         for n in range(staged.k_tiles):
-            factors = queries.k_tile(n).pointer(own.scoring.tops[0]), staged.k_tile(n).pointer(0)
+            factors = queries.tile.k_tile(n).pointer(own.scoring.tops[0]), staged.k_tile(n).pointer(0)
             left, right = map(SharedOperand, factors)
             sums = wgmma.multiply(left, right, sums or own.keys // 2, problem.q.depth - n * _WIDTH)
         return fragments(sums)
@@ -74,6 +80,8 @@ def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
         own.scores.preload(step.number)
         products = start_scoring(step)
         mixed = start_mixing(step, carried[:2], earlier) if lag else earlier
+        if turns:
+            turns.hand_over()
         step.prefetch()
         update = own.softmax.update(state, awaited(products, lag * value_tile.k_tiles), step.number)
         if lag:
@@ -87,12 +95,44 @@ def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
         mixed, state = own.parts(carried[2:])
         return awaited(start_mixing(step, carried[:2], mixed)) + state
 
-    stager = ThreadStager(
-        loop, transfers, once=[Transfer(queries, problem.q, own.batch, own.first_row, ZERO)]
-    )
-    no_weights = [Vec.constant(0, wgmma.operand).spread(own.keys // 4)] * 2 * lag
-    peel, last = (True, drain) if lag else (own.is_unrolled, None)
-    own.store(loop.run(stager, no_weights + own.start(), attend, peel=peel, last=last))
+    stager = ThreadStager(loop, transfers, once=[queries])
+    start = [Vec.constant(0, wgmma.operand).spread(own.keys // 4)] * 2 * lag + own.start()
+    if not lag:
+        own.store(loop.run(stager, start, attend, peel=own.is_unrolled))
+        return
+    with turns.taken(stager) if turns else contextlib.nullcontext(stager) as taking:
+        carried = loop.run(taking, start, attend, peel=True, last=drain)
+    own.store(carried)
+
+
+class _Turns:
+    """A step has a barrier before its products and one after. The second warpgroup is a barrier behind."""
+
+    def __init__(self, loop: MainLoop) -> None:
+        self._loop = loop
+
+    @contextlib.contextmanager
+    def taken(self, stager: ThreadStager) -> Iterator["_Turns"]:
+        builder, half = self._loop.builder, self._loop.builder.threads // 2
+        self.prefetch, self.release = stager.prefetch, stager.release
+        stager.acquire(ZERO)
+        with builder.only_where(within(builder.thread - half, half)):
+            builder.barrier()
+        yield self
+        with builder.only_where(within(builder.thread, half)):
+            builder.barrier()
+
+    def acquire(self, step: Index) -> Index:
+        self._loop.builder.barrier()
+        return step % self._loop.tiling.stages
+
+    def hand_over(self) -> None:
+        """The first warpgroup may start on the next stage after this, and both have left the one before."""
+        copier, wgmma = self._loop.target.async_copy, self._loop.wgmma
+        assert copier and wgmma
+        copier.wait_group(0)
+        wgmma.publish()
+        self._loop.builder.barrier()
 
 
 def _scalars(vectors: list[Vec]) -> list[ir.Value]:

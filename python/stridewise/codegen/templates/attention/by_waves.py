@@ -3,13 +3,12 @@
 from stridewise.codegen.emit.index import ZERO, Index
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.attention.tiling import keeps_queries, stages_queries
 from stridewise.codegen.templates.attention.workgroup import Workgroup
 from stridewise.codegen.templates.mainloop.loop import Step, Tiling
 from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import GlobalTile, Transfer
-
-_MOST_QUERY_VECTORS_KEPT = 8
 
 
 def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
@@ -17,13 +16,14 @@ def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
     loop, scoring, mixing, instruction = own.loop, own.scoring, own.mixing, own.loop.instruction
     assert isinstance(scoring, WaveMultiplier) and isinstance(mixing, WaveMultiplier)
     value_tile = loop.tile(tiling.columns, 1)
+    once = [own.query_transfer()] if stages_queries(problem, tiling) else []
     vectors = -(-problem.q.depth // own.key_tile.width)
-    queries = GlobalTile(
+    unstaged = GlobalTile(
         problem.fused, problem.q, instruction.operand, own.batch, own.first_row, ZERO, vectors
     )
-    in_a_step = len(instruction.vectors(0)) * len(instruction.left_rows(0))
-    if keeps_queries := -(-vectors // instruction.vectors_deep) * in_a_step <= _MOST_QUERY_VECTORS_KEPT:
-        scoring.preload(queries)
+    if are_kept := keeps_queries(problem, tiling):
+        scoring.preload(unstaged)
+    queries = once[0].tile if once else unstaged
 
     def transfers(step: Index) -> list[Transfer]:
         values = Transfer(value_tile, problem.v, own.batch, own.first_column, own.first_key(step))
@@ -33,7 +33,7 @@ def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
         staged = own.key_tile.stage(step.stage)
         own.scores.preload(step.number)
         step.prefetch()
-        if keeps_queries:
+        if are_kept:
             return scoring.multiply(queries, staged, scoring.zeros(), lambda: None)
 
         def add(n: Index, sums: list[Vec]) -> list[Vec]:
@@ -48,4 +48,4 @@ def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
         rescaled = loop.builder.rarely(update.has_moved, mixed, lambda: update.rescale(mixed))
         return mixing.multiply_results(update.weights, value_tile.stage(step.stage), rescaled) + update.state
 
-    own.store(loop.run(ThreadStager(loop, transfers), own.start(), attend, peel=own.is_unrolled))
+    own.store(loop.run(ThreadStager(loop, transfers, once), own.start(), attend, peel=own.is_unrolled))

@@ -45,8 +45,7 @@ class OnlineSoftmax:
         self._problem, self._fused, self._scoring, self._scores = problem, problem.fused, scoring, scores
         self._place, self._rows = place, scores.rows
         # Where subnormal weights are flushed, all the normal ones are needed. A piece gives its true peak.
-        flushes = self._fused.builder.target.instruction(problem.operand).flushing
-        self._headroom = 0 if flushes or problem.op.pieces else _HEADROOM
+        self._headroom = 0 if problem.instruction.flushing or problem.op.pieces else _HEADROOM
         # The logarithm of the reference's weight. The sum grows with the weights, so the result is the same.
         self._doublings = math.log2(F16_PEAK_WEIGHT if problem.operand == "f16" else 1) - self._headroom
 

@@ -9,7 +9,7 @@ from mlir import ir
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, Variable, dot, unflatten
 from stridewise.codegen.templates.gemm.problems import matrix_factor
-from stridewise.codegen.templates.mainloop.tiles import Factor
+from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Factor
 from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes.analysis.score_form import score_form
@@ -44,6 +44,10 @@ class AttentionProblem:
         )
         names = {self.op.operand_name(x) for x in (q, v)}
         self.operand = names.pop() if len(names) == 1 else "f32"
+        self.instruction = fused.builder.target.instruction(self.operand)
+        self.keys_in_a_k_tile = K_TILE_BYTES // self.instruction.operand.itemsize
+        # How many K tiles a query or a key spans.
+        self.k_tiles = -(-self.q.depth // self.keys_in_a_k_tile)
         self.pieces = self.op.pieces or 1
         self.form = score_form(self.op.score_function)
 

@@ -7,7 +7,7 @@ from stridewise.codegen.templates.attention.online_softmax import OnlineSoftmax
 from stridewise.codegen.templates.attention.problem import AttentionProblem, Place
 from stridewise.codegen.templates.attention.scores import Scores
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Tiling
-from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Transfer
+from stridewise.codegen.templates.mainloop.tiles import Transfer
 from stridewise.support import sizes
 
 
@@ -17,18 +17,16 @@ class Workgroup:
         self.problem, self.tiling, fused = problem, tiling, problem.fused
         place, thread = _launch(problem, tiling)
         self.batch, _, self.first_row, self.first_column = place
-        instruction = fused.builder.target.instruction(problem.operand)
-        in_a_k_tile = K_TILE_BYTES // instruction.operand.itemsize
-        self.keys = tiling.k_tiles * in_a_k_tile
+        self.keys = tiling.k_tiles * problem.keys_in_a_k_tile
         self.tiles = KeyTiles(problem, place, tiling.rows, self.keys, thread)
         steps = problem.key_tiles(self.keys) + extra_steps
         self.loop = loop = MainLoop(fused, tiling, problem.operand, thread, steps, lag=0)
         loop.taken = self.tiles.count + extra_steps
-        self.key_tile = loop.tile(self.keys, -(-problem.q.depth // in_a_k_tile))
+        self.key_tile = loop.tile(self.keys, problem.k_tiles)
         self.scoring = loop.multiplier(self.keys)
         self.mixing = loop.multiplier(tiling.columns, takes_results=True)
         # In this order a lane's scores are whole vectors of keys, as masks are loaded and weights multiplied.
-        run = self.key_tile.width if instruction.chains else 1
+        run = self.key_tile.width if problem.instruction.chains else 1
         self.key_order = self.scoring.interleaving(run)
         self.scores = Scores(problem, self.scoring, run, self.tiles, self.batch, self.first_row)
         self.softmax = OnlineSoftmax(problem, self.scoring, self.scores, place)
@@ -40,6 +38,11 @@ class Workgroup:
 
     def first_key(self, step: Index) -> Index:
         return self.tiles.number(step) * self.keys
+
+    def query_transfer(self) -> Transfer:
+        """Into a tile that this allocates."""
+        tile = self.loop.tile(self.tiling.rows, self.problem.k_tiles, staged=False)
+        return Transfer(tile, self.problem.q, self.batch, self.first_row, ZERO)
 
     def key_transfer(self, step: Index) -> Transfer:
         return Transfer(self.key_tile, self.problem.k, self.batch, self.first_key(step), ZERO, self.key_order)
