@@ -6,6 +6,8 @@ import pytest
 import stridewise as sw
 from helpers import checks
 from helpers.checks import check, normal
+from helpers.schedules import choosing
+from stridewise.passes import split_attention
 
 TOLERANCES = {"f32": 2e-5, "f16": 6e-3, "bf16": 5e-2}
 
@@ -183,3 +185,12 @@ def test_f16_scores_beside_a_sink_do_not_overflow():
     q, v = np.full((1, 3, 64), 64, np.float16), normal((1, 3, 8), "f16")
     _, (got,) = checks.compile_and_run(*checks.build(with_sink, q, v, np.full((1, 3, 1), 4096, np.float16)))
     np.testing.assert_allclose(got[0, 0], v[0].sum(0) / 4, atol=2e-3)
+
+
+@pytest.mark.parametrize("head", [40, 128])
+def test_the_schedules_for_many_queries(head):
+    """Several strips of queries for a wave, more waves, and warpgroups that take turns."""
+    arrays = tensors(140, 1030, head, "f16", batch=(1,))
+    with choosing(lambda ranked: ranked[0]), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(split_attention, "_MOST_PIECES", 1)
+        check(lambda g, *qkv: g.attention(*qkv, causal=True), *arrays, tolerance=6e-3, launches=1)
