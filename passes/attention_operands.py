@@ -18,6 +18,7 @@ from stridewise.support import dtypes, sizes
 
 # A scale further from 1 than this may be what keeps its operand in range.
 _LEAST_SCALE = 1 / 64
+_MOST_OPS_AFTER_A_PROJECTION = 4
 
 
 def simplify_attention_operands(graph: func.FuncOp) -> None:
@@ -68,11 +69,12 @@ def _scale_scores_instead(attention: ops.Attention) -> None:
         attention.attributes["score"] = ir.FlatSymbolRefAttr.get(name)
 
 
-def _is_projection(value: ir.Value, *, biased: bool = True) -> bool:
+def _is_projection(value: ir.Value, depth: int = _MOST_OPS_AFTER_A_PROJECTION) -> bool:
+    """Perhaps with a bias, a norm or a rotary embedding after it."""
     op = views.storage(value).owner
-    if biased and isinstance(op, ops.Binary) and op.kind == "add":
-        return any(_is_projection(operand, biased=False) for operand in op.operands)
-    return isinstance(op, ops.Contraction)
+    if isinstance(op, ops.Binary) and op.kind in ("add", "subtract", "multiply") and depth:
+        return any(_is_projection(operand, depth - 1) for operand in op.operands)
+    return isinstance(op, ops.Contraction | ops.Layernorm)
 
 
 def _shrunk(constant: ir.Value, known: dict[ir.Value, np.ndarray]) -> ir.Value:

@@ -6,7 +6,9 @@ import pytest
 import stridewise as sw
 from helpers import checks
 from helpers.checks import check, normal
+from helpers.reports import fused_graph
 from helpers.schedules import choosing
+from stridewise.dialects import module as modules
 from stridewise.passes import split_attention
 
 TOLERANCES = {"f32": 2e-5, "f16": 6e-3, "bf16": 5e-2}
@@ -194,3 +196,15 @@ def test_the_schedules_for_many_queries(head):
     with choosing(lambda ranked: ranked[0]), pytest.MonkeyPatch.context() as patch:
         patch.setattr(split_attention, "_MOST_PIECES", 1)
         check(lambda g, *qkv: g.attention(*qkv, causal=True), *arrays, tolerance=6e-3, launches=1)
+
+
+def test_rotated_queries_are_loaded_without_their_scale():
+    def layer(g, x):
+        q, k = (x @ (normal((16, 16), seed=n) / 4) for n in range(2))
+        q = q * normal((9, 16), seed=2) + q[..., ::-1] * normal((9, 16), seed=3)
+        return g.softmax((q * 0.25) @ g.transpose(k, (0, 2, 1))) @ x
+
+    with fused_graph(checks.build(layer, normal((2, 9, 16)))[0]) as graph:
+        kernels = modules.kernels(graph).items()
+        (attention,) = (kernel for name, kernel in kernels if name.startswith("attention"))
+        assert "multiply" not in str(attention)
