@@ -113,3 +113,10 @@ def test_a_stem_gets_each_row_of_its_window_as_channels(image, window, sliding, 
     x[0, 0].flat[40] = np.nan
     program = check(lambda g, x: g.conv(x, weight, **sliding), x, tolerance=0, launches=2)
     assert program.launches[0].arguments[-1].spec.shape[-1] == stored
+
+
+def test_convolutions_of_one_tensor_repay_its_copy_together():
+    weights = [small_integers((32, 32, 3, 3), "f16", seed) for seed in (1, 2)]
+    x = small_integers((2, 32, 32, 32), "f16")
+    check(lambda g, x: g.conv(x, weights[0], padding=1), x, launches=1)
+    check(lambda g, x: [g.conv(x, each, padding=1) for each in weights], x, launches=3)

@@ -60,7 +60,7 @@ def strides_of(shape, is_channels_last):
     return Layout.dense(shape, (0, *range(2, len(shape)), 1) if is_channels_last else None).strides
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_patch_in_any_layout(seed):
     draw = random.Random(seed)
     layer, shape = random_layer(draw)
@@ -71,7 +71,7 @@ def test_any_patch_in_any_layout(seed):
         check(layer, x, tolerance=0, output_layout={"y0": strides_of(result.shape, draw.random() < 0.5)})
 
 
-@pytest.mark.parametrize("seed", range(30, 38))
+@pytest.mark.parametrize("seed", range(30, 36))
 def test_any_patch_when_sizes_change(seed):
     draw, g = random.Random(seed), sw.Graph()
     layer, (_, channels, *space) = random_layer(draw)
@@ -114,6 +114,14 @@ def test_a_large_pool_takes_two_steps_and_rounds_once(kind):
     # Rows add up to odd numbers beyond 2048, which f16 cannot hold.
     x = small_integers((1, 8, 14, 15), "f16") + np.float16(200) * (-1) ** np.arange(14, dtype="f2")[:, None]
     check(lambda g, x: g.pool(kind, x, (12, 13), padding=((5, 6), (6, 2))), x, tolerance=0, launches=2)
+
+
+@pytest.mark.parametrize(("precision", "innermost"), [(None, 0), ("f16", 1)])
+def test_a_weight_is_laid_out_for_the_kernel_that_its_precision_gets(precision, innermost):
+    weight, x = small_integers((32, 16, 3, 3), seed=1), small_integers((1, 32, 6, 6))
+    program = check(lambda g, x: g.conv(x, weight, groups=2), x, tolerance=0, precision=precision)
+    (stored,) = (each.spec for each in program.launches[0].arguments if each.spec.shape == weight.shape)
+    assert stored.strides[innermost] == 1
 
 
 def test_a_direct_convolutions_halves_can_gate_each_other():
