@@ -85,6 +85,15 @@ def test_any_patch_when_sizes_change(seed):
         checks.assert_close(program.run(feeds, device=checks.DEVICE)["y"], *checks.interpret(g, feeds), 0)
 
 
+def test_a_changing_number_of_channels():
+    g, channels = sw.Graph(), sw.Dim("c", 0, 99, usual=40)
+    g.output("y", g.conv(g.input("x", (1, channels, 9), "f32"), g.input("w", (3, channels, 3), "f32")))
+    program = sw.compile(g, target=checks.TARGET)
+    for count in (0, 1, 37, 64):
+        feeds = {"x": small_integers((1, count, 9)), "w": small_integers((3, count, 3), seed=1)}
+        checks.assert_close(program.run(feeds, device=checks.DEVICE)["y"], *checks.interpret(g, feeds), 0)
+
+
 @pytest.mark.parametrize(("split", "channels"), [(8, 256), (32, 200), (8, 211)])
 def test_threads_that_share_a_patch_divide_its_channels(split, channels):
     weight = small_integers((3, channels, 3, 3), "f16", seed=1)

@@ -59,7 +59,7 @@ def schedule_options(problem: Problem, target: Target) -> list[Option[Patch]]:
         nbytes = point(given) * problem.input.itemsize + point(results) * problem.result.itemsize
         return list(_clocks(demand, workgroups, nbytes / target.compute_units))
 
-    return by_work(candidates, costs, results, results)
+    return by_work(candidates, costs, results, results + given)
 
 
 def _clocks(demand: _Demand, workgroups: np.ndarray, nbytes: float) -> np.ndarray:
