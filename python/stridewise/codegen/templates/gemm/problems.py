@@ -17,7 +17,6 @@ from stridewise.support import dtypes, sizes
 from stridewise.targets.target import MatrixInstruction
 
 _ELEMENTS_STORED_TOGETHER = 32
-_FEWEST_PIXELS_IN_A_VECTOR = 4
 
 
 @dataclass(frozen=True)
@@ -141,15 +140,13 @@ def _merged(shape: Shape, *parts: tuple[Index, Sequence[int]]) -> Indices:
 
 
 def conv_order(fused: FusedFunction) -> Shape:
-    """The result's order in memory, except that pixels count as innermost only if they make vectors.
+    """The result's order in memory, except that pixels are innermost only if they lie side by side.
 
-    Otherwise they stay rows, since neighbouring lanes take neighbouring rows and so fill cache lines.
+    A transposed convolution's phases lie between them, and a thread that takes filters stores those together.
     """
     shape = shape_of(fused.anchors[0].result)
-    order, pixels = fused.storage_order(shape), math.prod(shape[2:])
-    are_apart = min(fused.steps(shape, fused.outputs[0])) > 1
-    is_scattered = are_apart or (sizes.is_fixed(pixels) and pixels % _FEWEST_PIXELS_IN_A_VECTOR != 0)
-    return tuple(sorted(order, key=lambda axis: axis == 1)) if is_scattered and shape[1] != 1 else order
+    order, are_apart = fused.storage_order(shape), min(fused.steps(shape, fused.outputs[0])) > 1
+    return tuple(sorted(order, key=lambda axis: axis == 1)) if are_apart and shape[1] != 1 else order
 
 
 def conv_problem(op: ops.Conv, order: Shape) -> Problem:
