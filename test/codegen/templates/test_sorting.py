@@ -75,6 +75,8 @@ def test_filtering_by_pieces_keeps_ties_and_nans_in_order(size, descending, monk
 
 @pytest.mark.parametrize("shape", [(700, 3), (130, 40), (3, 700)])
 def test_rows_that_fill_a_chip_are_sorted_with_more_in_each_thread(shape):
+    if not checks.DEVICE.startswith("sim"):
+        pytest.skip("it takes a chip with one compute unit")
     x = np.round(normal(shape) * 8)
     program = sw.compile(build(lambda g, x: g.argsort(x), x)[0], target="gfx1036")
     np.testing.assert_array_equal(

@@ -4,12 +4,15 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from mlir import ir
+
 from stridewise.codegen import variants
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Axes, Layout
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.support import sizes
+from stridewise.support.graphs import reachable
 from stridewise.support.sizes import Int, Point, usual
 from stridewise.support.strided import moves
 
@@ -137,7 +140,7 @@ def _padded_edges(fused: FusedFunction) -> list[Int]:
 def _can_be_peeled(fused: FusedFunction, layout: Layout, length: Int) -> bool:
     """All that varies along a row must be laid out alike, or one's alignment would not be the others'."""
     dense = Layout.dense(layout.shape, layout.order)
-    spans = (layout_of(value).span for value in fused.inputs)
+    spans = (layout_of(value).span for value in _read_along_rows(fused))
     alike = all(span == layout.size or span * length == layout.size or usual(span) <= 1 for span in spans)
     return alike and layout.matches(dense) and usual(length) >= _SHORTEST_PEELED_ROW
 
@@ -149,7 +152,13 @@ def _revisits_rows(fused: FusedFunction) -> bool:
 
 def _tensors_in_a_row(fused: FusedFunction, least_span: int) -> int:
     whole_rows = [output for output in fused.outputs if not fused.placements[output].per_row]
-    return sum(usual(layout_of(value).span) >= least_span for value in fused.inputs + whole_rows)
+    return sum(usual(layout_of(value).span) >= least_span for value in _read_along_rows(fused) + whole_rows)
+
+
+def _read_along_rows(fused: FusedFunction) -> list[ir.Value]:
+    """The inputs, but for those of a check that only shares the launch."""
+    behind = reachable(fused.outputs, lambda value: getattr(value.owner, "operands", ()))
+    return [value for value in fused.inputs if value in behind]
 
 
 def _power_of_two(at_least: int) -> int:
