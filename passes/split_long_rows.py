@@ -29,8 +29,6 @@ from stridewise.support.sizes import usual
 _COST_OF_PADDING = 1.1
 # A product's pieces are whole steps of its main loop. Padded factors cannot be copied straight to LDS.
 _PRODUCT_STEP, _COST_OF_PADDED_FACTORS = 64, 1.5
-# The estimate for a product is rough, and a GEMM has schedules of its own for a fairly long sum.
-_GAIN_FOR_A_PRODUCT = 1.25
 # From here on, a window has enough elements to share among threads.
 _FEWEST_TAPS = 32
 
@@ -168,7 +166,6 @@ def _split_product(op: ops.Matmul) -> ir.Value | None:
     length = split_cost.cheapest(
         split_cost.product_time(batch, rows, columns, usual(depth), itemsize),
         lambda: {length: time(length) for length in split_cost.piece_lengths(depth, _PRODUCT_STEP)},
-        _GAIN_FOR_A_PRODUCT,
     )
     if length is None:
         return None

@@ -51,12 +51,12 @@ def piece_lengths(size: Int, multiple: int) -> Iterator[int]:
     return (n for n in sorted(lengths) if n % multiple == 0 and _SHORTEST_PIECE <= n <= usual // 2)
 
 
-def cheapest(whole: float, candidates: Callable[[], dict[T, float]], gain: float = 1) -> T | None:
+def cheapest(whole: float, candidates: Callable[[], dict[T, float]]) -> T | None:
     """The fastest way to split, given each one's time. None if staying whole is about as fast."""
     if whole < 2 * LAUNCH * _LEAST_GAIN or not (times := candidates()):
         return None
     best = min(times, key=times.__getitem__)
-    return best if times[best] * _LEAST_GAIN * gain < whole else None
+    return best if times[best] * _LEAST_GAIN < whole else None
 
 
 def streaming_time(nbytes: float, workgroups: float = math.inf) -> float:
@@ -76,7 +76,9 @@ def rows_time(axes: Sequence[Extent], itemsize: int, reads: int, writes: int) ->
         length * (1 if is_along else min(run, _LINE_BYTES // itemsize)), _ELEMENTS_OF_A_SMALL_WORKGROUP
     )
     is_cached = min(size, share * 2 * _UNITS) * itemsize <= _CACHE_BYTES
-    rereading = 0 if share <= _ELEMENTS_IN_REGISTERS else _COST_OF_A_CACHED_READ if is_cached else 1
+    # Across memory, the largest workgroup is half the size.
+    is_held = share <= _ELEMENTS_IN_REGISTERS // (1 if is_along else 2)
+    rereading = 0 if is_held else _COST_OF_A_CACHED_READ if is_cached else 1
     # A row that comes in short runs shares their sectors with other rows.
     waste = 1 + _SECTOR_BYTES / (run * itemsize) if is_along and run < length else 1
     return streaming_time(size * itemsize * waste * (1 + (reads - 1) * rereading + writes), size / share)

@@ -18,7 +18,7 @@ def short_rows_are_split(monkeypatch):
     """Takes the best cut that the first anchor with one has, however little it gains."""
     offers = iter([True])
 
-    def cheapest(whole, candidates, gain=1):
+    def cheapest(whole, candidates):
         return min(times, key=times.get) if (times := candidates()) and next(offers, False) else None
 
     monkeypatch.setattr(split_cost, "cheapest", cheapest)
