@@ -99,18 +99,11 @@ def _samples(work: Int, elements: Int) -> list[Point]:
     most = max(_MOST_SAMPLED_ELEMENTS, sizes.usual(elements))
     found: dict[int, Point] = {}
     for step in range(steps + 1):
-        point = Point({dim.name: part_way(dim, step / steps, dim.usual << 12) for dim in dims})
+        point = Point({dim.name: sizes.part_way(dim, step / steps, dim.usual << 12) for dim in dims})
         if found and point(elements) > most:
             break
         found[round(math.log2(max(point(work), 1)) * _SAMPLES_IN_AN_OCTAVE)] = point
     return [found[key] for key in sorted(found)]
-
-
-def part_way(dim: Dim, share: float, most: int) -> int:
-    """On a logarithmic scale, from the least size above 0 to `most`, with the usual size halfway."""
-    ends = (max(dim.least, 1), dim.usual) if share < 0.5 else (max(dim.usual, 1), min(dim.greatest, most))
-    size = ends[0] * (ends[1] / ends[0]) ** (2 * share - (share >= 0.5))
-    return min(max(round(size / dim.multiple_of), 1) * dim.multiple_of, dim.greatest)
 
 
 def largest_sizes(dims: Sequence[Dim]) -> Point:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from stridewise.codegen.variants import part_way
 from stridewise.runtime.plan import TensorSpec, spec_at
 from stridewise.support import sizes
 from stridewise.support.sizes import Dim, Point, Refused, Requirement
@@ -60,7 +59,7 @@ class Sampler:
 
     def _part_way(self, share: float) -> Values:
         free = self._free
-        return self._with({x.name: part_way(x, share, x.greatest) if share else x.least for x in free})
+        return self._with({x.name: sizes.part_way(x, share, x.greatest) if share else x.least for x in free})
 
     def _primes(self) -> Values:
         """Another one for each dimension, so that mixing two up shows. They count multiples."""

@@ -40,6 +40,7 @@ from stridewise.support.sizes.factoring import (
     split,
 )
 from stridewise.support.sizes.requirements import Refused, Requirement, check
+from stridewise.support.sizes.sampling import part_way
 
 __all__ = [
     "UNBOUNDED",
@@ -70,6 +71,7 @@ __all__ = [
     "maximum",
     "minimum",
     "monomials",
+    "part_way",
     "possible",
     "quotient",
     "require_one_range_each",
