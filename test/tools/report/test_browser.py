@@ -58,7 +58,9 @@ def test_every_row_of_every_view_opens(visit, report):
             page.keyboard.press("ArrowDown")
         expect(page.locator(".row[aria-selected=true]")).to_have_attribute("aria-posinset", str(rows))
         expect(page.locator("aside h2")).not_to_be_empty()
-        assert not {"undefined", "NaN", "null", "false"} & set(page.inner_text("main").split())
+        # A short kernel's assembly shows its metadata too.
+        words = page.inner_text("main").replace(".uses_dynamic_stack: false", "").split()
+        assert not {"undefined", "NaN", "null", "false"} & set(words)
 
 
 def test_names_stay_text(visit, report):

@@ -59,7 +59,7 @@ def test_each_copy_has_its_fate_and_reason(data):
         "flatten_input": ("launched", None, None),
         "flatten_flipped": ("fused", None, None),
         "project": ("compile time", "choose-layouts", None),
-        "again": ("compile time", "choose-layouts", None),
+        "again": ("removed", "choose-layouts", "choose-layouts"),
     }
     assert copies["flatten"]["reason"] == "the matmul before it stores in this layout instead"
     assert "an output needs strides" in copies["flatten_input"]["reason"]

@@ -89,6 +89,15 @@ def attention(g: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return g.softmax(q @ g.transpose(k, (0, 2, 1)) * q.shape[-1] ** -0.5) @ v
 
 
+def _causal(g: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return g.attention(q, k, v, causal=True)
+
+
+def _gated(g: Graph, x: Tensor, weight: Tensor) -> Tensor:
+    y, half = linear(g, x, weight), weight.shape[0] // 2
+    return g.sigmoid(y[:, :half] * 2.0**-4) * y[:, half:]
+
+
 def _encoder(g: Graph, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     y = g.layernorm(linear(g, x, weight), scale)
     return attention(g, y, x, x) + y
@@ -134,10 +143,14 @@ LAYERS = {
     "gemm-f16-rows": layer(Graph.matmul, "f16", (515, 72), (72, 520)),
     "gemm-bf16": layer(linear, "bf16", (515, 136), (520, 136)),
     "gemm-f32": layer(linear, "f32", (515, 68), (520, 68)),
+    "gemm-f32-large": layer(linear, "f32", (1530, 132), (1400, 132)),
+    "gemm-gated": layer(_gated, "f16", (21, 264), (144, 264)),
     "gemm-i8": layer(lambda g, *xs: linear(g, *(g.cast(x, "i32") for x in xs)), "i8", (515, 144), (520, 144)),
-    "gemm-split": layer(linear, "f16", (3, 4104), (72, 4104)),
+    "gemm-split": layer(linear, "f16", (29, 4104), (72, 4104)),
+    "gemm-thin": layer(Graph.matmul, "f16", (1, 1032), (1032, 2056)),
     "gemm-subnormal": layer(_tiny_linear, "f16", (131, 264), (136, 264)),
     "attention-f16": layer(attention, "f16", (3, 197, 64), (3, 197, 64), (3, 197, 64)),
+    "attention-causal": layer(_causal, "f16", (2, 331, 64), (2, 331, 64), (2, 331, 64)),
     "attention-f32": layer(attention, "f32", (2, 67, 32), (2, 131, 32), (2, 131, 32)),
     "attention-long": layer(_one_key_ahead, "f16", (1, 32, 32), (1, 4096, 32), (1, 4096, 32)),
     "ranged-encoder": ranged(_encoder, "f16", (_N, _LENGTH, 64), (64, 64), (64,)),
