@@ -67,8 +67,9 @@ class Subject:
     def measure(self, runner: str, run: Run) -> Record:
         row: Record = {
             "error": measuring.relative_error(_listed(run()), self._reference),
-            "call_ms": measuring.milliseconds(run, 1),
+            # First, since it also brings an idle GPU's clocks up.
             "gpu_ms": _gpu_milliseconds(run),
+            "call_ms": measuring.milliseconds(run, 1),
             "host_us": measuring.host_microseconds(run),
         }
         # The others overwrite their results in the next call.
