@@ -86,7 +86,9 @@ def rows_time(axes: Sequence[Extent], itemsize: int, reads: int, writes: int) ->
 
 def product_time(batch: int, rows: int, columns: int, depth: int, itemsize: int) -> float:
     """With the best size of tile: small ones read the factors more often, and large ones leave units idle."""
-    times = (_tiles_time(batch, rows, columns, depth, itemsize, side) for side in _TILE_SIDES)
+    # Without matrix cores, only a thin product has the smallest.
+    sides = _TILE_SIDES[itemsize >= 4 and min(rows, columns) > _TILE_SIDES[0] :]
+    times = (_tiles_time(batch, rows, columns, depth, itemsize, side) for side in sides)
     return max(min(times), streaming_time(batch * (rows + columns) * depth * itemsize))
 
 

@@ -67,6 +67,7 @@ def test_a_few_rows_or_columns(sizes, layout, dtype):
         ((72, 136, 40), "TN", "gfx906", True),
         ((37, 261, 35), "NN", "gfx1201", True),
         ((37, 3, 35), "TT", "gfx1030", False),
+        ((38, 70, 34), "NN", "gfx1100", False),
     ],
 )
 def test_outer_products(sizes, layout, chip, is_sliced):
@@ -80,7 +81,7 @@ def test_outer_products_in_a_convolution():
     def convolution(g, x, w):
         return g.conv(g.transpose(x, (0, 3, 1, 2)), w, padding=1)
 
-    arrays = small_integers((2, 5, 7, 8)), small_integers((12, 8, 3, 3), seed=1)
+    arrays = small_integers((2, 5, 7, 8)), small_integers((40, 8, 3, 3), seed=1)
     check(arrays, "gfx1100", lambda x: getattr(x, "multiplier", None) == "outer", convolution)
 
 

@@ -52,7 +52,7 @@ _THIN_RATES = _Rates(500, 250, 1.4, 0.01, 2.0, 0.3, 0.12)
 _OUTER_READS, _THIN_REREADS = 0.16, 0.37
 # Nanoseconds for a persistent GEMM: to start, to store a result, for one result's K tile of products, and for
 # a K tile row to leave the cache that all compute units share, and to enter one of them.
-_TMA_START, _TMA_STORE, _TMA_MULTIPLY, _TMA_FETCH, _TMA_RECEIVE = 870, 0.11, 0.015, 1.15, 1.0
+_TMA_START, _TMA_STORE, _TMA_MULTIPLY, _TMA_FETCH, _TMA_RECEIVE = 870, 0.11, 0.015, 1.3, 1.0
 # What a K tile of products costs without matrix cores, and how much more a row costs that loads piecemeal.
 _MULTIPLY_ADD = 0.25
 _PIECEMEAL = 4
@@ -153,7 +153,9 @@ def _tiled(
         # With no loads to wait for, it is the reads of operands that count. The rate is for 64 × 64.
         reads = 32 * (tiling.row_waves / tiling.rows + tiling.column_waves / tiling.columns)
         copying = _COPYING_WAVE_RATES._replace(multiply=_COPYING_WAVE_RATES.multiply * reads)
-        rates, spare = _WAVE_RATES if loaded else copying, 64
+        # With one factor copied, it is between the two.
+        share = loaded / (tiling.rows + tiling.columns)
+        rates, spare = _Rates(*(a * share + b * (1 - share) for a, b in zip(_WAVE_RATES, copying))), 64
     if not instruction.on_matrix_cores:
         rates = rates._replace(multiply=_MULTIPLY_ADD)
     # Registers hold one step's loads, however many stages there are.

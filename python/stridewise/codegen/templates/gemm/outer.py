@@ -20,7 +20,7 @@ from stridewise.codegen.templates.mainloop.outer_products import (
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Transfer
 from stridewise.support import dtypes
-from stridewise.support.sizes import known
+from stridewise.support.sizes import divisor, known
 from stridewise.targets.target import MatrixInstruction, Target
 
 # Elements in a row of a K tile.
@@ -29,9 +29,6 @@ _PANEL = K_TILE_BYTES // dtypes.F32.itemsize
 _SHAPES = [
     (128, 128, 4, 2, 1, 1),
     (128, 128, 2, 2, 1, 1),
-    (128, 64, 4, 1, 1, 1),
-    (128, 64, 2, 2, 1, 1),
-    (64, 128, 2, 2, 1, 1),
     (128, 32, 4, 1, 1, 1),
     (64, 64, 2, 2, 1, 1),
     (64, 64, 2, 1, 2, 4),
@@ -109,11 +106,13 @@ def emit_outer(fused: FusedFunction, problem: Problem, operand: str, tiling: Til
     def add(step: Step, sums: list[Vec]) -> list[Vec]:
         return multiplier.multiply(left.stage(step.stage), right.stage(step.stage), sums, step.prefetch)
 
-    results = multiplier.results(loop.run(ThreadStager(loop, transfers), multiplier.zeros(), add, peel=True))
+    sums = loop.run(ThreadStager(loop, transfers), multiplier.zeros(), add, peel=True)
     if tiling.slices == 1:
+        # A run that could cross the edge would be stored element by element.
+        results = multiplier.results(sums, max(math.gcd(divisor(problem.right.rows), SIDE), 2))
         return problem.store(fused, batch, ((top + row, leftmost + column, x) for row, column, x in results))
     builder.barrier()
-    _partials(tiling).write(memory, multiplier.slice, results)
+    _partials(tiling).write(memory, multiplier.slice, multiplier.results(sums, SIDE))
     return _partials(tiling).store_sum(fused, memory, problem, (batch, top, leftmost))
 
 

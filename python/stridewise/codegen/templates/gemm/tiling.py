@@ -44,11 +44,9 @@ _MOST_ASYNC_STAGES, _MOST_TMA_STAGES = 12, 8
 # So short a sum leaves nothing to overlap within a workgroup. Only its neighbours can hide its waits.
 _SHORT_SUM_STEPS, _LARGEST_SHORT_SUM_TILE = 2, 64 * 128
 # One consumer warpgroup's rows and columns.
-_TMA_SHAPES = ((64, 256), (128, 128), (64, 192), (64, 160), (64, 128), (64, 96), (128, 64))
+_TMA_SHAPES = ((64, 256), (128, 128), (64, 192), (64, 128), (128, 64))
 # A shorter sum is bound by memory, where many small workgroups do better.
 _LEAST_TMA_DEPTH = 200
-# Each workgroup's share of a tile must be whole groups of interleaved rows.
-_MULTICAST_ROWS = 64
 # Shared memory that a workgroup takes besides its tiles.
 RESERVED_BYTES = 1024
 
@@ -72,7 +70,7 @@ def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Ti
     matrices = [as_matrices(fused, x, wgmma.operand, problem.batch) for x in copied]
     is_long = is_fixed(problem.depth) and problem.depth >= _LEAST_TMA_DEPTH
     if target.tma and is_long and len(matrices) == len(factors) and all(matrices):
-        yield from (x for x in _tma_tilings(problem, wgmma, target) if right.is_copied(x, x.columns))
+        yield from _tma_tilings(problem, wgmma, target)
 
 
 def register_tilings(problem: Problem, instruction: MatrixInstruction, target: Target) -> list[Tiling]:
@@ -126,7 +124,7 @@ def _tma_tilings(problem: Problem, wgmma: Wgmma, target: Target) -> Iterator[Til
         tiling = Tiling(rows * warpgroups, columns, waves, 1, stager="tma", multiplier="warpgroup")
         # A cluster moves at the pace of its slower workgroup, which pays only when it goes on for long.
         tiles = greatest(math.prod(problem.blocks(tiling.rows * cluster, columns))) * cluster
-        if cluster == 1 or (tiles > target.compute_units >= cluster and columns % _MULTICAST_ROWS == 0):
+        if cluster == 1 or tiles > target.compute_units >= cluster:
             stages = min(_stages_that_fit(tiling, target), _MOST_TMA_STAGES)
             yield replace(tiling, stages=stages, cluster=cluster)
 

@@ -72,11 +72,13 @@ class OuterMultiplier:
         compute_by_now([total.value for total in sums])
         return sums
 
-    def results(self, sums: list[Vec]) -> Iterator[tuple[Index, Index, Vec]]:
+    def results(self, sums: list[Vec], run: int) -> Iterator[tuple[Index, Index, Vec]]:
         places = ((top + n, left) for top in self._tops for n in range(SIDE) for left in self._lefts)
         for (row, left), values in zip(places, sums, strict=True):
             # Stored as they are, the sums would be tied to the same banks of registers as their columns.
-            yield row, left + element_number(SIDE), values + 0.0
+            values += 0.0
+            for start in range(0, SIDE, run):
+                yield row, left + start + element_number(run), values.part(start, run)
 
 
 def _lanes_across(tiling: Tiling) -> int:

@@ -126,6 +126,9 @@ class ThreadStager:
         width = math.gcd(tile.width, share // height)
         # Neighbouring threads follow memory down the rows: all of them where they load single elements.
         lanes = 1 if factor.contiguous_in_k else _writers_down(tile, height) if height > 1 else tile.rows
+        if height > 1 and factor.contiguous_rows % tile.width:
+            # Short loads from many lines would cost more than conflicts among the banks.
+            lanes = math.gcd(tile.rows // height, 4 * tile.width // height)
         across = min(filled, K_TILE_VECTORS) * tile.width // width
         blocks = (-(-filled // K_TILE_VECTORS), tile.rows // height // lanes, across, lanes)
 
