@@ -29,8 +29,9 @@ _TILE_SIDES = (16, 32, 64, 128)
 _WEIGHT_OF_A_TILE = 4
 # A workgroup of an attention takes as long to start and end as so many keys do.
 _ATTENTION_ROWS, _KEYS_FOR_A_START = 64, 64
-# One that has its unit to itself is bound by the waits in each step.
-_WAIT_FOR_A_KEY = 6
+# One that has its unit to itself is slowed by the waits in each step.
+_WAIT_FOR_A_KEY, _COST_OF_BEING_ALONE = 3.5, 1.35
+_ATTENTION_PRODUCTS_OF_A_UNIT = {2: 1900, 4: 95}
 # Pieces keep some neighbours from fusing, so they must be this much faster.
 _LEAST_GAIN = 1.2
 _SHORTEST_PIECE = 8
@@ -109,9 +110,9 @@ def _tiles_time(batch: int, rows: int, columns: int, depth: int, itemsize: int, 
 
 def attention_time(batch: int, rows: int, keys: int, width: int, itemsize: int, pieces: int) -> float:
     """`width` is that of a key and its value. A workgroup takes a tile of rows, however few there are."""
-    on_a_unit = -(-batch * -(-rows // _ATTENTION_ROWS) * pieces // _UNITS)
-    products = _ATTENTION_ROWS * width / _PRODUCTS_OF_A_UNIT[itemsize]
-    each = max(_WAIT_FOR_A_KEY + products / 2, on_a_unit * products)
-    return max(
-        LAUNCH + (keys / pieces + _KEYS_FOR_A_START) * each, streaming_time(batch * keys * width * itemsize)
-    )
+    workgroups = batch * -(-rows // _ATTENTION_ROWS) * pieces
+    products = _ATTENTION_ROWS * width / _ATTENTION_PRODUCTS_OF_A_UNIT[itemsize]
+    each = max(_WAIT_FOR_A_KEY + products * _COST_OF_BEING_ALONE, -(-workgroups // _UNITS) * products)
+    # Each has several tiles in flight, so two for a unit get all of the bandwidth.
+    streaming = streaming_time(batch * keys * width * itemsize, 4 * min(workgroups, 2 * _UNITS))
+    return max(LAUNCH + (keys / pieces + _KEYS_FOR_A_START) * each, streaming)

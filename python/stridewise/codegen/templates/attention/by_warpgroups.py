@@ -23,7 +23,6 @@ from stridewise.codegen.templates.mainloop.tiles import Factor, Transfer
 from stridewise.support import dtypes, sizes
 from stridewise.targets.wgmma import SharedOperand, Wgmma
 
-_LAGS = False
 # The elements in a row of a K tile.
 _WIDTH = 64
 
@@ -31,7 +30,7 @@ _WIDTH = 64
 def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
     steps = problem.key_tiles(tiling.k_tiles * _WIDTH)
     takes_turns = tiling.rows > Wgmma.rows and tiling.stages == STAGES_FOR_TURNS <= sizes.greatest(steps)
-    lag = int(takes_turns or _LAGS)
+    lag = int(takes_turns)
     own = Workgroup(problem, tiling, extra_steps=lag)
     loop, wgmma = own.loop, own.loop.wgmma
     assert wgmma
@@ -40,7 +39,7 @@ def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
 
     def transfers(step: Index) -> list[Transfer]:
         keys, values = own.key_transfer(step), problem.v.transposed()
-        if lag:
+        if turns:
             keys, values = (
                 keys._replace(factor=_only_if(keys.factor, step - own.tiles.count)),
                 _only_if(values, -1 * step),
@@ -79,17 +78,19 @@ def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
         earlier, state = own.parts(carried[2 * lag :])
         own.scores.preload(step.number)
         products = start_scoring(step)
-        mixed = start_mixing(step, carried[:2], earlier) if lag else earlier
+        mixed = start_mixing(step, carried[:2], earlier) if turns else earlier
         if turns:
             turns.hand_over()
         step.prefetch()
         update = own.softmax.update(state, awaited(products, lag * value_tile.k_tiles), step.number)
-        if lag:
+        if turns:
             wgmma.wait_no_sooner_than(functools.reduce(Vec.__add__, update.sums).value)
             mixed = awaited(mixed)
         rescaled = loop.builder.rarely(update.has_moved, mixed, lambda: update.rescale(mixed))
         weights = [row.to(wgmma.operand) for row in update.weights]
-        return (weights + rescaled if lag else awaited(start_mixing(step, weights, rescaled))) + update.state
+        return (
+            weights + rescaled if turns else awaited(start_mixing(step, weights, rescaled))
+        ) + update.state
 
     def drain(step: Step, carried: list[Vec]) -> list[Vec]:
         mixed, state = own.parts(carried[2:])
@@ -97,11 +98,11 @@ def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
 
     stager = ThreadStager(loop, transfers, once=[queries])
     start = [Vec.constant(0, wgmma.operand).spread(own.keys // 4)] * 2 * lag + own.start()
-    if not lag:
+    if not turns:
         own.store(loop.run(stager, start, attend, peel=own.is_unrolled))
         return
-    with turns.taken(stager) if turns else contextlib.nullcontext(stager) as taking:
-        carried = loop.run(taking, start, attend, peel=True, last=drain)
+    with turns.taken(stager):
+        carried = loop.run(turns, start, attend, peel=True, last=drain)
     own.store(carried)
 
 
@@ -112,13 +113,13 @@ class _Turns:
         self._loop = loop
 
     @contextlib.contextmanager
-    def taken(self, stager: ThreadStager) -> Iterator["_Turns"]:
+    def taken(self, stager: ThreadStager) -> Iterator[None]:
         builder, half = self._loop.builder, self._loop.builder.threads // 2
         self.prefetch, self.release = stager.prefetch, stager.release
         stager.acquire(ZERO)
         with builder.only_where(within(builder.thread - half, half)):
             builder.barrier()
-        yield self
+        yield
         with builder.only_where(within(builder.thread, half)):
             builder.barrier()
 

@@ -69,17 +69,27 @@ def _warpgroup_tilings(problem: AttentionProblem, wgmma: Wgmma, fills: bool) -> 
     if head <= side:
         shapes = [(1, 1 + has_many_keys, 2 if fills or has_many_keys else 4), (1, 1, 2), (2, 1, 2)]
     elif not fills:
-        shapes = [(1, 1, 2)]
+        # Nothing else keeps loads in flight.
+        shapes = [(1, 1, 3), (1, 1, 2)]
     elif head <= 3 * side // 2 or head > 2 * side:
-        shapes = [(2, 1, 2), (2, 1, STAGES_FOR_TURNS), (1, 1, 2)]
+        shapes = [(2, 1, 2), (1, 1, 2)]
     else:
-        shapes = [(2, 2, STAGES_FOR_TURNS)] * has_many_keys + [(1, 1, 2), (2, 2, 2)]
+        shapes = [(1, 1, 2), (2, 2, 2)]
+        shapes.insert(0 if _repays_turns(problem) else 1, (2, 2, STAGES_FOR_TURNS))
     for warpgroups, k_tiles, stages in shapes:
         rows, keys = warpgroups * wgmma.rows, k_tiles * side
         stages = min(stages, greatest(problem.key_tiles(keys)))
         k_tile_rows = stages * keys * (problem.k_tiles + -(-columns // side)) + rows * problem.k_tiles
         if k_tile_rows * K_TILE_BYTES <= target.tile_bytes:
             yield Tiling(rows, columns, warpgroups * _WAVES, 1, k_tiles, stages, "async", "warpgroup")
+
+
+def _repays_turns(problem: AttentionProblem) -> bool:
+    """Such a workgroup has its unit to itself, so nothing hides its start and its end."""
+    op, keys = problem.op, greatest(problem.k.rows)
+    # Beside a bias, reading each key half as often counts for more.
+    has_a_bias = not op.key_ranges and any(map(problem.is_loaded_in_full, op.score_operands))
+    return op.window_of_keys.before is None and keys > (1 if has_a_bias else 3) * _MANY_KEYS
 
 
 def _wave_tilings(problem: AttentionProblem, fills: bool) -> Iterator[Tiling]:
