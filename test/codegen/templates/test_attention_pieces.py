@@ -83,3 +83,17 @@ def test_the_interpreter_merges_pieces_too():
     checks.assert_close(
         *interpreter.interpret(modules.main_graph(module), arrays), *checks.interpret(g, feeds)
     )
+
+
+def test_fused_ir_with_pieces_and_key_ranges_compiles_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(key_ranges, "_FEWEST_SCORES", 1)
+    g, feeds = checks.build(
+        lambda g, *operands: g.attention(*operands, score=lambda g, s, keep: g.where(keep, s, -np.inf)),
+        *tensors(),
+        np.arange(KEYS) < 900,
+    )
+    (path := tmp_path / "fused.mlir").write_text(text := str(stages.module_at("fused", g)))
+    assert "pieces = " in text and "ranged_masks = " in text
+    program, (got,) = checks.compile_and_run(path, feeds)
+    checks.assert_close(got, *checks.interpret(g, feeds))
+    assert len(program.launches) == 3
