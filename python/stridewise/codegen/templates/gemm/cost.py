@@ -56,6 +56,8 @@ _TMA_START, _TMA_STORE, _TMA_MULTIPLY, _TMA_FETCH, _TMA_RECEIVE = 870, 0.11, 0.0
 # What a K tile of products costs without matrix cores, and how much more a row costs that loads piecemeal.
 _MULTIPLY_ADD = 0.25
 _PIECEMEAL = 4
+# The same for a row that a split transposes.
+_IN_BLOCKS = 1.35
 # A compute unit's room for workgroups.
 _UNIT_REGISTERS, _UNIT_THREADS = 64 << 10, 2048
 
@@ -232,7 +234,9 @@ def _tile_loads(tiling: Tiling, problem: Problem, instruction: MatrixInstruction
     )
 
 
-def _load_cost(run: int, instruction: MatrixInstruction, is_coalesced: bool = False) -> float:
-    """Of a row that loads in such runs. Short ones cost less if a wave's lie side by side."""
+def _load_cost(run: int, instruction: MatrixInstruction, in_blocks: bool = False) -> float:
+    """Of a row that loads in such runs. A split's blocks may be short, since a wave's lie side by side."""
     nbytes = math.gcd(run * instruction.operand.itemsize, VECTOR_BYTES)
-    return 1 if nbytes == VECTOR_BYTES else math.sqrt(VECTOR_BYTES / nbytes) if is_coalesced else _PIECEMEAL
+    if in_blocks:
+        return _IN_BLOCKS * math.sqrt(VECTOR_BYTES / nbytes)
+    return 1 if nbytes == VECTOR_BYTES else _PIECEMEAL

@@ -1,5 +1,6 @@
 """The stagers in which a workgroup's threads fill each stage: through registers, or by async copies."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -97,7 +98,10 @@ class ThreadStager:
         return [self._load(transfer) for transfer in transfers if not self._is_copied(transfer)]
 
     def _is_copied(self, transfer: Transfer) -> bool:
-        return bool(self._copier) and can_be_copied(self.fused, transfer.factor, transfer.tile.memory.dtype)
+        """A tile holds the same factor in every step, so it is asked about once."""
+        memory = transfer.tile.memory
+        ask = functools.partial(can_be_copied, self.fused, transfer.factor, memory.dtype)
+        return bool(self._copier) and self.fused.builder.once((can_be_copied, memory), ask)
 
     def _copy(self, transfer: Transfer) -> None:
         assert self._copier
