@@ -48,6 +48,9 @@ _LOADING_RATES = _Rates(600, 400, 1.5, 0.05, 1.8, 0.004, 0.15)
 # For a lane with a block of 8 × 8.
 _OUTER_RATES = _Rates(380, 260, 1.9, 0.07, 0.41, 0.18, 0.07)
 _THIN_RATES = _Rates(500, 250, 1.4, 0.01, 2.0, 0.3, 0.12)
+# What a launch waits for at its end, which a split on matrix cores does not: a thin kernel's shuffles, and
+# the operands of a recurrent cell. They show only in kernels of a few microseconds.
+_THIN_TAIL, _GATES_TAIL = 900, 700
 # The share of an outer product's time that goes to reading operands, and what a row costs to read again.
 _OUTER_READS, _THIN_REREADS = 0.16, 0.37
 # Nanoseconds for a persistent GEMM: to start, to store a result, for one result's K tile of products, and for
@@ -83,13 +86,15 @@ def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> li
         *thin.thin_schedules(problem, instruction, target),
     ]
     stagings = [Staging.of(fused, x, operand) for x in (problem.left, problem.right)]
+    thin_tail = _THIN_TAIL * instruction.on_matrix_cores
+    gates_tail = _GATES_TAIL * bool(fused.gates and len(fused.inputs) > 2)
 
     def costs(point: Point) -> list[float]:
         sized, turned = problem.at(point), thin.oriented(problem).at(point)
 
         def cost(x: Schedule) -> float:
             if isinstance(x, Thin):
-                return _unit_time(x, _thin(x, turned, instruction, target), turned, target)
+                return _unit_time(x, _thin(x, turned, instruction, target), turned, target) + thin_tail
             if isinstance(x, Split):
                 return _unit_time(x, _split(x, sized, instruction, target), sized, target)
             if x.stager == "tma":
@@ -98,7 +103,7 @@ def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> li
                 return _unit_time(x, _outer(x, sized, instruction, target), sized, target)
             return _unit_time(x, _tiled(x, sized, stagings, instruction, target), sized, target)
 
-        return list(map(cost, schedules))
+        return [cost(x) + gates_tail * isinstance(x, Tiling) for x in schedules]
 
     rows, columns, depth = problem.left.rows, problem.right.rows, problem.depth
     elements = problem.batch * (rows * columns + (rows + columns) * depth)
