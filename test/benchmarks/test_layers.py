@@ -14,7 +14,10 @@ import pytest
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # What the first layers of seed 0 still suffer from. Take a line out when its cause is fixed.
-KNOWN_HAZARDS = {("f16 pixel shuffle of 32×12×487×487 by 2, after a 1×1 conv", "narrow stores")}
+KNOWN_HAZARDS = {
+    ("f16 pixel shuffle of 32×12×487×487 by 2, after a 1×1 conv", "narrow loads"),
+    ("f16 pixel shuffle of 32×12×487×487 by 2, after a 1×1 conv", "narrow stores"),
+}
 
 
 @pytest.fixture

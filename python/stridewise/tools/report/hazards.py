@@ -10,6 +10,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise.dialects import module as modules
+from stridewise.dialects import ops
 from stridewise.dialects.op import Anchor
 from stridewise.dialects.tensor_type import dtype_of, layout_of
 from stridewise.support.sizes import usual
@@ -58,15 +59,12 @@ def _elements(value: ir.Value) -> int:
 
 
 def _bytes_read(kernel: func.FuncOp) -> int:
-    """A slice or a gather may take only a few of an argument's elements."""
+    """A slice, a gather or a sort of some positions may take only a few of an argument's elements."""
     taken = collections.Counter({x: usual(layout_of(x).size) for x in modules.returned(kernel)})
     for op in reversed(modules.body(kernel)):
         for x in op.operands:
-            taken[x] += (
-                usual(layout_of(x).size)
-                if isinstance(op, Anchor)
-                else sum(taken[result] for result in op.results)
-            )
+            covered = op.operands[1] if isinstance(op, ops.Sort) else x
+            taken[x] += usual(layout_of(covered).size) if isinstance(op, Anchor) else taken[op.result]
     return sum(min(taken[x], _elements(x)) * dtype_of(x).itemsize for x in kernel.arguments)
 
 
