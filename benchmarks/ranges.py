@@ -229,6 +229,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[Record]:
             fixed, feeds = sw.load(scratch / f"{name}{sizes}.swx"), case.feeds(*sizes)
             row = attempt(functools.partial(compare, ranged, fixed, feeds, options.profile))
             rows.append({"model": name, "sizes": sizes} | row)
+            _write(rows, options.json)
     for name in files if options.compile_time or options.only_compile_time else []:
         case = CASES[name]
         middle = {dim: max(math.isqrt(least * greatest), 2) for dim, (least, greatest) in case.ranges.items()}
@@ -237,6 +238,11 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[Record]:
         ]
         rows.append({"model": name, "ranged_seconds": times[0], "fixed_seconds": times[1]})
     return rows
+
+
+def _write(rows: list[Record], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(rows, indent=1) + "\n")
 
 
 def _dims_by_sizes(case: Case) -> dict[tuple[int, ...], Mapping[str, Any]]:
@@ -249,12 +255,11 @@ def main() -> None:
     parser.add_argument("--compile-time", action="store_true", help="also time cold compilations")
     parser.add_argument("--only-compile-time", action="store_true", help="time those alone, with no GPU")
     parser.add_argument("--profile", action="store_true", help="also put each kernel's time in the JSON")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows here as they come")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         rows = measure(options, Path(scratch))
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1) + "\n")
+    _write(rows, options.json)
     print(summary(rows))
 
 

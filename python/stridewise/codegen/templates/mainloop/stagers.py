@@ -189,6 +189,10 @@ def _writers_down(tile: SharedTile, height: int) -> int:
 
 def can_be_copied(fused: FusedFunction, factor: Factor, dtype: np.dtype) -> bool:
     """Whether a factor lies in memory in this type, as aligned vectors along K."""
+    return fused.builder.once((factor, dtype), lambda: _lies_in_vectors(fused, factor, dtype))
+
+
+def _lies_in_vectors(fused: FusedFunction, factor: Factor, dtype: np.dtype) -> bool:
     width = VECTOR_BYTES // dtype.itemsize
     batch, row, vector = (Index({Variable(-100 - n, 1 << 24): 1}) for n in range(3))
     index, mask = factor.locate(batch, row, vector * width + element_number(width))
