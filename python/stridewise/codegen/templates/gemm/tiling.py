@@ -167,5 +167,7 @@ def _would_spill(tiling: Tiling, problem: Problem, instruction: MatrixInstructio
     left = tiling.rows // tiling.row_waves // instruction.rows * len(instruction.left_rows(0))
     right = tiling.columns // tiling.column_waves // instruction.columns * len(instruction.right_rows(0))
     operands = (left + right) * len(instruction.vectors(0)) * VECTOR_BYTES // 4
-    needed = loads + sums + operands + _SPARE_REGISTERS
+    # A transposed tile is swizzled so that each of a lane's rows needs addresses of its own.
+    addresses = left * (not problem.left.contiguous_in_k) + right * (not problem.right.contiguous_in_k)
+    needed = loads + sums + operands + 3 * addresses * (not instruction.on_matrix_cores) + _SPARE_REGISTERS
     return target.capacity is not None and needed > target.registers_for(instruction, tiling.waves)
