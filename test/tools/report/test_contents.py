@@ -100,7 +100,7 @@ def test_the_flags_apply_and_nvidia_gets_ptx(layers, write_report):
     flags = ("--target", "sm_80", "--precision", "f16", "--input-strides", "z=1,4")
     _, data = write_report(layers(), *flags)
     assert all(".target sm_80" in assembly(kernel) for kernel in data["kernels"])
-    assert any("cvt.f32.f16" in assembly(kernel) and kernel["shared"] for kernel in data["kernels"])
+    assert any(".f32.f16.f16.f32" in assembly(kernel) and kernel["shared"] for kernel in data["kernels"])
     z = data["types"][data["before"]["values"][1]["type"]]
     assert (z["strides"], z["layout"]) == ([1, 4], "permuted")
 
