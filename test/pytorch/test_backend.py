@@ -245,3 +245,26 @@ def test_the_example_runs(capsys):
     with watching():
         runpy.run_path(str(ROOT / "examples" / "torch_compile.py"), run_name="__main__")
     assert "matches eager" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("writer", ["fused optimizer", "batchnorm"])
+def test_freezing_notices_the_writes_that_pytorch_does_not_count(writer):
+    def train(model):
+        if writer == "batchnorm":
+            model.train()(IMAGE * 5 + 3)
+            model.eval()
+        else:
+            with torch.enable_grad():
+                model(IMAGE)[:, 0].sum().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1, fused=True).step()
+
+    model = network()
+    ours = compiled(model, options={"freeze": True})
+    with torch.no_grad():
+        with watching():
+            ours(IMAGE)
+            train(network())
+            assert_close(ours(IMAGE), model(IMAGE))
+        train(model)
+        with watching("a frozen weight"):
+            assert_close(ours(IMAGE), model(IMAGE))

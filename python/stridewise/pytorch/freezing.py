@@ -11,6 +11,7 @@ from torch import fx
 
 from stridewise.pytorch.settings import Settings
 from stridewise.pytorch.signature import MOST_SPECIALIZATIONS
+from stridewise.pytorch.uncounted_writes import UncountedWrites
 from stridewise.support import forking
 from stridewise.support.graphs import reachable
 
@@ -60,11 +61,15 @@ class FreezingGraph:
         self._is_checked = [node in checked for node in inputs]
         self._by_stamp: dict[_Stamp, _Frozen] = {}
         self._expected: _Expected | None = None
+        self._uncounted_writes = UncountedWrites(module)
         self._sets_left = MOST_SPECIALIZATIONS
         self._thawed: Boxed | None = None
         self._lock = forking.lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
+        if not self._thawed and self._uncounted_writes.have_happened():
+            with self._lock:
+                self._thaw()
         if self._thawed:
             return self._thawed(arguments)
         expected = self._expected
@@ -94,6 +99,7 @@ class FreezingGraph:
             if not self._sets_left or any(2 * len(given & ids) >= len(given) for ids in living.values()):
                 return self._thaw()
             self._sets_left -= 1
+            self._uncounted_writes.watch(weights.values())
             graph = self._compile({n: x.detach() for n, x in weights.items()})
             in_use = {key: each for key, each in self._by_stamp.items() if living[key] - given - {id(None)}}
             self._by_stamp = in_use | {stamp: _Frozen(graph, list(map(weakref.ref, weights.values())))}
