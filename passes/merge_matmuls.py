@@ -26,9 +26,10 @@ def merge_matmuls(graph: func.FuncOp) -> None:
         if isinstance(op, ops.Matmul) and op.input not in constants and op.operands[1] in constants:
             siblings.setdefault((op.input, op.dtype), []).append(op)
     for matmuls in siblings.values():
+        adds = {op: _bias_add(op, constants) for op in matmuls}
         for biased in (True, False):
-            alike = [op for op in matmuls if (_bias_add(op, constants) is not None) == biased]
-            ends = {op: (_bias_add(op, constants) or op).result for op in alike}
+            alike = [op for op in matmuls if (adds[op] is not None) == biased]
+            ends = {op: (adds[op] or op).result for op in alike}
             chosen = [op for op in alike if _needs_no_epilogue(ends[op])]
             if are_gates := len(chosen) < 2 and _are_gates(list(ends.values())):
                 chosen = alike

@@ -57,12 +57,12 @@ def gate_of(product: ir.OpView, view: ir.OpView) -> tuple[Gates, int] | None:
 
 def gate_views(kernel: func.FuncOp) -> dict[ops.Slice, tuple[Gates, int]]:
     """In a fused kernel, they are the only slices of what depends on a product."""
-    products = [op for op in modules.body(kernel) if isinstance(op, ops.Matmul | ops.Conv)]
+    body = modules.body(kernel)
+    products = [op for op in body if isinstance(op, ops.Matmul | ops.Conv)]
     later = reachable(
         [op.result for op in products], lambda x: (y for use in x.uses for y in use.owner.results)
     )
-    ordered = (op for op in modules.body(kernel) if op.result in later)
-    return {op: found for op in ordered if (found := gate_of(products[0], op))}
+    return {op: found for op in body if op.result in later and (found := gate_of(products[0], op))}
 
 
 def gates_worth_fusing(product: ir.OpView, view: ir.OpView) -> Gates | None:
