@@ -15,7 +15,7 @@ from stridewise.targets.amd_instructions import (
     rdna4_wmma,
 )
 from stridewise.targets.amdgpu import AmdGpu
-from stridewise.targets.target import Capacity, Target
+from stridewise.targets.target import Capacity, Rates, Target
 
 _MFMA = {"f32": mfma(F32, 4), "f16": mfma(F16, 16), "bf16": mfma(BF16, 16), "i8": mfma(I8, 16)}
 
@@ -24,7 +24,11 @@ _CDNA = Capacity(waves=8, vector_registers=512, granule=8, scalar_registers=800,
 _RDNA = Capacity(waves=16, vector_registers=1024, granule=16, scalar_registers=2048, shared_bytes=128 << 10)
 _LARGE_RDNA = replace(_RDNA, vector_registers=1536, granule=24)
 
-_amd = partial(Target, backend=AmdGpu(), shared_bytes=64 << 10)
+# docs/targets.md gives the sources. RDNA's rates are for a pair of compute units.
+_gcn_rates = partial(Rates, lanes=64, shared_reads=128, shared_writes=128)
+_rdna_rates = partial(Rates, lanes=128, shared_reads=256, shared_writes=256)
+
+_amd = partial(Target, backend=AmdGpu(), shared_bytes=64 << 10, rates=_gcn_rates({}))
 # v_mad_mix_f32 flushes subnormals, and is no faster than widening f16 once, on its way into LDS.
 # Of the 256 registers, LLVM needs some more for itself where sums are not updated in place.
 _vega = partial(
@@ -32,16 +36,27 @@ _vega = partial(
 )
 _vega20 = partial(_vega, matrix_instructions={"f16": packed_dot(64), "i8": byte_dot(64)})
 _cdna = partial(_amd, wave_size=64, registers=512, capacity=_CDNA)
-_cdna1 = partial(_vega, matrix_instructions=_MFMA | {"bf16": mfma(BF16, 8)}, registers=256)
-_cdna2 = partial(_cdna, matrix_instructions=_MFMA | {"f16": flushing_f16_mfma()})
+_cdna1 = partial(
+    _vega,
+    matrix_instructions=_MFMA | {"bf16": mfma(BF16, 8)},
+    registers=256,
+    rates=_gcn_rates({"f32": 256, "f16": 1024, "bf16": 512, "i8": 1024}),
+)
+_cdna2 = partial(
+    _cdna,
+    matrix_instructions=_MFMA | {"f16": flushing_f16_mfma()},
+    rates=_gcn_rates({"f32": 256, "f16": 1024, "bf16": 1024, "i8": 1024}),
+)
 _cdna3 = partial(
     _cdna,
     matrix_instructions=_MFMA | {"tf32": mfma(F32, 8, reduced_precision=True), "i8": mfma(I8, 32)},
+    rates=_gcn_rates({"f32": 256, "tf32": 1024, "f16": 2048, "bf16": 2048, "i8": 4096}),
     chiplets=8,
 )
 _cdna4 = partial(
     _cdna,
     matrix_instructions=_MFMA | {"f16": mfma(F16, 32), "bf16": mfma(BF16, 32), "i8": mfma(I8, 64)},
+    rates=_gcn_rates({"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192}, shared_reads=256),
     shared_bytes=160 << 10,
     chiplets=8,
     capacity=replace(_CDNA, shared_bytes=160 << 10),
@@ -52,15 +67,19 @@ _rdna2 = partial(
     matrix_instructions={"f16": packed_dot(32), "i8": byte_dot(32)},
     registers=256,
     capacity=_RDNA,
+    rates=_rdna_rates({}),
 )
 _rdna1 = partial(_rdna2, capacity=replace(_RDNA, waves=20, granule=8))
 _navi10 = partial(_rdna1, matrix_instructions={"f16": mixed_multiply_add(32), "i8": multiply_add_24(32)})
 _rdna3 = partial(
-    _rdna2, matrix_instructions={"f16": rdna3_wmma(F16), "bf16": rdna3_wmma(BF16), "i8": rdna3_wmma(I8)}
+    _rdna2,
+    matrix_instructions={"f16": rdna3_wmma(F16), "bf16": rdna3_wmma(BF16), "i8": rdna3_wmma(I8)},
+    rates=_rdna_rates({"f16": 1024, "bf16": 1024, "i8": 1024}),
 )
 _rdna4 = partial(
     _rdna2,
     matrix_instructions={"f16": rdna4_wmma(F16), "bf16": rdna4_wmma(BF16), "i8": rdna4_wmma(I8)},
+    rates=_rdna_rates({"f16": 2048, "bf16": 2048, "i8": 4096}),
     capacity=_LARGE_RDNA,
 )
 

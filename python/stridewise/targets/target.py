@@ -156,6 +156,19 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """The most that a compute unit does in one clock."""
+
+    # On its matrix cores, by operand type.
+    flops: Mapping[str, int]
+    # Lanes of vector instructions.
+    lanes: int
+    # Bytes.
+    shared_reads: int
+    shared_writes: int
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     backend: Backend
@@ -170,6 +183,7 @@ class Target:
     registers: int
     # Absent where the driver allocates the registers, so that we cannot know the occupancy.
     capacity: Capacity | None = None
+    rates: Rates | None = None
     # How many dies, each with an L2 cache of its own, take workgroups in turn.
     chiplets: int = 1
     # Where a launch can ask for more shared memory than a kernel can declare, how much.

@@ -12,6 +12,7 @@ from stridewise.targets.target import SIMDS_PER_UNIT, Target
 KINDS = {
     "matrix": r"v_(mfma|wmma)",
     "vector": r"v_",
+    "load to LDS": r"(global|buffer)_load\w*_lds",
     "global load": r"(global|buffer|flat)_load",
     "global store": r"(global|buffer|flat)_(store|atomic)",
     "scratch": r"scratch_",
@@ -95,6 +96,15 @@ def by_kind(counts: Mapping[str, int]) -> dict[str, dict[str, int]]:
     return {kind: names for kind, names in kinds.items() if names}
 
 
+def access_bytes(name: str) -> int:
+    """What a load, store or shuffle moves for each lane."""
+    if words := re.search(r"dword(?:x(\d))?", name):
+        return 4 * int(words[1] or 1)
+    if bits := re.search(r"_[bui](\d+)", name):
+        return int(bits[1]) // 8 * (2 if re.search(r"(read|write)2|2addr", name) else 1)
+    return 1 if "byte" in name else 2 if "short" in name else 4
+
+
 def _control_flow(assembly: str) -> tuple[list[list[str]], dict[int, set[int]]]:
     """Each basic block's instructions, and the blocks that can follow it."""
     blocks: list[list[str]] = [[]]
@@ -106,7 +116,8 @@ def _control_flow(assembly: str) -> tuple[list[list[str]], dict[int, set[int]]]:
             labels[label[1]] = len(blocks) - 1
         elif instruction := re.match(r"\s+([a-z]+_\w+)(?:\s|$)", line):
             name, block = instruction[1], len(blocks) - 1
-            blocks[block].append(name)
+            # Only a modifier says that a buffer load goes straight to LDS.
+            blocks[block].append(name + "_lds" * line.rstrip().endswith(" lds"))
             # A far jump names its label in the additions before it.
             jumps += [(block, target) for target in re.findall(_LABEL, line)]
             if name.startswith(_NEVER_FALLS_THROUGH):

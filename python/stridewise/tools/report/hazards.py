@@ -2,7 +2,6 @@
 
 import collections
 import math
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from stridewise.dialects.op import Anchor
 from stridewise.dialects.tensor_type import dtype_of, layout_of
 from stridewise.support.sizes import usual
 from stridewise.targets.target import Target
-from stridewise.tools.report.assembly import by_kind, instructions, main_loop, read_resources
+from stridewise.tools.report.assembly import access_bytes, by_kind, instructions, main_loop, read_resources
 from stridewise.tools.roofline import flops_of
 
 # Roughly the most that a compute unit does in a cycle.
@@ -72,13 +71,5 @@ def _usual_width(counts: dict[str, int]) -> float:
     """The bytes for each lane of the loads or stores that move most bytes."""
     moved = collections.Counter[int]()
     for name, count in counts.items():
-        moved[_width(name)] += count * _width(name)
+        moved[access_bytes(name)] += count * access_bytes(name)
     return max(moved, key=lambda width: (moved[width], width), default=math.inf)
-
-
-def _width(name: str) -> int:
-    if words := re.search(r"dword(?:x(\d))?", name):
-        return 4 * int(words[1] or 1)
-    if bits := re.search(r"_[bui](\d+)", name):
-        return int(bits[1]) // 8
-    return 1 if "byte" in name else 2 if "short" in name else 4

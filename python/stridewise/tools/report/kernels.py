@@ -17,6 +17,7 @@ from stridewise.support.sizes import Int, usual
 from stridewise.targets.target import Target
 from stridewise.tools.report.assembly import Resources, main_loop, read_resources
 from stridewise.tools.report.hazards import Hazard, hazards
+from stridewise.tools.report.loop_times import LoopTimes, loop_times
 from stridewise.tools.report.variants import variants_by_call
 from stridewise.tools.roofline import flops_of
 
@@ -35,6 +36,7 @@ class KernelReport:
     bytes_written: int
     flops: int
     main_loop: collections.Counter[str]
+    times: LoopTimes | None
     accesses: AccessCounts | None
     # Only the variant for the usual sizes has any.
     hazards: list[Hazard]
@@ -55,7 +57,7 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
 
     def report(variant: Variant, call: func.CallOp) -> KernelReport:
         assembly = assembled[variant.kernel].code.decode()
-        resources = read_resources(assembly)
+        resources, loop = read_resources(assembly), main_loop(assembly)
         read, written = (
             [max(usual(type_of(x).nbytes), 0) for x in values] for values in (call.operands, call.results)
         )
@@ -77,7 +79,8 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
             bytes_read=sum(read),
             bytes_written=sum(written),
             flops=usual(sum(map(flops_of, modules.body(kernel)))),
-            main_loop=main_loop(assembly),
+            main_loop=loop,
+            times=loop_times(loop, target),
             accesses=_count_accesses(simulator, variant, sizes) if simulator and is_run else None,
             hazards=list(hazards(kernel, usual(variant.grid[0]), assembly, target)) if is_run else [],
         )

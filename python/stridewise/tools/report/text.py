@@ -7,7 +7,7 @@ from stridewise.tools.report.assembly import by_kind
 from stridewise.tools.report.kernels import KernelReport
 
 # Their names say how wide they are, or which shape.
-_KINDS_SHOWN_BY_NAME = ("matrix", "global load", "global store", "LDS read", "LDS write")
+_KINDS_SHOWN_BY_NAME = ("matrix", "load to LDS", "global load", "global store", "LDS read", "LDS write")
 
 
 def describe(report: KernelReport) -> str:
@@ -28,6 +28,9 @@ def describe(report: KernelReport) -> str:
         rows["uncoalesced"] = f"{counts.uncoalesced:,} of {counts.global_accesses:,} global accesses"
     rows["main loop"] = f"{report.main_loop.total():,} instructions" if report.main_loop else "none"
     rows |= {f"  {kind}": text for kind, text in instruction_mix(report.main_loop).items()}
+    if times := report.times:
+        ratios = f"LDS {times.lds_ratio:.2f} and vector {times.vector_ratio:.2f} of the matrix time"
+        rows["  estimate"] = f"{ratios}, which is {times.matrix:,.0f} clocks"
     lines = [*rows.items(), *(("warning", ": ".join(hazard)) for hazard in report.hazards)]
     return "\n".join([report.name, *(f"  {label:<16}{text}" for label, text in lines)])
 
