@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from stridewise.errors import Error
-from stridewise.simulator import memory, subnormals
+from stridewise.simulator import buffers, memory, subnormals
 from stridewise.simulator.host_module import LANE, LANE_IN_WAVE, WORKGROUP_ID, WORKITEM_ID, HostModule
 from stridewise.simulator.ir_text import Call, Value, bit_width, splat, vector_shape, with_element
 
@@ -23,7 +23,6 @@ IGNORED = (
     "llvm.amdgcn.s.setprio",
     "llvm.amdgcn.s.nop",
     "llvm.amdgcn.s.sleep",
-    "llvm.amdgcn.s.waitcnt",
     "llvm.amdgcn.s.wait.",
     "llvm.amdgcn.s.barrier.signal(",
 )
@@ -240,6 +239,11 @@ _HANDLERS: dict[str, Handler] = {
     r"amdgcn\.fdot2": _packed_dot,
     r"amdgcn\.sdot4": _byte_dot,
     r"amdgcn\.(rcp|rsq|sqrt|exp2|log|fmed3)\.f(16|32)": _float_instruction,
+    r"amdgcn\.make\.buffer\.rsrc\.p8\.p1": buffers.describe,
+    r"amdgcn\.raw\.ptr\.buffer\.load\.lds": buffers.load_to_lds,
+    r"amdgcn\.raw\.ptr\.buffer\.load\.(v\d+)?(i|f|bf)\d+": buffers.load,
+    r"amdgcn\.s\.waitcnt": buffers.wait,
+    r"amdgcn\.ds\.read\.tr16\.b64\..+": buffers.read_transposed,
     r"masked\.(load|gather)\..+": memory.masked_load,
     r"masked\.(store|scatter)\..+": memory.masked_store,
     r"mem(cpy|move)\..+": memory.copy,

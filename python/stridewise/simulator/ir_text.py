@@ -8,7 +8,7 @@ from stridewise.errors import Error
 _FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 _TYPE = r"<\d+ x \w+>|\w+"
 _ATTRIBUTE = (
-    r"align \d+|noundef|nonnull|noalias|readonly|writeonly|immarg|inreg|signext|zeroext"
+    r"align \d+|noundef|nonnull|noalias|readnone|readonly|writeonly|immarg|inreg|signext|zeroext"
     r"|(?:dereferenceable\w*|range|nofpclass|captures)\([^)]*\)"
 )
 _OPERAND = re.compile(rf"({_TYPE}) ((?:(?:{_ATTRIBUTE}) )*)(.+)")

@@ -21,7 +21,7 @@ def translate_access(module: HostModule, instruction: str) -> str | None:
     opcode, alignment = access["opcode"], int(access["alignment"])
     operands = split_operands(access["operands"])
     if opcode == "load":
-        return _load(module, operands[0], parse_value(operands[1]), alignment)
+        return load(module, operands[0], parse_value(operands[1]), alignment)
     if opcode == "store":
         _store(module, parse_value(operands[0]), parse_value(operands[1]), alignment)
         return None
@@ -38,7 +38,7 @@ def masked_load(module: HostModule, call: Call) -> Value:
     pointers, mask, result = call.arguments
     element = vector_shape(call.type)[1]
     for index, enabled, pointer, alignment in _masked_elements(module, pointers, mask, call.type):
-        loaded = module.compute(element, _load(module, element, pointer, alignment))
+        loaded = module.compute(element, load(module, element, pointer, alignment))
         inserted = module.compute(call.type, f"insertelement {result}, {loaded}, i32 {index}")
         result = module.compute(call.type, f"select {enabled}, {inserted}, {result}")
     return result
@@ -63,7 +63,7 @@ def fill(module: HostModule, call: Call) -> None:
     module.call("void", "sw_fill", LANE, target, target.alignment, byte, size)
 
 
-def _load(module: HostModule, type: str, pointer: Value, alignment: int) -> str:
+def load(module: HostModule, type: str, pointer: Value, alignment: int) -> str:
     module.note_access(pointer, stored_bytes(type), writes=False)
     if module.mode is Mode.CHECKED:
         address = module.call(

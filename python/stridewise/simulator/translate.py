@@ -5,7 +5,7 @@ import re
 import llvmlite.binding as llvm
 
 from stridewise.errors import Error
-from stridewise.simulator import intrinsics, memory
+from stridewise.simulator import buffers, intrinsics, memory
 from stridewise.simulator.host_module import LANE, HostModule, Mode, Space
 from stridewise.simulator.ir_text import (
     allocated_bytes,
@@ -46,6 +46,7 @@ def translate(bitcode: bytes, kernel: str, chip: str, wave_size: int, mode: Mode
     for line in lines[lines.index("sw.entry:") : lines.index("}")]:
         if _LOCAL_FENCE.search(line) or any(f"@{name}" in line for name in intrinsics.IGNORED):
             continue
+        line = line.replace("ptr addrspace(8)", buffers.DESCRIPTOR)
         line = _ANNOTATION.sub("", line).replace("addrspacecast ", "bitcast ")
         _translate_line(module, _RENAMED.sub(lambda name: pointers[name[0]], line).strip())
     return str(module)

@@ -101,8 +101,9 @@ static Worker *map_worker(const Launch *launch, size_t *mapped_bytes) {
   size_t lds_bytes = bytes_in_space(LDS), private_bytes = lane_count * bytes_in_space(PRIVATE);
   size_t history_bytes = launch->checked ? lds_bytes * sizeof(History) : 0;
   size_t stack_bytes = sw_has_sites ? STACK_BYTES : 0;
+  size_t copy_bytes = lane_count * MAX_COPIES * sizeof(Copy);
   *mapped_bytes = padded(sizeof(Worker)) + padded(lane_bytes) + padded(region_bytes) + lds_bytes +
-                  padded(history_bytes) + private_bytes + lane_count * stack_bytes;
+                  padded(history_bytes) + private_bytes + padded(copy_bytes) + lane_count * stack_bytes;
   char *unused =
       mmap(NULL, *mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (unused == MAP_FAILED) return NULL;
@@ -120,8 +121,10 @@ static Worker *map_worker(const Launch *launch, size_t *mapped_bytes) {
   worker->lds = carve(&unused, lds_bytes);
   worker->lds_history = carve(&unused, history_bytes);
   place_regions(worker, launch->buffers, carve(&unused, private_bytes));
+  Copy *copies = carve(&unused, copy_bytes);
   for (uint32_t i = 0; i < lane_count; i++) {
     worker->lanes[i] = (Lane){.worker = worker, .index = i, .stack_top = unused + (i + 1) * stack_bytes};
+    worker->lanes[i].copies = &copies[i * MAX_COPIES];
     unflatten(i, launch->block, worker->lanes[i].id);
   }
   return worker;

@@ -45,6 +45,16 @@ void sw_ballot(Worker *worker) {
   for (uint32_t lane = 0; lane < sw_wave_size; lane++) results[lane] = mask & worker->live;
 }
 
+// Of the 64 elements that 16 lanes have read, lane i receives i, i + 16, i + 32 and i + 48.
+void sw_transpose_16_bits(Worker *worker) {
+  if (worker->live != lowest_bits(sw_wave_size))
+    fault(worker, worker->first_at_site, "the whole wave must reach %s", worker->site->name);
+  const uint16_t *read = (uint16_t *)worker->exchange.operands[0];
+  uint16_t *results = (uint16_t *)worker->exchange.result;
+  for (uint32_t lane = 0; lane < sw_wave_size; lane++)
+    for (uint32_t e = 0; e < 4; e++) results[4 * lane + e] = read[lane / 16 * 64 + lane % 16 + 16 * e];
+}
+
 // That the lanes have met is all that it does.
 void sw_wave_barrier(Worker *) {}
 

@@ -34,6 +34,17 @@ typedef struct {
   char result[MAX_WAVE_SIZE * MAX_OPERAND_BYTES];
 } Exchange;
 
+// A NaN in every float type.
+enum { POISON = 0xff };
+
+// A load to LDS that has been issued but not awaited. The hardware counts no more than 63.
+enum { MAX_COPIES = 64, MAX_COPY_BYTES = 16 };
+
+typedef struct {
+  uint64_t pointer, size;
+  char value[MAX_COPY_BYTES];
+} Copy;
+
 typedef struct Lane {
   void *stack_pointer;  // First, for switch_fiber.
   struct Lane *next;    // Who runs when this lane stops.
@@ -41,6 +52,8 @@ typedef struct Lane {
   char *stack_top;
   uint32_t index;  // Within the workgroup.
   uint32_t id[3];
+  Copy *copies;  // A ring of MAX_COPIES.
+  uint32_t copies_started, copies_landed;
 } Lane;
 
 // When a byte of LDS was touched, and by which lane.
@@ -50,6 +63,7 @@ typedef struct {
 
 typedef struct {
   Touch write, first_read_since_barrier, first_read_of_round;
+  bool is_pending;
 } History;
 
 // Where each lane pointed, the first times that it executed each of the kernel's loads and stores.
@@ -104,6 +118,9 @@ extern const bool sw_has_sites;
                                                               const char *format, ...);
 
 void run_workgroup(Worker *worker);
+
+// Lands the lane's oldest loads to LDS, until only so many are pending.
+void sw_await_copies(Lane *lane, uint64_t pending);
 
 // Makes the next switch to `lane` call `entry(lane)` on the lane's own stack.
 void start_fiber(Lane *lane, void (*entry)(Lane *));

@@ -3,12 +3,11 @@
 
 #include "simulator.h"
 
-// A NaN in every float type.
-enum { POISON = 0xff };
-
 static inline void run_lane(Lane *lane) {
   Worker *worker = lane->worker;
   sw_kernel(lane, &worker->exchange, lane->index & (sw_wave_size - 1), lane->id, worker->workgroup);
+  // As s_endpgm does.
+  sw_await_copies(lane, 0);
 }
 
 static void run_lane_as_fiber(Lane *lane) {
