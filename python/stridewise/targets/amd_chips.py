@@ -58,6 +58,7 @@ _cdna4 = partial(
     matrix_instructions=_MFMA | {"f16": mfma(F16, 32), "bf16": mfma(BF16, 32), "i8": mfma(I8, 64)},
     rates=_gcn_rates({"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192}, shared_reads=256),
     shared_bytes=160 << 10,
+    rounds_to_bf16=True,
     chiplets=8,
     capacity=replace(_CDNA, shared_bytes=160 << 10),
 )

@@ -21,12 +21,7 @@ def mfma(operand: np.dtype, depth: int, *, reduced_precision: bool = False) -> M
 
 def flushing_f16_mfma() -> MatrixInstruction:
     """CDNA2's takes subnormal factors for zero, which its f32 MFMA does not."""
-
-    def in_any_lane(flag: ir.Value) -> ir.Value:
-        lanes = call_intrinsic("llvm.amdgcn.ballot", register_type(dtypes.I64), flag)
-        return arith.cmpi(arith.CmpIPredicate.ne, lanes, arith.constant(lanes.type, 0))
-
-    flushing = Flushing(lambda a, b, total: amdgpu.mfma(16, 16, 4, b, a, total), _add_dot, in_any_lane)
+    flushing = Flushing(lambda a, b, total: amdgpu.mfma(16, 16, 4, b, a, total), _add_dot)
     return dataclasses.replace(mfma(dtypes.F16, 16), flushing=flushing)
 
 

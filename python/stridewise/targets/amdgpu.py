@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import llvmlite.binding as llvm
 from mlir import ir
+from mlir.dialects import arith, rocdl
 from mlir.dialects import llvm as llvm_dialect
-from mlir.dialects import rocdl
 
 from stridewise.support import zig
 from stridewise.support.code_object import embed_bitcode
@@ -35,6 +35,10 @@ class AmdGpu(Backend):
 
     def scheduling_barrier(self) -> None:
         rocdl.SchedBarrier(0)
+
+    def in_any_lane(self, flag: ir.Value, wave_size: int) -> ir.Value:
+        lanes = call_intrinsic("llvm.amdgcn.ballot", ir.IntegerType.get_signless(wave_size), flag)
+        return arith.cmpi(arith.CmpIPredicate.ne, lanes, arith.constant(lanes.type, 0))
 
     def uniform(self, word: ir.Value) -> ir.Value:
         return call_intrinsic("llvm.amdgcn.readfirstlane", word.type, word)

@@ -37,6 +37,10 @@ class NvPtx(Backend):
         """PTX has no such hint, but ptxas moves nothing across an event for the profiler's counters."""
         assembly("pmevent 0;")
 
+    def in_any_lane(self, flag: ir.Value, wave_size: int) -> ir.Value:
+        every_lane = arith.constant(register_type(dtypes.I32), -1)
+        return call_intrinsic("llvm.nvvm.vote.any.sync", flag.type, every_lane, flag)
+
     def most_blocks(self, threads: int) -> int:
         return (1 << 31) - 1
 
@@ -131,6 +135,7 @@ _ampere = functools.partial(
     shared_bytes=48 << 10,
     matrix_instructions=_MMA_SYNC,
     registers=255,
+    rounds_to_bf16=True,
     async_copy=_CP_ASYNC,
 )
 _hopper = functools.partial(

@@ -31,7 +31,6 @@ class Flushing:
     multiply_in_f32: Callable[[ir.Value, ir.Value, ir.Value], ir.Value]
     # Adds the products of two pairs of f16 to an f32.
     add_dot: Callable[[ir.Value, ir.Value, ir.Value], ir.Value]
-    in_any_lane: Callable[[ir.Value], ir.Value]
 
 
 @dataclass(frozen=True)
@@ -107,6 +106,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def scheduling_barrier(self) -> None:
         """Keeps the scheduler from sinking the loads just issued down to their uses."""
+
+    @abc.abstractmethod
+    def in_any_lane(self, flag: ir.Value, wave_size: int) -> ir.Value:
+        """Whether it holds in some lane of the wave, all of which must ask."""
 
     def uniform(self, word: ir.Value) -> ir.Value:
         """Tells the compiler that all lanes hold this i32, where branches on it are then cheaper."""
@@ -184,6 +187,8 @@ class Target:
     # Absent where the driver allocates the registers, so that we cannot know the occupancy.
     capacity: Capacity | None = None
     rates: Rates | None = None
+    # Whether one instruction rounds f32 to bf16.
+    rounds_to_bf16: bool = False
     # How many dies, each with an L2 cache of its own, take workgroups in turn.
     chiplets: int = 1
     # Where a launch can ask for more shared memory than a kernel can declare, how much.

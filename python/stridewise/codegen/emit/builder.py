@@ -175,6 +175,9 @@ class KernelBuilder:
     def barrier(self) -> None:
         self.target.backend.barrier()
 
+    def in_any_lane(self, flag: Vec) -> Vec:
+        return Vec(self.target.backend.in_any_lane(flag.value, self.target.wave_size), dtypes.BOOL)
+
     def shuffle_xor(self, x: Vec, distance: Vec | int) -> Vec:
         """The scalar of the lane whose number differs from this one's by these bits."""
         if x.dtype.itemsize == 8:
@@ -251,6 +254,17 @@ class KernelBuilder:
         """The usual values, or others where a condition holds. Their code is kept off the usual path."""
         unlikely = llvm.intr_expect(condition.value, Vec.constant(False, dtypes.BOOL).value)
         return self.branch(Vec(unlikely, dtypes.BOOL), usual, instead, lambda: usual)
+
+    def rarely_by_element(
+        self, condition: Vec, usual: Sequence[Vec], instead: Callable[[], Sequence[Vec]]
+    ) -> list[Vec]:
+        """As `rarely`. LLVM would take long vectors apart itself, and then copy them on the usual path."""
+
+        def elements(values: Sequence[Vec]) -> list[Vec]:
+            return [x[n] for x in values for n in range(x.width)]
+
+        found = iter(self.rarely(condition, elements(usual), lambda: elements(instead())))
+        return [Vec.join([next(found) for _ in range(x.width)]) for x in usual]
 
     def branch(self, condition: Vec, like: Sequence[Vec], *sides: Callable[[], Sequence[Vec]]) -> list[Vec]:
         """What the first side builds where a condition holds, and else the second, typed `like` these."""

@@ -30,11 +30,13 @@ AddProducts = Callable[[list[list[Vec]], list[list[Vec]], list[Vec]], list[Vec]]
 class _Factor:
     """One side's vectors for a step along K."""
 
-    def __init__(self, flushing: Flushing, operands: list[list[Vec]], scale: int) -> None:
+    def __init__(
+        self, builder: KernelBuilder, flushing: Flushing, operands: list[list[Vec]], scale: int
+    ) -> None:
         self.vectors, self.scale = [vector for (vector,) in operands], scale
         self.scaled = [vector * scale for vector in self.vectors]
         self.overflows = (
-            _in_any_lane(flushing, _any_not_finite(flushing, self.scaled))
+            builder.in_any_lane(_any_not_finite(flushing, self.scaled))
             if scale > 1
             else Vec.constant(False, dtypes.BOOL)
         )
@@ -65,11 +67,12 @@ def add_scaled_products(
     sums: list[Vec],
 ) -> list[Vec]:
     """Does what `add_products` should, on sums that are `left_scale` × `SCALE` times the true ones."""
-    left, right = _Factor(flushing, left_operands, left_scale), _Factor(flushing, right_operands, SCALE)
+    left = _Factor(builder, flushing, left_operands, left_scale)
+    right = _Factor(builder, flushing, right_operands, SCALE)
     overflows = left.overflows | right.overflows
 
     def avoid_overflow() -> list[Vec]:
-        needs_f32 = _in_any_lane(flushing, left.would_flush() | right.would_flush())
+        needs_f32 = builder.in_any_lane(left.would_flush() | right.would_flush())
         totals = builder.rarely(needs_f32, sums, lambda: _add_in_f32(builder, flushing, left, right, sums))
         vectors = [where(needs_f32, 0, vector) for vector in left.safely_scaled() + right.safely_scaled()]
         shortfall = left.if_unscaled(1 / left.scale) * right.if_unscaled(1 / right.scale)
@@ -122,10 +125,6 @@ def _any_not_finite(flushing: Flushing, vectors: Iterable[Vec]) -> Vec:
             a, b = vector.part(start, 2), vector.part(start + 2, 2)
             total = Vec(flushing.add_dot(a.value, b.value, total.value), dtypes.F32)
     return ~(abs(total) < np.inf)
-
-
-def _in_any_lane(flushing: Flushing, flag: Vec) -> Vec:
-    return Vec(flushing.in_any_lane(flag.value), dtypes.BOOL)
 
 
 def _lesser(a: Vec, b: Vec) -> Vec:

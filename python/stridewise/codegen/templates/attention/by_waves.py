@@ -1,7 +1,9 @@
 """The main loop in which each wave multiplies for itself, from operands in its registers."""
 
+import numpy as np
+
 from stridewise.codegen.emit.index import ZERO, Index
-from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.emit.registers import U32, Vec
 from stridewise.codegen.templates.attention.problem import AttentionProblem
 from stridewise.codegen.templates.attention.tiling import keeps_queries, stages_queries
 from stridewise.codegen.templates.attention.workgroup import Workgroup
@@ -9,6 +11,8 @@ from stridewise.codegen.templates.mainloop.loop import Step, Tiling
 from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import GlobalTile, Transfer
+from stridewise.support import dtypes
+from stridewise.targets.target import Target
 
 
 def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
@@ -44,8 +48,15 @@ def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
 
     def attend(step: Step, carried: list[Vec]) -> list[Vec]:
         mixed, state = own.parts(carried)
-        update = own.softmax.update(state, scoring.finish(score(step)), step.number)
-        rescaled = loop.builder.rarely(update.has_moved, mixed, lambda: update.rescale(mixed))
-        return mixing.multiply_results(update.weights, value_tile.stage(step.stage), rescaled) + update.state
+        weights, mixed, state = own.softmax.advance(state, scoring.finish(score(step)), step.number, mixed)
+        factor = [_rounded(row, instruction.operand, loop.target) for row in weights]
+        return mixing.multiply_results(factor, value_tile.stage(step.stage), mixed) + state
 
     own.store(loop.run(ThreadStager(loop, transfers, once), own.start(), attend, peel=own.is_unrolled))
+
+
+def _rounded(weights: Vec, dtype: np.dtype, target: Target) -> Vec:
+    if dtype != dtypes.BF16 or target.rounds_to_bf16:
+        return weights.to(dtype)
+    # To break ties to even and keep NaN would take four more instructions. The row's sum has any NaN.
+    return ((weights.bits_as(U32) + (1 << 15)) >> 16).to(np.dtype(np.uint16)).bits_as(dtype)

@@ -6,6 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mlir import ir
+from mlir.dialects import llvm
+
 from stridewise.codegen.emit import mathlib
 from stridewise.codegen.emit.index import Index, Mask, within
 from stridewise.codegen.emit.registers import Vec, where
@@ -54,34 +57,61 @@ class OnlineSoftmax:
         return [Vec.constant(*start) for start in starts for _ in self._rows]
 
     def update(self, state: list[Vec], products: list[Vec], step: Index) -> Update:
-        """Takes in fragments of Q Kᵀ."""
+        """Takes in fragments of Q Kᵀ, while the product that `rescale` must correct may still be running."""
         builder, (olds, old_sums, seen) = self._fused.builder, self._parts(state)
         rows, unit, seen = self._scores.of(products, step, seen)
         peaks = [self._across_row(row.fold(_larger), _larger) * unit for row in rows]
-        moves = [peak > old + self._headroom / _LOG2_E for peak, old in zip(peaks, olds)]
-        references = [where(moved, peak, old) for moved, peak, old in zip(moves, peaks, olds)]
-        # While every score so far is -inf, the weights are zero and not NaN.
-        shifts = [where(reference > -math.inf, reference, 0) for reference in references]
+        moves, references, shifts = self._moved(olds, peaks)
 
         def subtracted() -> list[Vec]:
             differences = [row * unit - shift for row, shift in zip(rows, shifts)]
             return [Vec.constant(1, dtypes.F32), *differences, *[Vec.constant(0, dtypes.F32)] * len(rows)]
 
-        is_large = _any([abs(shift) > _LARGEST_MODERATE_SCORE for shift in shifts])
+        is_large = _any(list(map(_is_large, shifts)))
         factor, *terms = builder.rarely(is_large, [unit, *rows, *shifts], subtracted)
-        weights = [
-            self._exp2(
-                row.intrinsic("fma", factor * _LOG2_E, rest.intrinsic("fma", -_LOG2_E, self._doublings))
-            )
-            for row, rest in zip(terms, terms[len(rows) :])
-        ]
-        decays = [self._exp2((old - shift) * _LOG2_E) for old, shift in zip(olds, shifts)]
+        weights = [self._weights(row, factor, shift) for row, shift in zip(terms, terms[len(rows) :])]
+        decays = self._decays(olds, shifts)
         sums = [old * decay + row.fold(Vec.__add__) for old, decay, row in zip(old_sums, decays, weights)]
-
-        def rescale(mixed: list[Vec]) -> list[Vec]:
-            return [x * decay for x, decay in zip(mixed, self._by_fragment(decays, len(mixed)))]
-
+        rescale = functools.partial(self._rescaled, decays)
         return Update(references + sums + seen, weights, sums, _any(moves), rescale)
+
+    def advance(
+        self, state: list[Vec], products: list[Vec], step: Index, mixed: list[Vec]
+    ) -> tuple[list[Vec], list[Vec], list[Vec]]:
+        """As `update`, given finished fragments of weights times V. Gives the weights, those, and the state.
+
+        Each lane looks only at its own scores. Shuffles and rescaling wait until one finds a score too high.
+        """
+        builder, (olds, sums, seen) = self._fused.builder, self._parts(state)
+        rows, unit, seen = self._scores.of(products, step, seen, expects_plain=True)
+        peaks, count = list(map(_peak, rows)), len(rows)
+
+        def moved() -> list[Vec]:
+            _, references, shifts = self._moved(olds, [self._across_row(x, _larger) * unit for x in peaks])
+            decays, are_large = self._decays(olds, shifts), list(map(_is_large, shifts))
+
+            def subtracted() -> list[Vec]:
+                differences = [(row * unit - shift) * (1 / unit) for row, shift in zip(rows, shifts)]
+                return list(map(where, are_large, differences, rows))
+
+            return [
+                *builder.rarely_by_element(builder.in_any_lane(_any(are_large)), rows, subtracted),
+                *(where(large, 0, shift) for large, shift in zip(are_large, shifts)),
+                *references,
+                *(total * decay for total, decay in zip(sums, decays)),
+                *self._rescaled(decays, mixed),
+            ]
+
+        # A row that has no reference yet has -inf, which is large.
+        excesses = (peak.intrinsic("fma", unit, -old) for peak, old in zip(peaks, olds))
+        is_due = _any([x > self._headroom / _LOG2_E for x in excesses] + list(map(_is_large, olds)))
+        found = builder.rarely_by_element(
+            builder.in_any_lane(is_due), [*rows, *olds, *olds, *sums, *mixed], moved
+        )
+        rows, shifts, references, sums = self._parts(found[: 4 * count])
+        weights = [self._weights(row, unit, shift) for row, shift in zip(rows, shifts)]
+        sums = [total + _sum(row) for total, row in zip(sums, weights)]
+        return weights, found[4 * count :], references + sums + seen
 
     def store(self, state: list[Vec], mixing: Multiplier, mixed: list[Vec]) -> None:
         """Normalises fragments of weights times V, unless they are a piece's, and runs the epilogue."""
@@ -124,6 +154,24 @@ class OnlineSoftmax:
             index = problem.index(problem.op.result, self._place.batch, row, column)
             self._fused.store(index, run.width, within(row, problem.q.rows) + mask)
 
+    def _moved(self, olds: list[Vec], peaks: list[Vec]) -> tuple[list[Vec], list[Vec], list[Vec]]:
+        """For each row: whether its reference moves, its new one, and what to subtract from its scores."""
+        moves = [peak > old + self._headroom / _LOG2_E for peak, old in zip(peaks, olds)]
+        references = [where(moved, peak, old) for moved, peak, old in zip(moves, peaks, olds)]
+        # While every score so far is -inf, the weights are zero and not NaN.
+        return moves, references, [where(reference > -math.inf, reference, 0) for reference in references]
+
+    def _weights(self, row: Vec, factor: Vec, shift: Vec) -> Vec:
+        """Of the scores row × factor - shift."""
+        exponents = row.intrinsic("fma", factor * _LOG2_E, shift.intrinsic("fma", -_LOG2_E, self._doublings))
+        return self._exp2(exponents)
+
+    def _decays(self, olds: list[Vec], shifts: list[Vec]) -> list[Vec]:
+        return [self._exp2((old - shift) * _LOG2_E) for old, shift in zip(olds, shifts)]
+
+    def _rescaled(self, decays: list[Vec], mixed: list[Vec]) -> list[Vec]:
+        return [x * decay for x, decay in zip(mixed, self._by_fragment(decays, len(mixed)))]
+
     def _parts(self, state: list[Vec]) -> list[list[Vec]]:
         return [state[start : start + len(self._rows)] for start in range(0, len(state), len(self._rows))]
 
@@ -149,6 +197,27 @@ class OnlineSoftmax:
 
 def _any(conditions: list[Vec]) -> Vec:
     return functools.reduce(operator.or_, conditions)
+
+
+def _is_large(reference: Vec) -> Vec:
+    return abs(reference) > _LARGEST_MODERATE_SCORE
+
+
+def _sum(row: Vec) -> Vec:
+    """Two at a time, which is one instruction on CDNA."""
+    pairs = [row.part(start, 2) for start in range(0, row.width, 2)]
+    return functools.reduce(Vec.__add__, pairs).fold(Vec.__add__)
+
+
+def _peak(row: Vec) -> Vec:
+    """Any number if the row holds a NaN, which still reaches the row's sum through its weight.
+
+    Otherwise LLVM spends an instruction on quieting each score. In a chain, it takes two with each maximum.
+    """
+    no_nans = ir.Attribute.parse("#llvm.fastmath<nnan>")
+    scores = [row[n].value for n in range(row.width)]
+    peak = functools.reduce(functools.partial(llvm.intr_maxnum, fastmath_flags=no_nans), scores)
+    return Vec(llvm.freeze(peak), dtypes.F32)
 
 
 def _larger(a: Vec, b: Vec) -> Vec:

@@ -58,7 +58,11 @@ class Scores:
                         x, problem.index(x, self._batch, self._first_row + row, key), run.width
                     )
 
-    def of(self, products: list[Vec], step: Index, seen: list[Vec]) -> TileScores:
+    def of(
+        self, products: list[Vec], step: Index, seen: list[Vec], *, expects_plain: bool = False
+    ) -> TileScores:
+        """With `expects_plain`, the masks' code is kept off the usual path."""
+
         def tile(is_plain: bool) -> list[Vec]:
             scale = self._scale if is_plain else None
             by_row: dict[Index, list[Vec]] = {row: [] for row in self.rows}
@@ -72,6 +76,10 @@ class Scores:
 
         if not self._tiles.may_be_plain or (is_plain := self._tiles.is_plain(step)) is None:
             unit, *results = tile(self._tiles.may_be_plain)
+        elif expects_plain and self._scale:
+            unit, *results = self._problem.fused.builder.rarely_by_element(
+                ~is_plain, tile(True), lambda: tile(False)
+            )
         else:
             zero, width = Vec.constant(0, dtypes.F32), sum(x.width for x in products) // len(self.rows)
             like = [zero, *[zero.spread(width)] * len(self.rows), *seen]
