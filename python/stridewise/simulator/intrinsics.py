@@ -101,6 +101,18 @@ def _swap_rows(module: HostModule, call: Call) -> Value:
     return pair
 
 
+def _permute_across_rows(module: HostModule, call: Call) -> Value:
+    """Each lane reads the lane of the other row of 16 that its four bits of the selectors name."""
+    _, value, low, high = call.arguments[:4]
+    is_late = module.compute("i1", f"icmp ne {module.compute('i32', f'and {LANE_IN_WAVE}, 8')}, 0")
+    selectors = module.compute("i32", f"select {is_late}, {high}, {low}")
+    shift = module.compute("i32", f"shl {module.compute('i32', f'and {LANE_IN_WAVE}, 7')}, 2")
+    chosen = module.compute("i32", f"and {module.compute('i32', f'lshr {selectors}, {shift.name}')}, 15")
+    other_row = module.compute("i32", f"xor {module.compute('i32', f'and {LANE_IN_WAVE}, 48')}, 16")
+    source = module.compute("i32", f"or {other_row}, {chosen.name}")
+    return _shuffle(module, call, "sw_bpermute", value, module.compute("i32", f"shl {source}, 2"))
+
+
 def _read_lane(module: HostModule, call: Call) -> Value:
     return _shuffle(module, call, f"sw_{call.callee.split('.')[2]}", *call.arguments)
 
@@ -226,6 +238,7 @@ _HANDLERS: dict[str, Handler] = {
     r"amdgcn\.wave\.barrier": lambda module, call: module.meet(call.callee, "sw_wave_barrier"),
     r"amdgcn\.ds\.bpermute": _bpermute,
     r"amdgcn\.permlane(16|32)\.swap": _swap_rows,
+    r"amdgcn\.permlanex16\.i32": _permute_across_rows,
     r"amdgcn\.ds\.swizzle": _swizzle,
     r"amdgcn\.ballot\.i(32|64)": _ballot,
     r"amdgcn\.read(first)?lane\.\w+": _read_lane,

@@ -47,6 +47,7 @@ def rdna3_wmma(operand: np.dtype) -> MatrixInstruction:
         # The hardware deals columns to the two halves in turn. Interleaving them first undoes that.
         right_rows=lambda lane: [lane % 2 * 8 + lane % 16 // 2],
         multiply=multiply,
+        swap_halves=_swap_halves,
     )
 
 
@@ -89,6 +90,18 @@ def multiply_add_24(wave_size: int) -> MatrixInstruction:
         return total
 
     return lane_by_lane("24-bit multiply-add", dtypes.I32, dtypes.I32, wave_size, 1, add_product)
+
+
+def _swap_halves(whole: ir.Value) -> ir.Value:
+    word, no = register_type(dtypes.I32), arith.constant(register_type(dtypes.BOOL), 0)
+    # Four bits for each lane of a half name the lane of the other half that it reads.
+    same_lanes = [arith.constant(word, bits) for bits in (0x76543210, 0xFEDCBA98 - (1 << 32))]
+    words = vector.bitcast(register_type(dtypes.I32, 4), whole)
+    swapped = [
+        call_intrinsic("llvm.amdgcn.permlanex16", word, llvm.mlir_poison(word), x, *same_lanes, no, no)
+        for x in pieces(words, 1)
+    ]
+    return vector.bitcast(whole.type, vector.from_elements(words.type, swapped))
 
 
 def _add_dot(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:

@@ -58,6 +58,9 @@ class MatrixInstruction:
     multiply: Callable[[Sequence[ir.Value], Sequence[ir.Value], ir.Value], ir.Value]
     on_matrix_cores: bool = True
     flushing: Flushing | None = None
+    # Where each half of a wave holds half of a row's results, but needs all of a left operand's row, this
+    # gives a lane the other half's register.
+    swap_halves: Callable[[ir.Value], ir.Value] | None = None
 
     @property
     def run(self) -> int:

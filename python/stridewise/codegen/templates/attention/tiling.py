@@ -135,7 +135,7 @@ def _stage_bytes(problem: AttentionProblem, tiling: Tiling) -> int:
 
 
 def _shared_bytes(problem: AttentionProblem, tiling: Tiling) -> int:
-    exchanged = 0 if problem.instruction.chains else tiling.rows * K_TILE_BYTES
+    exchanged = 0 if problem.instruction.on_matrix_cores else tiling.rows * K_TILE_BYTES
     return tiling.stages * _stage_bytes(problem, tiling) + exchanged
 
 

@@ -114,7 +114,7 @@ class MainLoop:
         if not takes_results:
             return WaveMultiplier(self.builder, self.instruction, lane, tops, lefts)
         # Attention's weights are already scaled clear of the subnormals.
-        exchange = None if self.instruction.chains else self.tile(tiling.rows, 1, staged=False)
+        exchange = None if self.instruction.on_matrix_cores else self.tile(tiling.rows, 1, staged=False)
         return WaveMultiplier(self.builder, self.instruction, lane, tops, lefts, 1, exchange)
 
     def run(

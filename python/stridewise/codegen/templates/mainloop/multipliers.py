@@ -149,8 +149,18 @@ class WaveMultiplier(Multiplier):
             parts = [row.part(first // instruction.vectors_deep * right.width, right.width) for row in rows]
             return _chunks(parts, len(rows) // len(self.tops))
 
+        def from_both_halves(first: int) -> list[list[Vec]]:
+            assert instruction.swap_halves
+            is_low, operands = self.builder.emit(self.lane) < instruction.rows, []
+            for (own,) in in_place(first):
+                other = Vec(instruction.swap_halves(own.value), own.dtype, own.width)
+                operands.append([is_low.choose(own, other), is_low.choose(other, own)])
+            return operands
+
         if self.exchange is None:
-            return self._add(K_TILE_VECTORS, in_place, right, sums)
+            return self._add(
+                K_TILE_VECTORS, in_place if instruction.chains else from_both_halves, right, sums
+            )
         # Such instructions give a lane one run in each fragment.
         ((row, column),), run = instruction.results(self.lane), instruction.run
         for (top, values), n in itertools.product(zip(self.tops, rows), range(rows[0].width // run)):
