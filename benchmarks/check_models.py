@@ -52,7 +52,7 @@ def confined(
 
 
 def rows_of(name: str, exporter: str, cores: list[int], options: argparse.Namespace) -> list[Record]:
-    """One for each precision."""
+    """One for each target and precision."""
 
     def in_process(step: Callable[..., Record], *arguments: Any) -> Record:
         if options.deadline is not None and time.monotonic() > options.deadline:
@@ -70,14 +70,16 @@ def rows_of(name: str, exporter: str, cores: list[int], options: argparse.Namesp
         "model": name,
         "weights": "real" if entry.model.repository and not options.random_weights else "random",
         "exporter": "published" if published else exporter,
-        "target": options.target,
         "device": device,
     }
     row |= in_process(export, name, exporter, options)
-    results = row
-    if "failure" not in row:
-        results = in_process(check, name, Path(row["file"]), precisions, options.target, device)
-    return [row | {"precision": each} | results.get(each, results) for each in precisions]
+    rows = []
+    for target in options.targets:
+        results = row
+        if "failure" not in row:
+            results = in_process(check, name, Path(row["file"]), precisions, target, device)
+        rows += [row | {"target": target, "precision": x} | results.get(x, results) for x in precisions]
+    return rows
 
 
 def jobs(options: argparse.Namespace) -> list[tuple[str, str]]:
@@ -99,12 +101,27 @@ def jobs(options: argparse.Namespace) -> list[tuple[str, str]]:
     return found
 
 
+def chips_named(text: str) -> list[str]:
+    if text != "amd":
+        return text.split(",")
+    from stridewise.targets import amd_chips
+
+    return [chip.name for chip in amd_chips.CHIPS]
+
+
 def parse_options() -> argparse.Namespace:
     parser = models.argument_parser(__doc__, list(SUITE), (*EXPORTERS, "both"))
     parser.set_defaults(names=[])
     add = parser.add_argument
     add("--precision", choices=TOLERANCES, help="only this one")
-    add("--target", default="gfx942", metavar="CHIP", help="see `stridewise targets`")
+    add(
+        "--target",
+        dest="targets",
+        type=chips_named,
+        default="gfx942",
+        metavar="CHIP,...",
+        help='see `stridewise targets`; "amd" stands for all of AMD\'s',
+    )
     add(
         "--device",
         default="sim",

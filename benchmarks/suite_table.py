@@ -12,7 +12,8 @@ def faults(row: Record) -> list[str]:
 
 
 def line(row: Record) -> str:
-    return f"{row['model']}, {row['exporter']}, {row['precision']}: {'; '.join(faults(row)) or 'ok'}"
+    case = ", ".join(row[key] for key in ("model", "exporter", "target", "precision"))
+    return f"{case}: {'; '.join(faults(row)) or 'ok'}"
 
 
 def table(rows: list[Record]) -> str:

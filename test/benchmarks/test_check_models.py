@@ -65,11 +65,12 @@ def test_a_model_that_cannot_be_exported_does_not_stop_the_others(benchmarks, tm
         "--precision",
         "f32",
         "--target",
-        "gfx1100",
+        "gfx1100,gfx1030",
     ]
     monkeypatch.setattr(sys, "argv", ["check_models.py", "dlrm", "unet", *map(str, flags)])
     assert benchmarks("check_models").main() == 1
-    dlrm, unet = json.loads((tmp_path / "rows.json").read_text())
+    dlrm, _, first, unet = json.loads((tmp_path / "rows.json").read_text())
+    assert (first["target"], unet["target"]) == ("gfx1100", "gfx1030")
     assert "no PyTorch" in dlrm["failure"]
     assert (unet["error"], unet["launches"], unet["faults"]) == (0, 1, [])
     assert "| U-Net 256² | random | dynamo | 0.0e+00 |" in capsys.readouterr().out
