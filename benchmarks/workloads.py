@@ -23,11 +23,13 @@ class Workload:
     feeds: Feeds
     reference: Feeds
     tolerance: float
+    # What peers.py calls it, if it has it.
+    peer_layer: str | None = None
 
 
-def _layer(layer: Layer, *, target: str) -> Workload:
-    program = sw.compile(layer.graph(), target=target)
-    return Workload(program, layer.feeds(), {"y": layer.expected()}, models.TOLERANCES[layer.dtype])
+def _layer(layer: Layer, peer_layer: str | None = None, *, target: str) -> Workload:
+    program, tolerance = sw.compile(layer.graph(), target=target), models.TOLERANCES[layer.dtype]
+    return Workload(program, layer.feeds(), {"y": layer.expected()}, tolerance, peer_layer)
 
 
 def _small_detr(*, target: str) -> Workload:
@@ -46,10 +48,11 @@ def _reference_model(name: str, *, target: str) -> Workload:
 
 # Each takes the target.
 WORKLOADS: dict[str, Callable[..., Workload]] = {
-    "gemm-f16": partial(_layer, layer(sw.Graph.matmul, "f16", (4096, 4096), (4096, 4096))),
-    "gemm-f32": partial(_layer, layer(sw.Graph.matmul, "f32", (2048, 2048), (2048, 2048))),
-    "conv": partial(_layer, layer(conv, "f16", (8, 56, 56, 128), (128, 3, 3, 128))),
-    "attention": partial(_layer, layer(attention, "f16", *[(16, 1024, 64)] * 3)),
+    "gemm-f16": partial(_layer, layer(sw.Graph.matmul, "f16", (4096, 4096), (4096, 4096)), "matmul"),
+    "gemm-f32": partial(_layer, layer(sw.Graph.matmul, "f32", (2048, 2048), (2048, 2048)), "matmul"),
+    "conv": partial(_layer, layer(conv, "f16", (8, 56, 56, 128), (128, 3, 3, 128)), "conv"),
+    "attention": partial(_layer, layer(attention, "f16", *[(16, 1024, 64)] * 3), "attention"),
+    "attention-128": partial(_layer, layer(attention, "f16", *[(20, 2048, 128)] * 3), "attention"),
     "softmax": partial(_layer, layer(sw.Graph.softmax, "f32", (8192, 1024))),
     "small-detr": _small_detr,
     **{name: partial(_reference_model, name) for name in models.MODELS},

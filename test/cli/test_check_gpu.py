@@ -18,7 +18,9 @@ double.pretend(chip="gfx1100", devices={devices}, compute_units=42)
 
 def check_gpu(folder, *words, devices=1):
     (folder / "sitecustomize.py").write_text(STARTUP.format(path=str(rocm_path()), devices=devices))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT / "test")))}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT / "test", ROOT / "python")))
+    }
     command = [sys.executable, ROOT / "benchmarks" / "check_gpu.py", *words]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
