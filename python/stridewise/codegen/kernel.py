@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlir import ir, passmanager
 from mlir.dialects import func, gpu, llvm
@@ -26,6 +26,8 @@ from stridewise.passes.analysis import windows
 from stridewise.runtime.plan import SizeParameter, TileMap, Variant
 from stridewise.support import size_text, sizes
 from stridewise.targets.target import Target
+
+_MOST_ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,24 @@ class CompiledKernel:
 def compile_kernel(
     function: func.FuncOp, target: Target, stage: str | None = None, choice: Choice = DEFAULT
 ) -> CompiledKernel:
-    """A `stage` of "gpu", "rocdl", "llvm" or "asm" stops there, and gives that text as the code."""
+    """A `stage` of "gpu", "rocdl", "llvm" or "asm" stops there, and gives that text as the code.
+
+    Templates only estimate registers, so a schedule whose machine code spills gives way to the next.
+    """
+    attempts = [_attempt(function, target, stage, choice, 0)]
+    while attempts[-1].spills and len(attempts) < min(attempts[0].schedules, _MOST_ATTEMPTS):
+        attempts.append(_attempt(function, target, stage, choice, len(attempts)))
+    return min(attempts, key=lambda attempt: attempt.spills).kernel
+
+
+class _Attempt(NamedTuple):
+    kernel: CompiledKernel
+    spills: int
+    # How many the template offered.
+    schedules: int
+
+
+def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: Choice, rank: int) -> _Attempt:
     function.context.load_all_available_dialects()
     with function.context, ir.Location.unknown():
         name, dims = function.sym_name.value + choice.suffix, ranges.dims_in(function)
@@ -93,7 +112,7 @@ def compile_kernel(
                 choice.has_wide_indices,
             )
         with builder.body():
-            fused = FusedFunction(function, builder, choice.option)
+            fused = FusedFunction(function, builder, choice.option, rank)
             _template(fused)(fused)
         # A template that was never asked must not pass over a pinned schedule.
         offered = fused.schedules or schedules.choose(function, [], target.name)
@@ -111,8 +130,8 @@ def compile_kernel(
                 + [Choice(has_wide_indices=True)] * bool(is_huge)
             )
 
-        def finished(code: str | bytes, bitcode: bytes = b"") -> CompiledKernel:
-            return CompiledKernel(
+        def finished(code: str | bytes, bitcode: bytes = b"") -> _Attempt:
+            kernel = CompiledKernel(
                 _spelled(builder.blocks),
                 builder.threads,
                 code.encode() if isinstance(code, str) else code,
@@ -124,6 +143,8 @@ def compile_kernel(
                 tuple(str(each) for each in conditions if not sizes.known(each)),
                 tuple(choices),
             )
+            spills = target.backend.spills(code) if stage in (None, "asm") else 0
+            return _Attempt(kernel, spills, fused.schedule_count)
 
         if stage == "gpu":
             return finished(str(container))

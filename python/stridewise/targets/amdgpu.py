@@ -1,5 +1,6 @@
 """AMD's back end: lowering through ROCDL, and linking into an HSACO."""
 
+import re
 from collections.abc import Sequence
 
 import llvmlite.binding as llvm
@@ -8,7 +9,7 @@ from mlir.dialects import arith, rocdl
 from mlir.dialects import llvm as llvm_dialect
 
 from stridewise.support import zig
-from stridewise.support.code_object import embed_bitcode
+from stridewise.support.code_object import embed_bitcode, read_metadata
 from stridewise.targets.primitives import call_intrinsic
 from stridewise.targets.target import Backend
 
@@ -52,6 +53,14 @@ class AmdGpu(Backend):
 
     def object_code(self, module: llvm.ModuleRef, chip: str) -> bytes:
         return self.machine(chip).emit_object(module)
+
+    def spills(self, code: bytes | str) -> int:
+        if isinstance(code, str):
+            return sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", code)))
+        return sum(kernel.vgpr_spills for kernel in read_metadata(code).kernels.values())
+
+    def occupancy_attributes(self, waves: int) -> dict[str, ir.Attribute]:
+        return {"rocdl.waves_per_eu": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), waves)}
 
     def link(self, objects: Sequence[bytes], bitcode: dict[str, bytes], chip: str) -> bytes:
         objects = objects or [self.object_code(self.optimize("", chip), chip)]

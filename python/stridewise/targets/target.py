@@ -124,6 +124,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def object_code(self, module: llvm.ModuleRef, chip: str) -> bytes: ...
 
+    def spills(self, code: bytes | str) -> int:
+        """How many vector registers one kernel's object code or assembly spills, as far as that shows."""
+        return 0
+
+    def occupancy_attributes(self, waves: int) -> dict[str, ir.Attribute]:
+        """They keep a kernel to the registers with which so many waves fit on a SIMD."""
+        return {}
+
     @abc.abstractmethod
     def link(self, objects: Sequence[bytes], bitcode: dict[str, bytes], chip: str) -> bytes:
         """The one code object that holds all the kernels."""

@@ -11,9 +11,12 @@ from helpers import checks
 from helpers.checks import normal, small_integers
 from helpers.reports import fused_graph
 from stridewise.codegen.kernel import compile_kernel
+from stridewise.codegen.templates.attention import kernel as attention_kernel
 from stridewise.codegen.templates.gemm.problems import Problem
 from stridewise.codegen.templates.gemm.tiling import register_tilings, shared_bytes
+from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, Factor
+from stridewise.codegen.variants import Option
 from stridewise.dialects import module as modules
 from stridewise.targets import amd_chips
 from stridewise.targets.chips import TARGETS
@@ -107,6 +110,22 @@ def test_random_problems_are_right_on_random_chips(problem, seed):
 def test_a_short_integer_product_that_loads_single_bytes(chip):
     arrays = small_integers((8, 30), "i8"), small_integers((16, 30), "i8", seed=1)
     check_on(chip, lambda g, a, b: summed(g, a) @ summed(g, g.transpose(b)), arrays, 0)
+
+
+@pytest.mark.parametrize("stage", [None, "asm"])
+def test_a_schedule_that_spills_gives_way_to_the_next(monkeypatch, stage):
+    g, _ = checks.build(lambda g, *qkv: g.attention(*qkv), *[normal((1, 1, 128, 256), "f16")] * 3)
+    greedy, lean, target = Tiling(256, 256, 8, 1), Tiling(64, 64, 4, 1), TARGETS["gfx1201"]
+
+    def compiled(*ranked):
+        monkeypatch.setattr(attention_kernel, "tiling_options", lambda problem: [Option(ranked)])
+        with fused_graph(g) as graph:
+            (function,) = modules.kernels(graph).values()
+            kernel = compile_kernel(function, target, stage)
+        return kernel.threads, target.backend.spills(kernel.code.decode() if stage else kernel.code) > 0
+
+    assert compiled(greedy) == (256, True)
+    assert compiled(greedy, lean) == (128, False)
 
 
 def check_on(chip, function, arrays, tolerance):

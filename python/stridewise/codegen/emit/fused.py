@@ -42,10 +42,11 @@ T = TypeVar("T")
 
 
 class FusedFunction:
-    def __init__(self, function: func.FuncOp, builder: KernelBuilder, option: int = 0) -> None:
-        """`option` says which of the template's options to emit, counting from the last."""
+    def __init__(self, function: func.FuncOp, builder: KernelBuilder, option: int = 0, rank: int = 0) -> None:
+        """Which of the template's options to emit, counting from the last, and which of its schedules."""
         self.builder = builder
         self._option, self.option_count = option, 1
+        self._rank, self.schedule_count = rank, 1
         # For which sizes that option is meant.
         self.conditions: tuple[Truth, ...] = ()
         self._function = function
@@ -170,7 +171,9 @@ class FusedFunction:
         own = self.option(*options)
         for_usual = next(each for each in options if all(usual(each.conditions)))
         self.schedules = schedules.choose(self._function, for_usual.ranked, self.builder.target.name)
-        return self.schedules[0] if own is for_usual else own.ranked[0]
+        ranked = self.schedules if own is for_usual else own.ranked
+        self.schedule_count = len(ranked)
+        return ranked[self._rank]
 
     def option(self, *options: Option[T]) -> Option[T]:
         """The one that this variant of the kernel is for."""
