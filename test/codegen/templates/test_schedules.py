@@ -120,7 +120,7 @@ def test_a_schedule_that_spills_gives_way_to_the_next(monkeypatch, stage):
     def compiled(*ranked):
         monkeypatch.setattr(attention_kernel, "tiling_options", lambda problem: [Option(ranked)])
         with fused_graph(g) as graph:
-            (function,) = modules.kernels(graph).values()
+            (function,) = (x for name, x in modules.kernels(graph).items() if name.startswith("attention"))
             kernel = compile_kernel(function, target, stage)
         return kernel.threads, target.backend.spills(kernel.code.decode() if stage else kernel.code) > 0
 
