@@ -146,7 +146,7 @@ def test_a_code_object_runs_with_xnack_on_or_off(chip):
 @pytest.mark.parametrize("chip", ["gfx942", "gfx1100"])
 def test_a_large_gemm_loads_16_bytes_at_a_time_without_bank_conflicts(chip, constant_weight):
     (kernel,) = report(square_gemm(constant_weight), chip, count_accesses=True)
-    assert set(by_kind(kernel.main_loop)["global load"]) <= {"global_load_dwordx4", "global_load_b128"}
+    assert set(by_kind(kernel.main_loop)["global load"]) <= {"buffer_load_dwordx4", "buffer_load_b128"}
     assert kernel.accesses.lds_accesses > 0
     assert kernel.accesses.bank_conflicts == 0
 

@@ -14,6 +14,7 @@ from stridewise.targets.amd_instructions import (
     rdna3_wmma,
     rdna4_wmma,
 )
+from stridewise.targets.amd_memory import LOADS_TO_LDS, buffer_loads
 from stridewise.targets.amdgpu import AmdGpu
 from stridewise.targets.target import Capacity, Rates, Target
 
@@ -28,7 +29,13 @@ _LARGE_RDNA = replace(_RDNA, vector_registers=1536, granule=24)
 _gcn_rates = partial(Rates, lanes=64, shared_reads=128, shared_writes=128)
 _rdna_rates = partial(Rates, lanes=128, shared_reads=256, shared_writes=256)
 
-_amd = partial(Target, backend=AmdGpu(), shared_bytes=64 << 10, rates=_gcn_rates({}))
+_amd = partial(
+    Target,
+    backend=AmdGpu(),
+    shared_bytes=64 << 10,
+    rates=_gcn_rates(1.6, 16, {}),
+    buffer_loads=buffer_loads(is_rdna=False),
+)
 # v_mad_mix_f32 flushes subnormals, and is no faster than widening f16 once, on its way into LDS.
 # Of the 256 registers, LLVM needs some more for itself where sums are not updated in place.
 _vega = partial(
@@ -40,23 +47,25 @@ _cdna1 = partial(
     _vega,
     matrix_instructions=_MFMA | {"bf16": mfma(BF16, 8)},
     registers=256,
-    rates=_gcn_rates({"f32": 256, "f16": 1024, "bf16": 512, "i8": 1024}),
+    capacity=replace(_GCN, sum_registers=256),
+    rates=_gcn_rates(1.5, 17, {"f32": 256, "f16": 1024, "bf16": 512, "i8": 1024}),
 )
 _cdna2 = partial(
     _cdna,
     matrix_instructions=_MFMA | {"f16": flushing_f16_mfma()},
-    rates=_gcn_rates({"f32": 256, "f16": 1024, "bf16": 1024, "i8": 1024}),
+    rates=_gcn_rates(1.7, 39, {"f32": 256, "f16": 1024, "bf16": 1024, "i8": 1024}),
 )
 _cdna3 = partial(
     _cdna,
     matrix_instructions=_MFMA | {"tf32": mfma(F32, 8, reduced_precision=True), "i8": mfma(I8, 32)},
-    rates=_gcn_rates({"f32": 256, "tf32": 1024, "f16": 2048, "bf16": 2048, "i8": 4096}),
+    rates=_gcn_rates(2.1, 54, {"f32": 256, "tf32": 1024, "f16": 2048, "bf16": 2048, "i8": 4096}),
     chiplets=8,
 )
 _cdna4 = partial(
     _cdna,
     matrix_instructions=_MFMA | {"f16": mfma(F16, 32), "bf16": mfma(BF16, 32), "i8": mfma(I8, 64)},
-    rates=_gcn_rates({"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192}, shared_reads=256),
+    rates=_gcn_rates(2.4, 64, {"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192}, shared_reads=256),
+    async_copy=LOADS_TO_LDS,
     shared_bytes=160 << 10,
     rounds_to_bf16=True,
     chiplets=8,
@@ -68,49 +77,50 @@ _rdna2 = partial(
     matrix_instructions={"f16": packed_dot(32), "i8": byte_dot(32)},
     registers=256,
     capacity=_RDNA,
-    rates=_rdna_rates({}),
+    rates=_rdna_rates(2.2, 51, {}),
+    buffer_loads=buffer_loads(is_rdna=True),
 )
 _rdna1 = partial(_rdna2, capacity=replace(_RDNA, waves=20, granule=8))
 _navi10 = partial(_rdna1, matrix_instructions={"f16": mixed_multiply_add(32), "i8": multiply_add_24(32)})
 _rdna3 = partial(
     _rdna2,
     matrix_instructions={"f16": rdna3_wmma(F16), "bf16": rdna3_wmma(BF16), "i8": rdna3_wmma(I8)},
-    rates=_rdna_rates({"f16": 1024, "bf16": 1024, "i8": 1024}),
+    rates=_rdna_rates(2.5, 64, {"f16": 1024, "bf16": 1024, "i8": 1024}),
 )
 _rdna4 = partial(
     _rdna2,
     matrix_instructions={"f16": rdna4_wmma(F16), "bf16": rdna4_wmma(BF16), "i8": rdna4_wmma(I8)},
-    rates=_rdna_rates({"f16": 2048, "bf16": 2048, "i8": 4096}),
+    rates=_rdna_rates(2.9, 64, {"f16": 2048, "bf16": 2048, "i8": 4096}),
     capacity=_LARGE_RDNA,
 )
 
 # RDNA gives a workgroup to a pair of compute units, and HIP counts those pairs.
 CHIPS = [
-    _vega("gfx900", compute_units=64),  # RX Vega 64, MI25
-    _vega("gfx90c", compute_units=8),  # Ryzen 4000's and 5000's own graphics
-    _vega20("gfx906", compute_units=60),  # Radeon VII, MI50
-    _cdna1("gfx908", compute_units=120),  # MI100
-    _cdna2("gfx90a", compute_units=104),  # MI210, or half an MI250
-    _cdna3("gfx942", compute_units=304),  # MI300X
-    _cdna4("gfx950", compute_units=256),  # MI355X
-    _navi10("gfx1010", compute_units=40 // 2),  # RX 5700 XT
-    _rdna1("gfx1011", compute_units=36 // 2),  # Pro V520
-    _rdna1("gfx1012", compute_units=22 // 2),  # RX 5500 XT
-    _rdna2("gfx1030", compute_units=80 // 2),  # RX 6900 XT
-    _rdna2("gfx1031", compute_units=40 // 2),  # RX 6700 XT
-    _rdna2("gfx1032", compute_units=32 // 2),  # RX 6600 XT
-    _rdna2("gfx1033", compute_units=8 // 2),  # Steam Deck
-    _rdna2("gfx1034", compute_units=16 // 2),  # RX 6500 XT
-    _rdna2("gfx1035", compute_units=12 // 2),  # 680M
-    _rdna2("gfx1036", compute_units=2 // 2),  # Ryzen 7000's own graphics
-    _rdna3("gfx1100", compute_units=96 // 2, capacity=_LARGE_RDNA),  # RX 7900 XTX
-    _rdna3("gfx1101", compute_units=60 // 2, capacity=_LARGE_RDNA),  # RX 7800 XT
-    _rdna3("gfx1102", compute_units=32 // 2),  # RX 7600
-    _rdna3("gfx1103", compute_units=12 // 2),  # 780M
-    _rdna3("gfx1150", compute_units=16 // 2),  # 890M
-    _rdna3("gfx1151", compute_units=40 // 2, capacity=_LARGE_RDNA),  # 8060S
-    _rdna3("gfx1152", compute_units=8 // 2),  # 860M
-    _rdna3("gfx1153", compute_units=2 // 2),  # 820M
-    _rdna4("gfx1200", compute_units=32 // 2),  # RX 9060 XT
-    _rdna4("gfx1201", compute_units=64 // 2),  # RX 9070 XT
+    _vega("gfx900", compute_units=64, bandwidth=484),  # RX Vega 64, MI25
+    _vega("gfx90c", compute_units=8, bandwidth=51),  # Ryzen 4000's and 5000's own graphics
+    _vega20("gfx906", compute_units=60, bandwidth=1024),  # Radeon VII, MI50
+    _cdna1("gfx908", compute_units=120, bandwidth=1229),  # MI100
+    _cdna2("gfx90a", compute_units=104, bandwidth=1638),  # MI210, or half an MI250
+    _cdna3("gfx942", compute_units=304, bandwidth=5300),  # MI300X
+    _cdna4("gfx950", compute_units=256, bandwidth=8000),  # MI355X
+    _navi10("gfx1010", compute_units=40 // 2, bandwidth=448),  # RX 5700 XT
+    _rdna1("gfx1011", compute_units=36 // 2, bandwidth=512),  # Pro V520
+    _rdna1("gfx1012", compute_units=22 // 2, bandwidth=224),  # RX 5500 XT
+    _rdna2("gfx1030", compute_units=80 // 2, bandwidth=512),  # RX 6900 XT
+    _rdna2("gfx1031", compute_units=40 // 2, bandwidth=384),  # RX 6700 XT
+    _rdna2("gfx1032", compute_units=32 // 2, bandwidth=256),  # RX 6600 XT
+    _rdna2("gfx1033", compute_units=8 // 2, bandwidth=88),  # Steam Deck
+    _rdna2("gfx1034", compute_units=16 // 2, bandwidth=144),  # RX 6500 XT
+    _rdna2("gfx1035", compute_units=12 // 2, bandwidth=77),  # 680M
+    _rdna2("gfx1036", compute_units=2 // 2, bandwidth=83),  # Ryzen 7000's own graphics
+    _rdna3("gfx1100", compute_units=96 // 2, bandwidth=960, capacity=_LARGE_RDNA),  # RX 7900 XTX
+    _rdna3("gfx1101", compute_units=60 // 2, bandwidth=624, capacity=_LARGE_RDNA),  # RX 7800 XT
+    _rdna3("gfx1102", compute_units=32 // 2, bandwidth=288),  # RX 7600
+    _rdna3("gfx1103", compute_units=12 // 2, bandwidth=90),  # 780M
+    _rdna3("gfx1150", compute_units=16 // 2, bandwidth=120),  # 890M
+    _rdna3("gfx1151", compute_units=40 // 2, bandwidth=256, capacity=_LARGE_RDNA),  # 8060S
+    _rdna3("gfx1152", compute_units=8 // 2, bandwidth=90),  # 860M
+    _rdna3("gfx1153", compute_units=2 // 2, bandwidth=90),  # 820M
+    _rdna4("gfx1200", compute_units=32 // 2, bandwidth=320),  # RX 9060 XT
+    _rdna4("gfx1201", compute_units=64 // 2, bandwidth=640),  # RX 9070 XT
 ]

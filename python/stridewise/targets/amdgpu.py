@@ -41,6 +41,9 @@ class AmdGpu(Backend):
         lanes = call_intrinsic("llvm.amdgcn.ballot", ir.IntegerType.get_signless(wave_size), flag)
         return arith.cmpi(arith.CmpIPredicate.ne, lanes, arith.constant(lanes.type, 0))
 
+    def keep_order(self) -> None:
+        self.scheduling_barrier()
+
     def uniform(self, word: ir.Value) -> ir.Value:
         return call_intrinsic("llvm.amdgcn.readfirstlane", word.type, word)
 

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -12,7 +13,7 @@ from mlir.dialects import llvm as llvm_dialect
 
 from stridewise.support import dtypes
 from stridewise.targets.primitives import assembly, call_intrinsic, pieces, register_type, shared_address
-from stridewise.targets.target import AsyncCopy, Backend, MatrixInstruction, Target
+from stridewise.targets.target import VECTOR_BYTES, AsyncCopy, Backend, MatrixInstruction, Rates, Target
 from stridewise.targets.tma import Tma, with_maps_by_value
 from stridewise.targets.wgmma import Wgmma
 
@@ -95,6 +96,20 @@ def _mma(operand: np.dtype, intrinsic: str) -> MatrixInstruction:
             totals = [llvm_dialect.extractvalue(one_sum, result, [n]) for n in range(4)]
         return vector.from_elements(total.type, totals)
 
+    def read_shared(pointer: Callable[[Any, Any], ir.Value], lane: Any, rows: int) -> list[ir.Value]:
+        """ldmatrix deals out words as the instruction wants them. Whole vectors would have to be moved."""
+        word, found = register_type(dtypes.I32), []
+        four_words = llvm_dialect.StructType.get_literal([word] * 4)
+        for first in range(0, 4, 32 // rows):
+            place = pointer(lane % rows, lane // rows + first)
+            matrices = call_intrinsic("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16", four_words, place)
+            found += [llvm_dialect.extractvalue(word, matrices, [n]) for n in range(4)]
+        joined = (
+            vector.from_elements(register_type(dtypes.I32, 4), found[n :: rows // 8])
+            for n in range(rows // 8)
+        )
+        return [vector.bitcast(register_type(operand, VECTOR_BYTES // operand.itemsize), x) for x in joined]
+
     return MatrixInstruction(
         name=f"mma.sync 16x8x{32 // operand.itemsize}",
         operand=operand,
@@ -108,6 +123,7 @@ def _mma(operand: np.dtype, intrinsic: str) -> MatrixInstruction:
         results=lambda lane: [(lane // 4, lane % 4 * 2), (lane // 4 + 8, lane % 4 * 2)],
         results_per_lane=4,
         multiply=multiply,
+        read_shared=read_shared,
     )
 
 
@@ -149,9 +165,22 @@ _hopper = functools.partial(
     # Letting the next kernel start only after the wait keeps a long chain of waiting kernels off the chip.
     dependent_launch=lambda: assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;"),
 )
+
+
+def _rates(gigahertz: float, cache_reads: int, flops: int, lanes: int) -> Rates:
+    by_type = {"f16": flops, "bf16": flops, "tf32": flops // 2, "i8": 2 * flops}
+    return Rates(gigahertz, cache_reads, by_type, lanes, shared_reads=128, shared_writes=128)
+
+
 CHIPS = [
-    _ampere("sm_80", compute_units=108, dynamic_shared_bytes=163 << 10),  # A100
-    _ampere("sm_86", compute_units=84, dynamic_shared_bytes=99 << 10),  # A40
-    _ampere("sm_89", compute_units=128, dynamic_shared_bytes=99 << 10),  # RTX 4090
+    _ampere(
+        "sm_80", compute_units=108, dynamic_shared_bytes=163 << 10, rates=_rates(1.4, 47, 2048, 64)
+    ),  # A100
+    _ampere(
+        "sm_86", compute_units=84, dynamic_shared_bytes=99 << 10, rates=_rates(1.7, 24, 1024, 128)
+    ),  # A40
+    _ampere(
+        "sm_89", compute_units=128, dynamic_shared_bytes=99 << 10, rates=_rates(2.5, 16, 512, 128)
+    ),  # RTX 4090
     _hopper("sm_90", compute_units=132, dynamic_shared_bytes=227 << 10),  # H100
 ]

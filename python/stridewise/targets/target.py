@@ -1,6 +1,7 @@
 """What a kernel template may know about a chip."""
 
 import abc
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -18,6 +19,8 @@ from stridewise.targets.wgmma import Wgmma
 # The widest load or store.
 VECTOR_BYTES = 16
 SIMDS_PER_UNIT = 4
+# For each lane.
+NVIDIA_SIMD_REGISTERS = 512
 
 # A function of the lane's number, which may be an integer or an index expression.
 ByLane = Callable[[Any], list[Any]]
@@ -61,6 +64,18 @@ class MatrixInstruction:
     # Where each half of a wave holds half of a row's results, but needs all of a left operand's row, this
     # gives a lane the other half's register.
     swap_halves: Callable[[ir.Value], ir.Value] | None = None
+    # Reads an operand from shared memory in a better way than vector by vector, and in an order of k of its
+    # own. It is given the pointer to a (row, vector), the lane, and the operand's rows.
+    read_shared: Callable[[Callable[[Any, Any], ir.Value], Any, int], list[ir.Value]] | None = None
+
+    @property
+    def left_vectors(self) -> int:
+        """How many a lane holds of one operand."""
+        return len(self.left_rows(0)) * len(self.vectors(0))
+
+    @property
+    def right_vectors(self) -> int:
+        return len(self.right_rows(0)) * len(self.vectors(0))
 
     @property
     def run(self) -> int:
@@ -79,16 +94,30 @@ class MatrixInstruction:
 
 
 @dataclass(frozen=True)
+class BufferLoads:
+    """Loads at 32-bit offsets into a buffer, which give zeros past its end."""
+
+    # From a pointer and an i64 count of bytes to a descriptor.
+    describe: Callable[[ir.Value, ir.Value], ir.Value]
+    # Given (a type of whole words, descriptor, offset in bytes).
+    load: Callable[[ir.Type, ir.Value, ir.Value], ir.Value]
+
+
+@dataclass(frozen=True)
 class AsyncCopy:
     """Instructions that copy from global to shared memory in the background, through no register."""
 
     # Starts to copy a vector, given (destination, source, bytes to read). Reading none writes zeros.
-    # A wave's destinations are consecutive.
     start: Callable[[ir.Value, ir.Value, ir.Value], object]
     # Closes a group of this thread's copies.
     commit_group: Callable[[], object]
     # Waits until no more than so many of its groups are in flight.
     wait_group: Callable[[int], object]
+    most_stages: int = 4
+    # `start` then takes (the wave's destination, descriptor, offset), and the lanes write side by side.
+    from_buffers: bool = False
+    # Tells the compiler that a load from a tile touches no copy in flight.
+    mark_read: Callable[[Any], object] | None = None
 
 
 class Backend(abc.ABC):
@@ -113,6 +142,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def in_any_lane(self, flag: ir.Value, wave_size: int) -> ir.Value:
         """Whether it holds in some lane of the wave, all of which must ask."""
+
+    def keep_order(self) -> None:  # noqa: B027
+        """Moves no instruction across this point, where the scheduler can be told so for nothing."""
 
     def uniform(self, word: ir.Value) -> ir.Value:
         """Tells the compiler that all lanes hold this i32, where branches on it are then cheaper."""
@@ -167,17 +199,22 @@ class Capacity:
     granule: int
     scalar_registers: int
     shared_bytes: int
+    # Where the matrix cores keep their sums in a file of their own.
+    sum_registers: int = 0
 
 
 @dataclass(frozen=True)
 class Rates:
     """The most that a compute unit does in one clock."""
 
+    gigahertz: float
+    # Bytes from L2, when every unit asks.
+    cache_reads: int
     # On its matrix cores, by operand type.
     flops: Mapping[str, int]
     # Lanes of vector instructions.
     lanes: int
-    # Bytes.
+    # Bytes of shared memory.
     shared_reads: int
     shared_writes: int
 
@@ -197,13 +234,17 @@ class Target:
     registers: int
     # Absent where the driver allocates the registers, so that we cannot know the occupancy.
     capacity: Capacity | None = None
+    # Absent on the chip whose timings the cost model was fitted to.
     rates: Rates | None = None
+    # Of the memory, in GB/s.
+    bandwidth: int = 0
     # Whether one instruction rounds f32 to bf16.
     rounds_to_bf16: bool = False
     # How many dies, each with an L2 cache of its own, take workgroups in turn.
     chiplets: int = 1
     # Where a launch can ask for more shared memory than a kernel can declare, how much.
     dynamic_shared_bytes: int = 0
+    buffer_loads: BufferLoads | None = None
     async_copy: AsyncCopy | None = None
     tma: Tma | None = None
     # By operand type.
@@ -216,12 +257,17 @@ class Target:
         """The shared memory that one workgroup's tiles can take."""
         return self.dynamic_shared_bytes or self.shared_bytes
 
+    @property
+    def band(self) -> int:
+        """How many rows of tiles are taken together, so that those in flight form a patch near a square."""
+        return min(1 << (math.isqrt(3 * self.compute_units).bit_length() - 1), 8)
+
     def registers_for(self, instruction: MatrixInstruction, waves: int) -> int:
         """What a lane may use in a workgroup of so many waves, some of which share a SIMD."""
-        # Matrix cores come with more registers for their sums.
-        if self.capacity is None or instruction.on_matrix_cores:
-            return self.registers
-        return min(self.registers, self.capacity.vector_registers // -(-waves // SIMDS_PER_UNIT))
+        total = NVIDIA_SIMD_REGISTERS
+        if self.capacity:
+            total = self.capacity.vector_registers + self.capacity.sum_registers * instruction.on_matrix_cores
+        return min(self.registers, total // -(-waves // SIMDS_PER_UNIT))
 
     def instruction(self, operand: str) -> MatrixInstruction:
         if operand == "tf32" and operand not in self.matrix_instructions:

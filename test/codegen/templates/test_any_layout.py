@@ -137,7 +137,7 @@ def test_transposed_factors_load_whole_vectors_without_bank_conflicts(chip, dtyp
     g = sw.Graph()
     g.output("y", g.transpose(g.input("a", (256, 4096), dtype)) @ g.input("b", (256, 4096), dtype))
     (kernel,) = report(g, chip, count_accesses=True)
-    assert set(by_kind(kernel.main_loop)["global load"]) <= {"global_load_dwordx4", "global_load_b128"}
+    assert set(by_kind(kernel.main_loop)["global load"]) <= {"buffer_load_dwordx4", "buffer_load_b128"}
     assert (kernel.accesses.bank_conflicts, kernel.resources.scratch_bytes) == (0, 0)
 
 

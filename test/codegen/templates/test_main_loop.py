@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from mlir.dialects import arith, llvm
 
 import stridewise as sw
 from helpers import checks
@@ -12,10 +11,7 @@ from helpers.checks import normal, small_integers
 from helpers.reports import report
 from helpers.schedules import choosing, kind
 from stridewise.codegen.templates.mainloop.loop import Tiling
-from stridewise.support import dtypes
-from stridewise.targets.chips import TARGETS, find_target
-from stridewise.targets.primitives import register_type
-from stridewise.targets.target import AsyncCopy
+from stridewise.targets.chips import find_target
 from stridewise.tools.report.assembly import by_kind
 
 
@@ -68,30 +64,19 @@ def test_stages_with_the_other_fields(fields):
     check(linear, "gfx950", "sim:check", **fields)
 
 
-def copy_at_once(destination, source, nbytes):
-    """The earliest that an async copy can land, and so the most that it can overwrite."""
-    vector = register_type(dtypes.I32, 4)
-    wanted = arith.cmpi(arith.CmpIPredicate.ne, nbytes, arith.constant(nbytes.type, 0))
-    llvm.store(arith.select(wanted, llvm.load(vector, source), llvm.mlir_zero(vector)), destination)
-
-
-@pytest.mark.parametrize(("problem", "stages"), [(linear, 1), (convolution, 3), (attention, 2)])
-def test_a_record_gives_a_chip_async_copies(monkeypatch, problem, stages):
-    copier = AsyncCopy(copy_at_once, commit_group=lambda: None, wait_group=lambda in_flight: None)
-    monkeypatch.setitem(TARGETS, "gfx950", replace(TARGETS["gfx950"], async_copy=copier))
+@pytest.mark.parametrize(("problem", "stages"), [(linear, 1), (linear, 2), (convolution, 3), (attention, 2)])
+def test_loads_straight_into_lds(problem, stages):
     check(problem, "gfx950", "sim:check", stager="async", stages=stages)
 
 
-def test_async_copies_give_the_zeros_of_a_padded_factor(monkeypatch):
-    started = []
-    copier = AsyncCopy(lambda *x: started.append(copy_at_once(*x)), lambda: None, lambda in_flight: None)
-    monkeypatch.setitem(TARGETS, "gfx950", replace(TARGETS["gfx950"], async_copy=copier))
+def test_async_copies_give_the_zeros_of_a_padded_factor():
     arrays = tensors(small_integers, (70, 200), (96, 216))
     g, feeds = checks.build(lambda g, a, b: linear(g, g.pad(a, ((3, 0), (8, 8))), b), *arrays)
     with choosing(lambda ranked: next(x for x in ranked if kind(x) == "async")):
         (got,) = sw.compile(g, target="gfx950").run(feeds, device="sim:check").values()
+        (kernel,) = report(g, "gfx950")
     checks.assert_close(got, *checks.interpret(g, feeds), 0)
-    assert started
+    assert "LDS write" not in by_kind(kernel.main_loop) and "load to LDS" in by_kind(kernel.main_loop)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4, 6])

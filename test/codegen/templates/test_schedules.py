@@ -13,7 +13,7 @@ from helpers.reports import fused_graph
 from stridewise.codegen.kernel import compile_kernel
 from stridewise.codegen.templates.attention import kernel as attention_kernel
 from stridewise.codegen.templates.gemm.problems import Problem
-from stridewise.codegen.templates.gemm.tiling import register_tilings, shared_bytes
+from stridewise.codegen.templates.gemm.tiling import register_tilings
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, Factor
 from stridewise.codegen.variants import Option
@@ -40,7 +40,7 @@ def test_every_way_of_loading_has_a_tiling_that_the_chip_can_run(target):
                 assert tiling.rows % (tiling.row_waves * instruction.rows) == 0
                 assert tiling.columns % (tiling.column_waves * instruction.columns) == 0
                 assert min(tiling.rows, tiling.columns) * tiling.k_tiles * K_TILE_VECTORS % threads == 0
-                assert shared_bytes(tiling) <= target.tile_bytes
+                assert tiling.shared_bytes <= target.tile_bytes
 
 
 def summed(g, x):

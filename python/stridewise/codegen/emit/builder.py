@@ -36,7 +36,6 @@ from stridewise.targets.target import Target
 
 T = TypeVar("T")
 _INT32 = range(-(1 << 31), 1 << 31)
-_TILES_IN_A_BAND = 8
 _UNSIGNED_OPS = {"//": arith.DivUIOp, "%": arith.RemUIOp, "^": arith.XOrIOp}
 
 
@@ -128,7 +127,7 @@ class KernelBuilder:
                 self.emit(block % chiplets * share + block // chiplets).to(dtypes.I32) + longer_runs,
                 self.blocks,
             )
-        return banded(block, counts), thread
+        return banded(block, counts, self.target.band), thread
 
     def variable(self, value: Vec, size: int) -> Index:
         """An index for a value that is known to lie in [0, size)."""
@@ -278,12 +277,31 @@ class KernelBuilder:
         tests = (self.emit(bound, width) < 0 for bound in mask)
         return functools.reduce(operator.and_, tests) if mask else Vec.constant(True, dtypes.BOOL)
 
+    def holds_by_ranges(self, mask: Mask) -> Vec:
+        """The same for a scalar, with one unsigned comparison for both bounds of a `within`."""
+        tests, bounds = [], list(mask)
+        while bounds:
+            lower = bounds.pop(0)
+            size = -1 - (lower + bounds[0]) if bounds else None
+            if size is None or size.terms or not sizes.known(size.constant >= 0):
+                tests.append(self.holds((lower,)))
+            else:
+                at, end = (self.emit(x) for x in (-1 - lower, size))
+                unsigned = np.dtype(f"u{max(at.dtype.itemsize, end.dtype.itemsize)}")
+                tests.append(at.to(unsigned) < end.to(unsigned))
+                bounds.pop(0)
+        return functools.reduce(operator.and_, tests) if tests else self.holds(())
+
     def emit(self, index: Index, width: int = 1) -> Vec:
         """An index as i32, or as i64 where its range needs that."""
         dtype = self._index_type(index.low, index.high)
         if index.varies:
             return Vec.join([self.emit(index.element(position)).to(dtype) for position in range(width)])
         return self.once(index, lambda: self._sum(index, dtype))
+
+    def fits_32_bits(self, size: Int) -> bool:
+        """A size that changes may be taken to, on `conditions`."""
+        return self._index_type(size) == dtypes.I32
 
     def _index_type(self, *ends: Int) -> np.dtype:
         if max(map(abs, sizes.usual(ends))) >> 63:
@@ -341,10 +359,10 @@ class KernelBuilder:
             yield
 
 
-def banded(number: Index, counts: tuple[int, int, int]) -> Indices:
+def banded(number: Index, counts: tuple[int, int, int], most_rows: int) -> Indices:
     """The (batch, row, column) of a tile. Going down a band of rows first forms a patch, not a line."""
     batches, down, across = counts
-    band = sizes.gcd(down, _TILES_IN_A_BAND)
+    band = sizes.gcd(down, most_rows)
     batch, upper, column, lower = unflatten(number, (batches, down // band, across, band))
     return batch, upper * band + lower, column
 

@@ -1,6 +1,6 @@
 """Loads and stores at index expressions, each as wide as its offsets prove legal."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from mlir import ir
@@ -8,7 +8,7 @@ from mlir.dialects import arith, llvm
 
 from stridewise.codegen.emit.builder import KernelBuilder, element_number
 from stridewise.codegen.emit.index import Index, Mask, as_index
-from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.emit.registers import Vec, where
 from stridewise.runtime.plan import POINTER_ALIGNMENT
 from stridewise.support import dtypes, sizes
 from stridewise.support.sizes import known
@@ -16,6 +16,8 @@ from stridewise.targets.primitives import register_type
 
 _BYTE = np.dtype(np.uint8)
 _RUN_TIME_INDEX = -(1 << 31)
+# As an unsigned offset.
+_PAST_ANY_BUFFER = -(1 << 31)
 
 
 class Memory:
@@ -29,7 +31,9 @@ class Memory:
         size: int,
         *,
         written_by_kernels: bool = False,
+        mark_load: Callable[[llvm.LoadOp], object] | None = None,
     ) -> None:
+        self._mark_load = mark_load
         self._builder, self.pointer, self._size = builder, pointer, size
         self.dtype, self.written_by_kernels = dtype, written_by_kernels
         self._stored = _BYTE if dtype == dtypes.BOOL else dtype
@@ -49,8 +53,40 @@ class Memory:
             loaded = llvm.LoadOp(
                 register_type(self._stored, run), self.address(start, run), alignment=self._alignment(run)
             )
+            if self._mark_load:
+                self._mark_load(loaded)
             parts.append(Vec(loaded.result, self._stored, run))
         return Vec.join(parts).to(self.dtype)
+
+    def is_buffer(self) -> bool:
+        """Whether the hardware can check the bounds of loads from here."""
+        is_plain = self.dtype == self._stored and not dtypes.is_narrow(self.dtype)
+        return (
+            is_plain and bool(self._builder.target.buffer_loads) and self._builder.fits_32_bits(self._nbytes)
+        )
+
+    def load_or_zero(self, start: Index, run: int, mask: Mask) -> Vec:
+        """One aligned vector of whole words from a buffer, which is zero outside the buffer or the mask."""
+        loads, words = self._builder.target.buffer_loads, run * self.dtype.itemsize // 4
+        assert loads
+        loaded = loads.load(register_type(dtypes.I32, words), *self.in_buffer(start, mask))
+        return Vec(llvm.bitcast(register_type(self.dtype, run), loaded), self.dtype, run)
+
+    def in_buffer(self, start: Index, mask: Mask) -> tuple[ir.Value, ir.Value]:
+        """The buffer's descriptor, and an offset in bytes that is past its end outside the mask."""
+        builder, loads = self._builder, self._builder.target.buffer_loads
+        assert loads
+        self._await_writers()
+        descriptor = builder.once(
+            self, lambda: loads.describe(self.pointer, builder.size(self._nbytes, dtypes.I64).value)
+        )
+        offset = builder.emit(start).to(dtypes.I32) * self.dtype.itemsize
+        if mask:
+            offset = where(builder.holds_by_ranges(mask), offset, _PAST_ANY_BUFFER)
+        elif not all(known(part >= 0) for part in (start.constant, *start.terms.values())):
+            # LLVM would make an immediate of a constant part, and the hardware checks the rest as unsigned.
+            offset = offset.combine(arith.MinUIOp, _PAST_ANY_BUFFER)
+        return descriptor, offset.value
 
     def store(self, offset: Index, value: Vec, width: int = 1, mask: Mask = ()) -> None:
         value = value.to(self.dtype).to(self._stored).spread(width)
@@ -80,6 +116,10 @@ class Memory:
         dtype = np.result_type(offset.dtype, last.dtype)
         # Unsigned, so one comparison also catches negative offsets.
         return self._advance(self.pointer, offset.to(dtype).combine(arith.MinUIOp, last.to(dtype)))
+
+    @property
+    def _nbytes(self) -> int:
+        return self._size * self.dtype.itemsize
 
     def _await_writers(self) -> None:
         if self.written_by_kernels:

@@ -1,25 +1,30 @@
 """Ranks a GEMM's schedules, from the sizes of the problem and of the chip.
 
-The rates were fitted to timings on Hopper GPUs, as docs/kernels.md describes. Other chips borrow them.
+The rates were fitted to timings on Hopper GPUs, as docs/kernels.md describes. On another chip, a tiled
+product on matrix cores goes by that chip's own peak rates, and the rest are scaled by them.
 """
 
+import functools
 import math
+import operator
 from typing import NamedTuple
 
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.templates.gemm import thin
+from stridewise.codegen.templates.gemm import limits, thin
+from stridewise.codegen.templates.gemm.large_tiles import large_tilings
 from stridewise.codegen.templates.gemm.outer import outer_bytes, outer_registers, step_depth
 from stridewise.codegen.templates.gemm.problems import Problem
 from stridewise.codegen.templates.gemm.split import Split, splits
 from stridewise.codegen.templates.gemm.staging import Staging
 from stridewise.codegen.templates.gemm.thin import Thin
-from stridewise.codegen.templates.gemm.tiling import RESERVED_BYTES, shared_bytes, tilings
+from stridewise.codegen.templates.gemm.tiling import tilings
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.outer_products import lane_block
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES
 from stridewise.codegen.variants import Option, by_work
+from stridewise.dialects.tensor_type import layout_of
 from stridewise.support.sizes import Point
-from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
+from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Rates, Target
 
 Schedule = Tiling | Split | Thin
 
@@ -61,8 +66,8 @@ _MULTIPLY_ADD = 0.25
 _PIECEMEAL = 4
 # The same for a row that a split transposes.
 _IN_BLOCKS = 1.35
-# A compute unit's room for workgroups.
-_UNIT_REGISTERS, _UNIT_THREADS = 64 << 10, 2048
+# The chip that all these were fitted on, with `mma.sync`.
+_FITTED = Rates(1.75, 39, {"f16": 2700}, lanes=128, shared_reads=128, shared_writes=128)
 
 
 class _Workgroup(NamedTuple):
@@ -75,6 +80,8 @@ class _Workgroup(NamedTuple):
     # For each thread.
     registers: int
     partial_tiles: int = 1
+    # What a K tile's loads and products take of the compute unit, if its own rates say.
+    k_tile_time: float = 0
 
 
 def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> list[Option[Schedule]]:
@@ -86,22 +93,40 @@ def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> li
         *thin.thin_schedules(problem, instruction, target),
     ]
     stagings = [Staging.of(fused, x, operand) for x in (problem.left, problem.right)]
+    large = set(large_tilings(fused, problem, operand))
     thin_tail = _THIN_TAIL * instruction.on_matrix_cores
     gates_tail = _GATES_TAIL * bool(fused.gates and len(fused.inputs) > 2)
+
+    slowdowns, has_own_rates = _slowdowns(target, instruction), target.rates and instruction.on_matrix_cores
+    time = functools.partial(_time, target, slowdowns)
 
     def costs(point: Point) -> list[float]:
         sized, turned = problem.at(point), thin.oriented(problem).at(point)
 
+        # A convolution reads each pixel for several taps, but only once from memory.
+        elements = (max(point(layout_of(x.value).size), 0) for x in (problem.left, problem.right))
+        nbytes = [count * instruction.operand.itemsize for count in elements]
+
         def cost(x: Schedule) -> float:
             if isinstance(x, Thin):
-                return _unit_time(x, _thin(x, turned, instruction, target), turned, target) + thin_tail
+                own = nbytes if turned.left.value is sized.left.value else nbytes[::-1]
+                return time(x, _thin(x, turned, instruction, target), turned, own) + thin_tail
             if isinstance(x, Split):
-                return _unit_time(x, _split(x, sized, instruction, target), sized, target)
+                group = _split(x, sized, instruction, target)
+                if has_own_rates:
+                    loading = group.rates.load * slowdowns.load * group.rows_loaded
+                    multiplying = limits.matrix_time(x.rows * x.columns, operand, target)
+                    group = group._replace(k_tile_time=math.hypot(loading, multiplying))
+                return time(x, group, sized, nbytes)
             if x.stager == "tma":
                 return _persistent_cost(x, sized, instruction, target)
             if x.multiplier == "outer":
-                return _unit_time(x, _outer(x, sized, instruction, target), sized, target)
-            return _unit_time(x, _tiled(x, sized, stagings, instruction, target), sized, target)
+                return time(x, _outer(x, sized, instruction, target), sized, nbytes)
+            group = _tiled(x, sized, stagings, instruction, target)
+            if has_own_rates:
+                times = limits.k_tile_times(x, group.rows_loaded, operand, target)
+                group = group._replace(k_tile_time=limits.overlapped(times, _overlap(x, x in large)))
+            return time(x, group, sized, nbytes)
 
         return [cost(x) + gates_tail * isinstance(x, Tiling) for x in schedules]
 
@@ -110,26 +135,46 @@ def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> li
     return by_work(schedules, costs, problem.batch * rows * columns * depth, elements)
 
 
-def _unit_time(schedule: Schedule, group: _Workgroup, problem: Problem, target: Target) -> float:
-    """The busiest compute unit's time, which is near the longer of its waiting and its queueing."""
-    rates, results = group.rates, schedule.rows * schedule.columns * group.partial_tiles
+def _overlap(tiling: Tiling, is_interleaved: bool) -> float:
+    """How well products, LDS and loads go on side by side, as a power for `overlapped`."""
+    return 2 + is_interleaved * (1 + (tiling.stages > 1) / 2) + (tiling.stager == "async") / 2
+
+
+def _slowdowns(target: Target, instruction: MatrixInstruction) -> _Rates:
+    """How many times longer this chip takes than the fitted one. Trips to memory are taken to be as long."""
+    own = target.rates or _FITTED
+    clock = _FITTED.gigahertz / own.gigahertz
+    cache = clock * _FITTED.cache_reads / own.cache_reads
+    arithmetic = (
+        _FITTED.flops["f16"] / own.flops["f16"] if instruction.on_matrix_cores else _FITTED.lanes / own.lanes
+    )
+    return _Rates(1, 1, clock, clock, cache, clock * arithmetic, cache)
+
+
+def _time(
+    target: Target,
+    slowdowns: _Rates,
+    schedule: Schedule,
+    group: _Workgroup,
+    problem: Problem,
+    nbytes: list[int],
+) -> float:
+    """The busiest compute unit's time is near the longer of its waiting and its queueing."""
+    rates = _Rates(*map(operator.mul, group.rates, slowdowns))
+    results = schedule.rows * schedule.columns * group.partial_tiles
     loads, products = group.k_tiles * group.rows_loaded, group.k_tiles * schedule.rows * schedule.columns
     threads = schedule.waves * target.wave_size
     per_unit = -(-math.prod(problem.blocks(schedule.rows, schedule.columns)) // target.compute_units)
-    # Only the chips that the rates were fitted on are taken at their word for their shared memory.
-    room = target.dynamic_shared_bytes or 2 * target.shared_bytes
-    resident = min(
-        room // (group.shared_bytes + RESERVED_BYTES),
-        _UNIT_REGISTERS * target.wave_size // 32 // (threads * group.registers),
-        _UNIT_THREADS // threads,
-    )
+    resident = limits.resident_workgroups(schedule.waves, group.registers, group.shared_bytes, target)
     alone = (
         rates.start
         + rates.trip * group.trips
         + (rates.issue * loads + rates.finish * results) * 128 / threads
     )
-    queued = rates.load * loads + rates.multiply * products + rates.store * results
-    return math.hypot(-(-per_unit // max(resident, 1)) * alone, per_unit * queued)
+    in_loop = group.k_tiles * group.k_tile_time or rates.load * loads + rates.multiply * products
+    unit = math.hypot(-(-per_unit // resident) * alone, per_unit * (in_loop + rates.store * results))
+    memory = limits.memory_time(schedule.rows, schedule.columns, resident, problem, nbytes, target)
+    return limits.overlapped((unit, memory), 4) if memory else unit
 
 
 def _persistent_cost(
@@ -171,7 +216,7 @@ def _tiled(
         tiling.rows * tiling.columns + loaded * tiling.k_tiles * K_TILE_BYTES // 4
     ) // threads + spare
     loads = _tile_loads(tiling, problem, instruction)
-    return _Workgroup(rates, steps / ahead, steps * tiling.k_tiles, loads, shared_bytes(tiling), registers)
+    return _Workgroup(rates, steps / ahead, steps * tiling.k_tiles, loads, tiling.shared_bytes, registers)
 
 
 def _outer(tiling: Tiling, problem: Problem, instruction: MatrixInstruction, target: Target) -> _Workgroup:

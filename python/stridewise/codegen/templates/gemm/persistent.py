@@ -45,7 +45,9 @@ def emit_persistent(fused: FusedFunction, problem: Problem, operand: str, tiling
             place = count * stride + first
             number, stager.earlier = place * clusters + block // tiling.cluster, place * steps
             with builder.only_where(within(number, tiles)):
-                batch, down, across = banded(builder.variable(builder.emit(number), tiles), blocks)
+                batch, down, across = banded(
+                    builder.variable(builder.emit(number), tiles), blocks, target.band
+                )
                 work(place, (batch, (down * tiling.cluster + rank) * tiling.rows, across * tiling.columns))
 
         builder.repeat(-(-tiles // (clusters * stride)), visit)

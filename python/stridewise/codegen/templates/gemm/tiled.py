@@ -8,9 +8,12 @@ from dataclasses import replace
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices
 from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.gemm.large_tiles import large_tilings
 from stridewise.codegen.templates.gemm.problems import Problem
 from stridewise.codegen.templates.gemm.staging import Staging
+from stridewise.codegen.templates.mainloop.interleaving import run_interleaved
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Stager, Step, Tiling
+from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import (
     K_TILE_VECTORS,
@@ -37,7 +40,12 @@ def emit_tiled(fused: FusedFunction, problem: Problem, operand: str, tiling: Til
     corner = batch, down * tiling.rows, across * tiling.columns
     product = TileProduct(fused, problem, operand, tiling, thread)
     stager = ThreadStager(product.loop, functools.partial(product.transfers, corner))
-    product.store(corner, product.multiplier.finish(product.accumulate(stager)))
+    if tiling in large_tilings(fused, problem, operand):
+        assert isinstance(product.multiplier, WaveMultiplier)
+        sums = run_interleaved(product.loop, stager, product.multiplier, product.left, product.right)
+    else:
+        sums = product.accumulate(stager)
+    product.store(corner, product.multiplier.finish(sums))
 
 
 class TileProduct:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stridewise.codegen.emit.fused import FusedFunction
+from stridewise.codegen.templates.gemm.large_tiles import large_tilings
+from stridewise.codegen.templates.gemm.limits import RESERVED_BYTES
 from stridewise.codegen.templates.gemm.outer import outer_tilings
 from stridewise.codegen.templates.gemm.problems import Problem
 from stridewise.codegen.templates.gemm.staging import Staging
 from stridewise.codegen.templates.mainloop.loop import Tiling
-from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS, Factor
+from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, Factor
 from stridewise.codegen.templates.mainloop.tma_stager import as_matrices
 from stridewise.support.sizes import divisor, greatest, is_fixed
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
@@ -47,8 +49,6 @@ _SHORT_SUM_STEPS, _LARGEST_SHORT_SUM_TILE = 2, 64 * 128
 _TMA_SHAPES = ((64, 256), (128, 128), (64, 192), (64, 128), (128, 64))
 # A shorter sum is bound by memory, where many small workgroups do better.
 _LEAST_TMA_DEPTH = 200
-# Shared memory that a workgroup takes besides its tiles.
-RESERVED_BYTES = 1024
 
 
 def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Tiling]:
@@ -60,8 +60,11 @@ def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Ti
     steps = greatest(problem.k_tiles(instruction))
     left, right = (Staging.of(fused, x, operand) for x in factors)
     if not wgmma:
-        if left.copies or right.copies:
-            yield from _async_tilings(through_registers, steps, target)
+        copying = (
+            list(_async_tilings(through_registers, steps, target)) if left.copies or right.copies else []
+        )
+        yield from copying
+        yield from (x for x in large_tilings(fused, problem, operand) if x not in through_registers + copying)
         return
     yield from _warpgroup_tilings(steps, left, right, wgmma, target)
     copied = (
@@ -81,18 +84,15 @@ def register_tilings(problem: Problem, instruction: MatrixInstruction, target: T
     return single + double or [_leanest(instruction)]
 
 
-def shared_bytes(tiling: Tiling) -> int:
-    return tiling.stages * tiling.k_tiles * (tiling.rows + tiling.columns) * K_TILE_BYTES
-
-
 def _stages_that_fit(tiling: Tiling, target: Target, workgroups: int = 1) -> int:
-    return (target.tile_bytes // workgroups - RESERVED_BYTES) // shared_bytes(tiling)
+    return (target.tile_bytes // workgroups - RESERVED_BYTES) // tiling.shared_bytes
 
 
 def _async_tilings(through_registers: list[Tiling], steps: int, target: Target) -> Iterator[Tiling]:
+    assert target.async_copy
     for tiling in through_registers:
         if tiling.k_tiles == tiling.stages == 1:
-            most = min(steps, _stages_that_fit(tiling, target), 4)
+            most = min(steps, _stages_that_fit(tiling, target), target.async_copy.most_stages)
             yield from (replace(tiling, stages=stages, stager="async") for stages in range(2, most + 1))
 
 
@@ -144,7 +144,7 @@ def _fits(tiling: Tiling, problem: Problem, instruction: MatrixInstruction, targ
         and tiling.rows % (tiling.row_waves * instruction.rows) == 0
         and tiling.columns % (tiling.column_waves * instruction.columns) == 0
         and min(tiling.rows, tiling.columns) * tiling.k_tiles * K_TILE_VECTORS % threads == 0
-        and shared_bytes(tiling) <= _MOST_STAGE_BYTES
+        and tiling.shared_bytes <= _MOST_STAGE_BYTES
         and tiling.rows * tiling.columns * instruction.accumulator.itemsize
         <= _MOST_ACCUMULATOR_BYTES * threads * (2 if instruction.on_matrix_cores else 1)
     )
@@ -164,8 +164,8 @@ def _would_spill(tiling: Tiling, problem: Problem, instruction: MatrixInstructio
 
     loads = in_flight(problem.left, tiling.rows) + in_flight(problem.right, tiling.columns)
     sums = tiling.rows * tiling.columns * instruction.accumulator.itemsize // 4 // threads
-    left = tiling.rows // tiling.row_waves // instruction.rows * len(instruction.left_rows(0))
-    right = tiling.columns // tiling.column_waves // instruction.columns * len(instruction.right_rows(0))
+    down, across = tiling.fragments(instruction)
+    left, right = down * len(instruction.left_rows(0)), across * len(instruction.right_rows(0))
     operands = (left + right) * len(instruction.vectors(0)) * VECTOR_BYTES // 4
     # A transposed tile is swizzled so that each of a lane's rows needs addresses of its own.
     addresses = left * (not problem.left.contiguous_in_k) + right * (not problem.right.contiguous_in_k)

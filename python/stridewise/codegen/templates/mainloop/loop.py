@@ -19,6 +19,7 @@ from stridewise.codegen.templates.mainloop.tiles import (
     hardware_swizzle,
 )
 from stridewise.support import sizes
+from stridewise.targets.target import MatrixInstruction
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,18 @@ class Tiling:
     @property
     def waves(self) -> int:
         return self.row_waves * self.column_waves * self.slices
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of a GEMM's stages."""
+        return self.stages * self.k_tiles * (self.rows + self.columns) * K_TILE_BYTES
+
+    def fragments(self, instruction: MatrixInstruction) -> tuple[int, int]:
+        """How many of an instruction's results a wave has, down and across."""
+        return (
+            self.rows // self.row_waves // instruction.rows,
+            self.columns // self.column_waves // instruction.columns,
+        )
 
     def lag(self, steps: int) -> int:
         """Given stages to spare, a GEMM leaves one to the wgmma that still runs from the step before."""
@@ -90,13 +103,15 @@ class MainLoop:
         # How many of them this workgroup takes. A template may lower it, to one at least, before staging.
         self.taken = as_index(self.steps)
         self.instruction = self.target.instruction(operand)
+        self.copier = self.target.async_copy if tiling.stager == "async" else None
         self.wgmma = self.target.warpgroup_instructions[operand] if tiling.multiplier == "warpgroup" else None
 
     def tile(self, rows: int, k_tiles: int, *, staged: bool = True, at: ir.Value | None = None) -> SharedTile:
         """One for every stage, or a single one. Its memory is new, unless it is to start `at` a pointer."""
         dtype = self.instruction.operand
         nbytes = (self.tiling.stages if staged else 1) * k_tiles * rows * K_TILE_BYTES
-        memory = Memory(self.builder, at or self.builder.tile_memory(nbytes), dtype, nbytes // dtype.itemsize)
+        pointer, mark = at or self.builder.tile_memory(nbytes), self.copier.mark_read if self.copier else None
+        memory = Memory(self.builder, pointer, dtype, nbytes // dtype.itemsize, mark_load=mark)
         swizzle = hardware_swizzle if self.wgmma or self.tiling.stager == "tma" else bank_swizzle
         return SharedTile(memory, rows, k_tiles, swizzle)
 

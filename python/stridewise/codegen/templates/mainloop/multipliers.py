@@ -29,8 +29,8 @@ from stridewise.targets.wgmma import SharedOperand, Wgmma
 Tile = SharedTile | GlobalTile
 # Each doubling takes a shuffle for every two results.
 _MOST_ROWS_SWAPPED = 8
-# From a step's first vector along K to a lane's part of each instruction's operand.
-_Operands = Callable[[int], list[list[Vec]]]
+# From a first vector along K, and the number of one of the wave's operands, to a lane's part of that one.
+Reader = Callable[[int, int], list[Vec]]
 
 
 @dataclass
@@ -62,9 +62,9 @@ class Multiplier(abc.ABC):
     def results(self, sums: list[Vec], wanted: int = 1) -> Iterator[tuple[Index, Index, Vec]]:
         """Runs of columns as (row, column of each element, values), if that `interleaving` was used."""
         run, count = self.instruction.run, self._fragments_in_a_run(wanted)
-        for top, fragments in zip(self.tops, _chunks(sums, len(self.lefts))):
+        for top, fragments in zip(self.tops, chunks(sums, len(self.lefts))):
             for number, (row, column) in enumerate(self.instruction.results(self.lane)):
-                for left, neighbours in zip(self.lefts[::count], _chunks(fragments, count)):
+                for left, neighbours in zip(self.lefts[::count], chunks(fragments, count)):
                     values = Vec.join([fragment.part(number * run, run) for fragment in neighbours])
                     yield top + row, left + column * count + element_number(values.width), values
 
@@ -86,7 +86,7 @@ class Multiplier(abc.ABC):
         bits = bits[: math.gcd(len(offsets), _MOST_ROWS_SWAPPED).bit_length() - 1]
         chosen = [self.lane // (1 << bit) % 2 for bit in bits]
         own, group = dot(chosen, [offsets[1 << n] for n in range(len(bits))]), 1 << len(bits)
-        for top, fragments in zip(self.tops, _chunks(sums, len(self.lefts))):
+        for top, fragments in zip(self.tops, chunks(sums, len(self.lefts))):
             for number in range(len(instruction.results(0))):
                 runs = [x.part(number * instruction.run + start, run) for x in fragments for start in starts]
                 for n, values in enumerate(self._swapped(runs, bits)):
@@ -139,28 +139,35 @@ class WaveMultiplier(Multiplier):
 
     def multiply(self, left: Tile, right: Tile, sums: list[Vec], meanwhile: Callable[[], None]) -> list[Vec]:
         meanwhile()
-        return self._add(left.vectors, self._reader(left, self._left_rows()), right, sums)
+        return self._add(left.vectors, *self.readers(left, right), sums)
+
+    def readers(self, left: Tile, right: Tile) -> tuple[Reader, Reader]:
+        instruction = self.instruction
+        # The factors must agree on the order of k.
+        if instruction.read_shared and isinstance(left, SharedTile) and isinstance(right, SharedTile):
+            return (
+                partial(self._read_shared, left, self.tops, instruction.rows),
+                partial(self._read_shared, right, self.lefts, instruction.columns),
+            )
+        return self._reader(left, self._left_rows()), self._reader(right, self._right_rows())
 
     def multiply_results(self, left: list[Vec], right: SharedTile, sums: list[Vec]) -> list[Vec]:
         """The left factor is a K tile's worth of another product's results, as a vector for each row."""
         instruction, rows = self.instruction, [row.to(self.instruction.operand) for row in left]
 
-        def in_place(first: int) -> list[list[Vec]]:
-            parts = [row.part(first // instruction.vectors_deep * right.width, right.width) for row in rows]
-            return _chunks(parts, len(rows) // len(self.tops))
+        def in_place(first: int, number: int) -> list[Vec]:
+            own = chunks(rows, len(rows) // len(self.tops))[number]
+            return [row.part(first // instruction.vectors_deep * right.width, right.width) for row in own]
 
-        def from_both_halves(first: int) -> list[list[Vec]]:
+        def from_both_halves(first: int, number: int) -> list[Vec]:
             assert instruction.swap_halves
-            is_low, operands = self.builder.emit(self.lane) < instruction.rows, []
-            for (own,) in in_place(first):
-                other = Vec(instruction.swap_halves(own.value), own.dtype, own.width)
-                operands.append([is_low.choose(own, other), is_low.choose(other, own)])
-            return operands
+            is_low, (own,) = self.builder.emit(self.lane) < instruction.rows, in_place(first, number)
+            other = Vec(instruction.swap_halves(own.value), own.dtype, own.width)
+            return [is_low.choose(own, other), is_low.choose(other, own)]
 
         if self.exchange is None:
-            return self._add(
-                K_TILE_VECTORS, in_place if instruction.chains else from_both_halves, right, sums
-            )
+            read_left = in_place if instruction.chains else from_both_halves
+            return self._add(K_TILE_VECTORS, read_left, self._reader(right, self._right_rows()), sums)
         # Such instructions give a lane one run in each fragment.
         ((row, column),), run = instruction.results(self.lane), instruction.run
         for (top, values), n in itertools.product(zip(self.tops, rows), range(rows[0].width // run)):
@@ -181,22 +188,33 @@ class WaveMultiplier(Multiplier):
     def _vectors(self, first: int) -> list[Index]:
         return [as_index(vector) + first for vector in self.instruction.vectors(self.lane)]
 
-    def _reader(self, tile: Tile, operands: list[list[Index]]) -> _Operands:
-        return lambda first: [
-            [tile.read(row, vector) for row in rows for vector in self._vectors(first)] for rows in operands
+    def _reader(self, tile: Tile, operands: list[list[Index]]) -> Reader:
+        return lambda first, n: [
+            tile.read(row, vector) for row in operands[n] for vector in self._vectors(first)
         ]
 
-    def _add(self, vectors: int, read_left: _Operands, right: Tile, sums: list[Vec]) -> list[Vec]:
-        read_right, add_step = self._reader(right, self._right_rows()), self._add_step
+    def _read_shared(self, tile: SharedTile, starts: list[Index], rows: int, first: int, n: int) -> list[Vec]:
+        def pointer(row: Index, vector: Index) -> ir.Value:
+            return tile.pointer_to_vector(starts[n] + row, vector + first)
+
+        assert self.instruction.read_shared
+        return [
+            Vec(x, tile.memory.dtype, tile.width)
+            for x in self.instruction.read_shared(pointer, self.lane, rows)
+        ]
+
+    def _add(self, vectors: int, read_left: Reader, read_right: Reader, sums: list[Vec]) -> list[Vec]:
+        add_step = self.add_products
         if flushing := self.instruction.flushing:
             add_step = partial(
                 subnormals.add_scaled_products, self.builder, flushing, add_step, self.left_scale
             )
         for first in range(0, vectors, self.instruction.vectors_deep):
-            sums = add_step(read_left(first), read_right(first), sums)
+            left = [read_left(first, n) for n in range(len(self.tops))]
+            sums = add_step(left, [read_right(first, n) for n in range(len(self.lefts))], sums)
         return sums
 
-    def _add_step(self, left: list[list[Vec]], right: list[list[Vec]], sums: list[Vec]) -> list[Vec]:
+    def add_products(self, left: list[list[Vec]], right: list[list[Vec]], sums: list[Vec]) -> list[Vec]:
         multiply = self.instruction.multiply
         return [
             Vec(multiply([x.value for x in a], [x.value for x in b], c.value), c.dtype, c.width)
@@ -215,7 +233,7 @@ class WarpgroupMultiplier(Multiplier):
     def multiply(self, left: Tile, right: Tile, sums: list[Vec], meanwhile: Callable[[], None]) -> list[Vec]:
         assert isinstance(left, SharedTile) and isinstance(right, SharedTile)
         started = []
-        for top, fragments in zip(self.tops, _chunks(sums, len(self.lefts))):
+        for top, fragments in zip(self.tops, chunks(sums, len(self.lefts))):
             scalars = _scalars(fragments)
             for factors in zip(_operands(left, top), _operands(right, self.lefts[0]), strict=True):
                 scalars = self.instruction.multiply(*factors, scalars)
@@ -229,7 +247,7 @@ class WarpgroupMultiplier(Multiplier):
     def _await(self, scalars: list[ir.Value], in_flight: int) -> list[Vec]:
         awaited = self.instruction.wait_group(scalars, in_flight)
         sums = [Vec(each, self.instruction.accumulator) for each in awaited]
-        return [Vec.join(fragment) for fragment in _chunks(sums, self.instruction.results_per_lane)]
+        return [Vec.join(fragment) for fragment in chunks(sums, self.instruction.results_per_lane)]
 
 
 def _k_tiles_deep(tile: SharedTile) -> int:
@@ -245,7 +263,7 @@ def _operands(tile: SharedTile, first_row: Index) -> list[SharedOperand]:
     return [SharedOperand(panel.pointer(k), tile.rows * K_TILE_BYTES) for k in range(0, tile.rows, side)]
 
 
-def _chunks(values: list[Vec], size: int) -> list[list[Vec]]:
+def chunks(values: list[Vec], size: int) -> list[list[Vec]]:
     return [values[start : start + size] for start in range(0, len(values), size)]
 
 

@@ -22,8 +22,8 @@ from stridewise.support import dtypes
 from stridewise.support.sizes import divisor, known, possible
 from stridewise.targets.target import VECTOR_BYTES
 
-# Writes what was loaded to shared memory, and so waits for the loads.
-_Write = Callable[[], None]
+# Emits a copy, a load, or the write to shared memory that waits for a load.
+Piece = Callable[[], object]
 
 
 class ThreadStager:
@@ -34,9 +34,9 @@ class ThreadStager:
     ) -> None:
         """Starts on the first steps' `transfers`, and on the tiles that are filled only `once`."""
         self.loop, self.fused, self._transfers = loop, loop.fused, transfers
-        self._copier = loop.target.async_copy if loop.tiling.stager == "async" else None
+        self._copier = loop.copier
         self._ahead = loop.tiling.ahead(loop.steps, loop.lag)
-        self._writes: list[_Write] = []
+        self._writes: list[Piece] = []
         first_steps = [
             [*once, *self._staged(ZERO)],
             *(self._staged(as_index(n)) for n in range(1, self._ahead)),
@@ -78,6 +78,24 @@ class ThreadStager:
         for write in self._writes or self._start_loads(self._staged(step + self._ahead)):
             write()
 
+    def in_pieces(self, step: Index) -> tuple[list[Piece], list[Piece]]:
+        """The loads of `prefetch` and the writes of `release`, for a loop that puts them among its products.
+
+        Copies past the last step are masked rather than skipped, so it must `drain` them.
+        """
+        later = self._staged(step + self._ahead)
+        loads, writes = self._through_registers(later)
+        return loads + self._copies(later) + ([self._copier.commit_group] if self._copier else []), writes
+
+    @property
+    def runs_far_ahead(self) -> bool:
+        """Whether what starts in one step is not needed in the next."""
+        return self._ahead > 1 and not self._through_registers(self._staged(ZERO))[0]
+
+    def drain(self) -> None:
+        if self._copier:
+            self._copier.wait_group(0)
+
     def _staged(self, step: Index) -> list[Transfer]:
         wanted = self._transfers(step) if possible(step.low < self.loop.steps) else []
         return [each._replace(tile=each.tile.stage(step % self.loop.tiling.stages)) for each in wanted]
@@ -91,37 +109,82 @@ class ThreadStager:
             self._copier.commit_group()
 
     def _start_copies(self, transfers: list[Transfer]) -> None:
-        for transfer in filter(self._is_copied, transfers):
-            self._copy(transfer)
+        for copy in self._copies(transfers):
+            copy()
 
-    def _start_loads(self, transfers: list[Transfer]) -> list[_Write]:
-        return [self._load(transfer) for transfer in transfers if not self._is_copied(transfer)]
+    def _start_loads(self, transfers: list[Transfer]) -> list[Piece]:
+        """Gives their writes."""
+        loads, writes = self._through_registers(transfers)
+        for load in loads:
+            load()
+        return writes
+
+    def _copies(self, transfers: list[Transfer]) -> list[Piece]:
+        return [
+            functools.partial(self._copy, each, first)
+            for each in filter(self._is_copied, transfers)
+            for first in range(
+                0, each.tile.k_tiles * each.tile.rows * K_TILE_VECTORS, self.loop.builder.threads
+            )
+        ]
+
+    def _through_registers(self, transfers: list[Transfer]) -> tuple[list[Piece], list[Piece]]:
+        found = [self._loads_and_writes(each) for each in transfers if not self._is_copied(each)]
+        return [x for loads, _ in found for x in loads], [x for _, writes in found for x in writes]
 
     def _is_copied(self, transfer: Transfer) -> bool:
         """A tile holds the same factor in every step, so it is asked about once."""
-        memory = transfer.tile.memory
-        ask = functools.partial(can_be_copied, self.fused, transfer.factor, memory.dtype)
-        return bool(self._copier) and self.fused.builder.once((can_be_copied, memory), ask)
+        fused, factor, memory = self.fused, transfer.factor, transfer.tile.memory
 
-    def _copy(self, transfer: Transfer) -> None:
+        def ask() -> bool:
+            assert self._copier
+            if not can_be_copied(fused, factor, memory.dtype):
+                return False
+            found = fused.padded_place_of(factor.value, factor.locate(ZERO, ZERO, ZERO)[0])
+            return not self._copier.from_buffers or bool(found and found[0].is_buffer())
+
+        return bool(self._copier) and fused.builder.once((can_be_copied, memory), ask)
+
+    def _copy(self, transfer: Transfer, first: int) -> None:
+        """A vector for each thread, from the tile's `first` on."""
         assert self._copier
         builder, tile, factor = self.fused.builder, transfer.tile, transfer.factor
-        shape = tile.k_tiles, tile.rows, K_TILE_VECTORS
-        for first in range(0, math.prod(shape), builder.threads):
-            k_tile, row, vector = unflatten(builder.thread + first, shape)
-            k = transfer.first_k + (k_tile * K_TILE_VECTORS + vector) * tile.width
-            source = transfer.source_row(row)
-            index, inside = factor.locate(transfer.batch, source, k)
-            found = self.fused.padded_place_of(factor.value, index)
-            assert found
-            # Rows past the edge are not read: they would all ask for one line of the cache, and queue for it.
-            inside += found[2] + within(k, factor.depth) + within(source, factor.rows)
-            nbytes = self.fused.select(inside, Vec.constant(VECTOR_BYTES, dtypes.I32), 0, 1)
-            # Swizzling the source instead would have a wave read out of order, which slows cp.async.
-            destination = tile.k_tile(k_tile).pointer(row, vector ^ tile.swizzle(row))
-            self._copier.start(destination, found[0].address(found[1], tile.width), nbytes.value)
+        k_tile, row, vector = unflatten(builder.thread + first, (tile.k_tiles, tile.rows, K_TILE_VECTORS))
+        if self._copier.from_buffers:
+            # The destinations are consecutive, so it is the sources that must be swizzled.
+            vector ^= tile.swizzle(row)
+        k = transfer.first_k + (k_tile * K_TILE_VECTORS + vector) * tile.width
+        source = transfer.source_row(row)
+        index, inside = factor.locate(transfer.batch, source, k)
+        found = self.fused.padded_place_of(factor.value, index)
+        assert found
+        memory, offset, unpadded = found
+        inside += unpadded + within(k, factor.depth)
+        if self._copier.from_buffers:
+            destination = tile.pointer(0, self._wave() * builder.target.wave_size + first)
+            self._copier.start(destination, *memory.in_buffer(offset, inside))
+            return
+        # Rows past the edge are not read: they would all ask for one line of the cache, and queue for it.
+        inside += within(source, factor.rows)
+        whole = Vec.constant(VECTOR_BYTES, dtypes.I32)
+        # Beside wgmma, which leaves the threads idle, the number of comparisons does not matter.
+        holds = builder.holds if self.loop.wgmma else builder.holds_by_ranges
+        nbytes = holds(inside).choose(whole, 0) if inside else whole
+        # Swizzling the source instead would have a wave read out of order, which slows cp.async.
+        destination = tile.k_tile(k_tile).pointer(row, vector ^ tile.swizzle(row))
+        self._copier.start(destination, memory.address(offset, tile.width), nbytes.value)
 
-    def _load(self, transfer: Transfer) -> _Write:
+    def _wave(self) -> Index:
+        """Its number, in a scalar register."""
+        builder, target = self.loop.builder, self.loop.target
+
+        def read() -> Index:
+            number = target.backend.uniform(builder.emit(builder.thread // target.wave_size).value)
+            return builder.variable(Vec(number, dtypes.I32), builder.threads // target.wave_size)
+
+        return builder.once("wave", read)
+
+    def _loads_and_writes(self, transfer: Transfer) -> tuple[list[Piece], list[Piece]]:
         builder, tile, factor = self.fused.builder, transfer.tile, transfer.factor
         # Each thread takes blocks of `height` rows by `width` elements, in as few loads as it can.
         filled = _filled_vectors(transfer)
@@ -136,32 +199,37 @@ class ThreadStager:
         across = min(filled, K_TILE_VECTORS) * tile.width // width
         blocks = (-(-filled // K_TILE_VECTORS), tile.rows // height // lanes, across, lanes)
 
-        def load(row: Index, k: Index, count: int) -> Callable[[np.dtype], Vec]:
+        pending: dict[tuple[Index, Index], list[Callable[[np.dtype], Vec]]] = {}
+
+        def issue(row: Index, k: Index, count: int) -> Callable[[np.dtype], Vec]:
             place = transfer.source_row(row), transfer.first_k + k
             return load_factor(self.fused, factor, transfer.batch, *place, count)
 
-        pending = []
+        def load(row: Index, k: Index) -> None:
+            if height == 1:
+                pending[row, k] = [issue(row, k + element_number(width), width)]
+            else:
+                pending[row, k] = [issue(row + element_number(height), k + n, height) for n in range(width)]
+
+        def write(row: Index, k: Index, mask: Mask) -> None:
+            loaded = [finish(tile.memory.dtype) for finish in pending[row, k]]
+            vectors = loaded if height == 1 else [Vec.join([x[n] for x in loaded]) for n in range(height)]
+            with builder.only_where(mask):
+                for n, vector in enumerate(vectors):
+                    tile.write(row + n, k, vector, width)
+
+        def clear(row: Index, empty: Index, mask: Mask) -> None:
+            with builder.only_where(mask):
+                tile.write(row, (filled + empty) * tile.width, Vec.constant(0, tile.memory.dtype), tile.width)
+
+        loads: list[Piece] = []
+        writes: list[Piece] = []
         for (k_tile, down, block, lane), mask in _shares(builder, blocks):
             row, k = (down * lanes + lane) * height, (k_tile * across + block) * width
-            if height == 1:
-                loads = [load(row, k + element_number(width), width)]
-            else:
-                loads = [load(row + element_number(height), k + n, height) for n in range(width)]
-            pending.append((row, k, loads, mask))
-
-        def write() -> None:
-            for row, k, loads, mask in pending:
-                loaded = [finish(tile.memory.dtype) for finish in loads]
-                vectors = loaded if height == 1 else [Vec.join([x[n] for x in loaded]) for n in range(height)]
-                with builder.only_where(mask):
-                    for n, vector in enumerate(vectors):
-                        tile.write(row + n, k, vector, width)
-            for (row, empty), mask in _shares(builder, (tile.rows, tile.vectors - filled)):
-                with builder.only_where(mask):
-                    zero = Vec.constant(0, tile.memory.dtype)
-                    tile.write(row, (filled + empty) * tile.width, zero, tile.width)
-
-        return write
+            loads.append(functools.partial(load, row, k))
+            writes.append(functools.partial(write, row, k, mask))
+        empties = _shares(builder, (tile.rows, tile.vectors - filled))
+        return loads, writes + [functools.partial(clear, row, empty, mask) for (row, empty), mask in empties]
 
 
 def _shares(builder: KernelBuilder, shape: Sequence[int]) -> Iterator[tuple[Indices, Mask]]:

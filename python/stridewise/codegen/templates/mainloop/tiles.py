@@ -14,7 +14,6 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, within
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec
-from stridewise.support import dtypes
 from stridewise.targets.target import VECTOR_BYTES
 
 # A tile in shared memory is cut along K into K tiles, whose rows each span all 32 banks.
@@ -97,6 +96,9 @@ class SharedTile:
     def read(self, row: Index, vector: Index) -> Vec:
         offset = self._offset(row, vector * self.width)
         return self.memory.load(offset + element_number(self.width), self.width)
+
+    def pointer_to_vector(self, row: Index, vector: Index) -> ir.Value:
+        return self.memory.address(self._offset(row, vector * self.width), self.width)
 
     def _offset(self, row: Index, k: Index) -> Index:
         vector = k // self.width
@@ -194,14 +196,28 @@ def load_factor(
 ) -> Callable[[np.dtype], Vec]:
     """Issues a load, and gives the function that converts and masks it, which is what waits for it."""
     index, inside = factor.locate(batch, row, k)
-    loaded = fused.value_at(factor.value, index, width)
     inside += within(k, factor.depth)
+    # Rows past the edge only reach products that are never used, but on a chip that flushes they would
+    # also have a say in how the others are summed.
+    if any(x.flushing for x in fused.builder.target.matrix_instructions.values()):
+        inside += within(row, factor.rows)
+    if checked := _load_from_buffer(fused, factor.value, index, width, inside):
+        return checked.to
+    loaded = fused.value_at(factor.value, index, width)
+    return lambda dtype: fused.select(inside, loaded.to(dtype), 0, width).spread(width)
 
-    def finish(dtype: np.dtype) -> Vec:
-        # Rows past the edge only reach products that are never used, but on a chip that flushes they would
-        # also have a say in how the others are summed.
-        flushes = fused.builder.target.instruction(dtypes.NAMES[dtype]).flushing
-        mask = inside + within(row, factor.rows) if flushes else inside
-        return fused.select(mask, loaded.to(dtype), 0, width).spread(width)
 
-    return finish
+def _load_from_buffer(
+    fused: FusedFunction, value: ir.Value, index: Indices, width: int, mask: Mask
+) -> Vec | None:
+    """If it is one vector in memory, the hardware's check of bounds can do the clamping and the masking."""
+    found = fused.padded_place_of(value, index) if fused.builder.target.buffer_loads else None
+    if found is None:
+        return None
+    memory, offset, unpadded = found
+    is_whole = 4 <= width * memory.dtype.itemsize <= VECTOR_BYTES and not any(
+        x.varies for x in mask + unpadded
+    )
+    if is_whole and memory.is_one_vector(offset, width) and memory.is_buffer():
+        return memory.load_or_zero(offset.element(0), width, mask + unpadded)
+    return None

@@ -1,0 +1,69 @@
+"""What a chip's own capacities and peak rates allow a GEMM. Times are in nanoseconds."""
+
+import math
+from collections.abc import Iterable
+
+from stridewise.codegen.templates.gemm.problems import Problem
+from stridewise.codegen.templates.mainloop.loop import Tiling
+from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS
+from stridewise.targets.target import NVIDIA_SIMD_REGISTERS, SIMDS_PER_UNIT, VECTOR_BYTES, Target
+
+# Shared memory that an NVIDIA workgroup takes besides its tiles, and the waves that fit on a SIMD there.
+RESERVED_BYTES = 1024
+_NVIDIA_SIMD_WAVES = 16
+
+
+def resident_workgroups(waves: int, registers: int, shared_bytes: int, target: Target) -> int:
+    """How many a compute unit holds at once, given each lane's registers."""
+    if capacity := target.capacity:
+        on_a_simd = min(capacity.vector_registers // registers, capacity.waves)
+        limits = [on_a_simd * SIMDS_PER_UNIT // waves, capacity.shared_bytes // max(shared_bytes, 1)]
+    else:
+        on_a_unit = min(
+            SIMDS_PER_UNIT * NVIDIA_SIMD_REGISTERS // registers, SIMDS_PER_UNIT * _NVIDIA_SIMD_WAVES
+        )
+        limits = [on_a_unit // waves, target.tile_bytes // (shared_bytes + RESERVED_BYTES)]
+    return max(min(limits), 1)
+
+
+def matrix_time(results: int, operand: str, target: Target) -> float:
+    """For one K tile of products."""
+    rates = target.rates
+    assert rates
+    flops = 2 * results * K_TILE_BYTES // target.instruction(operand).operand.itemsize
+    return flops / rates.flops[operand if operand in rates.flops else "f32"] / rates.gigahertz
+
+
+def k_tile_times(tiling: Tiling, rows_loaded: float, operand: str, target: Target) -> list[float]:
+    """How long one K tile of a workgroup keeps the matrix cores, LDS and the path from the cache busy."""
+    instruction, rates = target.instruction(operand), target.rates
+    assert rates
+    rows, columns = tiling.fragments(instruction)
+    vectors = rows * instruction.left_vectors + columns * instruction.right_vectors
+    reads = (
+        vectors * K_TILE_VECTORS // instruction.vectors_deep * tiling.waves * target.wave_size * VECTOR_BYTES
+    )
+    writes = (tiling.rows + tiling.columns) * K_TILE_BYTES
+    return [
+        matrix_time(tiling.rows * tiling.columns, operand, target),
+        (reads / rates.shared_reads + writes / rates.shared_writes) / rates.gigahertz,
+        rows_loaded * K_TILE_BYTES / rates.cache_reads / rates.gigahertz,
+    ]
+
+
+def memory_time(
+    rows: int, columns: int, resident: int, problem: Problem, factor_bytes: list[int], target: Target
+) -> float:
+    """To read the factors. The tiles in flight form a patch, and each patch reads its own share of them."""
+    if not target.bandwidth:
+        return 0
+    _, down, across = problem.blocks(rows, columns)
+    in_flight = resident * target.compute_units
+    wide = min(across, math.ceil(in_flight / math.gcd(down, target.band)))
+    tall = min(down, max(in_flight / wide, 1))
+    return (factor_bytes[0] * across / wide + factor_bytes[1] * down / tall) / target.bandwidth
+
+
+def overlapped(times: Iterable[float], power: float) -> float:
+    """The time of work that goes on side by side. The higher the power, the nearer it is to the longest."""
+    return sum(each**power for each in times) ** (1 / power)

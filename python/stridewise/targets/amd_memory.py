@@ -1,0 +1,64 @@
+"""AMD's buffer loads, whose bounds the hardware checks: into registers, and straight into LDS."""
+
+from mlir import ir
+from mlir.dialects import arith, llvm, rocdl
+
+from stridewise.support import dtypes
+from stridewise.targets.primitives import call_intrinsic, pointer_type, register_type
+from stridewise.targets.target import VECTOR_BYTES, AsyncCopy, BufferLoads
+
+_DESCRIPTOR_SPACE = 8
+# A descriptor's last word, as MLIR's `amdgpu` dialect sets it. The format is ignored, unless it is zero.
+_FORMAT = 7 << 12 | 4 << 15
+_RDNA_RAW_BOUNDS = 1 << 24 | 3 << 28
+# vmcnt(0) lgkmcnt(0). The barrier that follows needs the latter, and at the top of a loop LLVM 22 loses its
+# own wait for it by merging that into this one too early.
+_ALL_LOADS = 0x0070
+_SCOPE = '#llvm.alias_scope<id = "{}", domain = <id = "LDS">>'
+
+
+def buffer_loads(*, is_rdna: bool) -> BufferLoads:
+    def describe(pointer: ir.Value, nbytes: ir.Value) -> ir.Value:
+        stride, flags = (
+            arith.constant(ir.IntegerType.get_signless(16), 0),
+            _word(_FORMAT | _RDNA_RAW_BOUNDS * is_rdna),
+        )
+        descriptor = pointer_type(_DESCRIPTOR_SPACE)
+        return call_intrinsic("llvm.amdgcn.make.buffer.rsrc", descriptor, pointer, stride, nbytes, flags)
+
+    def load(words: ir.Type, descriptor: ir.Value, offset: ir.Value) -> ir.Value:
+        return call_intrinsic(
+            "llvm.amdgcn.raw.ptr.buffer.load", words, descriptor, offset, _word(0), _word(0)
+        )
+
+    return BufferLoads(describe, load)
+
+
+def _load_to_lds(destination: ir.Value, descriptor: ir.Value, offset: ir.Value) -> None:
+    zero = _word(0)
+    copy = rocdl.RawPtrBufferLoadLdsOp(descriptor, destination, _word(VECTOR_BYTES), offset, zero, zero, zero)
+    copy.attributes["alias_scopes"] = _scopes("copies")
+
+
+def _mark_read(read: llvm.LoadOp) -> None:
+    """Otherwise LLVM waits for the next stage's copies before it reads this one."""
+    read.attributes["alias_scopes"], read.attributes["noalias_scopes"] = _scopes("reads"), _scopes("copies")
+
+
+def _scopes(name: str) -> ir.Attribute:
+    return ir.ArrayAttr.get([ir.Attribute.parse(_SCOPE.format(name))])
+
+
+def _word(number: int) -> ir.Value:
+    return arith.constant(register_type(dtypes.I32), number)
+
+
+# A barrier's fence makes LLVM wait for every copy, so a third stage would gain nothing.
+LOADS_TO_LDS = AsyncCopy(
+    start=_load_to_lds,
+    commit_group=lambda: None,
+    wait_group=lambda in_flight: rocdl.SWaitcntOp(_ALL_LOADS),
+    most_stages=2,
+    from_buffers=True,
+    mark_read=_mark_read,
+)
