@@ -14,7 +14,7 @@ from stridewise.targets.amd_instructions import (
     rdna3_wmma,
     rdna4_wmma,
 )
-from stridewise.targets.amd_memory import LOADS_TO_LDS, buffer_loads
+from stridewise.targets.amd_memory import LOADS_TO_LDS, buffer_loads, with_transposing_reads
 from stridewise.targets.amdgpu import AmdGpu
 from stridewise.targets.target import Capacity, Rates, Target
 
@@ -63,7 +63,12 @@ _cdna3 = partial(
 )
 _cdna4 = partial(
     _cdna,
-    matrix_instructions=_MFMA | {"f16": mfma(F16, 32), "bf16": mfma(BF16, 32), "i8": mfma(I8, 64)},
+    matrix_instructions=_MFMA
+    | {
+        "f16": with_transposing_reads(mfma(F16, 32)),
+        "bf16": with_transposing_reads(mfma(BF16, 32)),
+        "i8": mfma(I8, 64),
+    },
     rates=_gcn_rates(2.4, 64, {"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192}, shared_reads=256),
     async_copy=LOADS_TO_LDS,
     shared_bytes=160 << 10,

@@ -1,11 +1,15 @@
-"""AMD's buffer loads, whose bounds the hardware checks: into registers, and straight into LDS."""
+"""AMD's buffer loads, into registers or straight into LDS, and the reads that transpose what lies there."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, llvm, rocdl
+from mlir.dialects import arith, rocdl, vector
 
 from stridewise.support import dtypes
 from stridewise.targets.primitives import call_intrinsic, pointer_type, register_type
-from stridewise.targets.target import VECTOR_BYTES, AsyncCopy, BufferLoads
+from stridewise.targets.target import VECTOR_BYTES, AsyncCopy, BufferLoads, MatrixInstruction
 
 _DESCRIPTOR_SPACE = 8
 # A descriptor's last word, as MLIR's `amdgpu` dialect sets it. The format is ignored, unless it is zero.
@@ -40,7 +44,20 @@ def _load_to_lds(destination: ir.Value, descriptor: ir.Value, offset: ir.Value) 
     copy.attributes["alias_scopes"] = _scopes("copies")
 
 
-def _mark_read(read: llvm.LoadOp) -> None:
+def with_transposing_reads(mfma: MatrixInstruction) -> MatrixInstruction:
+    """Each 16 lanes point to the runs of four rows in a block of 16 rows by four k, and each gets one row."""
+
+    def read(pointer: Callable[[Any, Any], ir.Value], lane: Any, rows: int) -> list[ir.Value]:
+        places = (pointer(lane % 4 * 4, lane // 16 * 8 + first + lane % 16 // 4) for first in (0, 4))
+        halves = [rocdl.ds_read_tr16_b64(register_type(mfma.operand, 4), place) for place in places]
+        for half in halves:
+            _mark_read(half)
+        return [vector.shuffle(*(half.result for half in halves), list(range(8)))]
+
+    return dataclasses.replace(mfma, read_transposed=read)
+
+
+def _mark_read(read: ir.OpView) -> None:
     """Otherwise LLVM waits for the next stage's copies before it reads this one."""
     read.attributes["alias_scopes"], read.attributes["noalias_scopes"] = _scopes("reads"), _scopes("copies")
 

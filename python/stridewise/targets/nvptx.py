@@ -96,20 +96,6 @@ def _mma(operand: np.dtype, intrinsic: str) -> MatrixInstruction:
             totals = [llvm_dialect.extractvalue(one_sum, result, [n]) for n in range(4)]
         return vector.from_elements(total.type, totals)
 
-    def read_shared(pointer: Callable[[Any, Any], ir.Value], lane: Any, rows: int) -> list[ir.Value]:
-        """ldmatrix deals out words as the instruction wants them. Whole vectors would have to be moved."""
-        word, found = register_type(dtypes.I32), []
-        four_words = llvm_dialect.StructType.get_literal([word] * 4)
-        for first in range(0, 4, 32 // rows):
-            place = pointer(lane % rows, lane // rows + first)
-            matrices = call_intrinsic("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16", four_words, place)
-            found += [llvm_dialect.extractvalue(word, matrices, [n]) for n in range(4)]
-        joined = (
-            vector.from_elements(register_type(dtypes.I32, 4), found[n :: rows // 8])
-            for n in range(rows // 8)
-        )
-        return [vector.bitcast(register_type(operand, VECTOR_BYTES // operand.itemsize), x) for x in joined]
-
     return MatrixInstruction(
         name=f"mma.sync 16x8x{32 // operand.itemsize}",
         operand=operand,
@@ -123,8 +109,26 @@ def _mma(operand: np.dtype, intrinsic: str) -> MatrixInstruction:
         results=lambda lane: [(lane // 4, lane % 4 * 2), (lane // 4 + 8, lane % 4 * 2)],
         results_per_lane=4,
         multiply=multiply,
-        read_shared=read_shared,
+        read_shared=functools.partial(_ldmatrix, operand, False),
+        read_transposed=functools.partial(_ldmatrix, operand, True) if operand.itemsize == 2 else None,
     )
+
+
+def _ldmatrix(
+    operand: np.dtype, transposes: bool, pointer: Callable[[Any, Any], ir.Value], lane: Any, rows: int
+) -> list[ir.Value]:
+    """It deals out words as `mma.sync` wants them, where those of whole vectors would have to be moved."""
+    word, width, found = register_type(dtypes.I32), VECTOR_BYTES // operand.itemsize, []
+    name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.b16"
+    for first in range(0, 4, 32 // rows):
+        # Each eight lanes point to the vectors of one square.
+        row, k = lane % rows // 8 * 8, (lane // rows + first) * width
+        place = pointer(row, k + lane % 8) if transposes else pointer(lane % rows, k)
+        squares = call_intrinsic(name, llvm_dialect.StructType.get_literal([word] * 4), place)
+        found += [llvm_dialect.extractvalue(word, squares, [n]) for n in range(4)]
+    by_row = (found[n :: rows // 8] for n in range(rows // 8))
+    joined = (vector.from_elements(register_type(dtypes.I32, 4), words) for words in by_row)
+    return [vector.bitcast(register_type(operand, width), each) for each in joined]
 
 
 _MMA_SYNC = {

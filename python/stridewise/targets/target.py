@@ -24,6 +24,8 @@ NVIDIA_SIMD_REGISTERS = 512
 
 # A function of the lane's number, which may be an integer or an index expression.
 ByLane = Callable[[Any], list[Any]]
+# Reads a lane's vectors of one operand, given the pointer to a (row, k), the lane, and the operand's rows.
+SharedRead = Callable[[Callable[[Any, Any], ir.Value], Any, int], list[ir.Value]]
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,10 @@ class MatrixInstruction:
     # Where each half of a wave holds half of a row's results, but needs all of a left operand's row, this
     # gives a lane the other half's register.
     swap_halves: Callable[[ir.Value], ir.Value] | None = None
-    # Reads an operand from shared memory in a better way than vector by vector, and in an order of k of its
-    # own. It is given the pointer to a (row, vector), the lane, and the operand's rows.
-    read_shared: Callable[[Callable[[Any, Any], ir.Value], Any, int], list[ir.Value]] | None = None
+    # A better way than vector by vector, which may have an order of k of its own.
+    read_shared: SharedRead | None = None
+    # From a tile with K down its rows, in the same order of k.
+    read_transposed: SharedRead | None = None
 
     @property
     def left_vectors(self) -> int:

@@ -55,7 +55,7 @@ def copied(*shape, stages=2):
         ("gfx942", Tiling(256, 256, 2, 4), "CF", "f16"),
         ("gfx942", Tiling(128, 128, 2, 2, stages=2), "FC", "bf16"),
         ("gfx950", copied(256, 256, 2, 4), "CF", "bf16"),
-        ("gfx950", copied(256, 128, 4, 2), "CC", "f16"),
+        ("gfx950", copied(256, 128, 4, 2), "FC", "f16"),
         ("gfx1100", Tiling(256, 128, 8, 2), "CC", "f16"),
         ("gfx1201", Tiling(256, 256, 4, 4), "CF", "f16"),
     ],
@@ -72,7 +72,7 @@ def test_a_convolution_s_padding_comes_from_the_bounds_check(chip, tiling):
     check(chip, tiling, convolution, arrays)
 
 
-@pytest.mark.parametrize("layouts", ["CF", "CC"])
+@pytest.mark.parametrize("layouts", ["CF", "FC"])
 @pytest.mark.parametrize("stages", [2, 3])
 def test_nvidia_s_copies(stages, layouts):
     if checks.TARGET != "sm_80":
@@ -139,7 +139,7 @@ def large(problem, dtype):
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
-@pytest.mark.parametrize(("problem", "dtype"), [("CF", "f16"), ("CF", "bf16"), (128, "f16"), (512, "bf16")])
+@pytest.mark.parametrize(("problem", "dtype"), [("CF", "f16"), ("CC", "bf16"), (128, "f16"), (512, "bf16")])
 def test_large_problems_keep_lds_well_under_the_matrix_time(chip, problem, dtype):
     (kernel,) = report(large(problem, small_integers(1, dtype).dtype), chip, count_accesses=True)
     assert kernel.times.lds_ratio <= 0.7 and kernel.times.vector_ratio <= 0.3
@@ -147,7 +147,7 @@ def test_large_problems_keep_lds_well_under_the_matrix_time(chip, problem, dtype
     assert (kernel.resources.spills, kernel.resources.scratch_bytes) == (0, 0)
     kinds = by_kind(kernel.main_loop)
     assert all(name.startswith("buffer_") for name in kinds.get("global load", ()))
-    if chip == "gfx950" and problem != "CC":
+    if chip == "gfx950":
         assert "load to LDS" in kinds and "LDS write" not in kinds
 
 
@@ -159,6 +159,6 @@ def test_the_machine_code_finishes_with_lds_before_each_barrier(chip, layouts):
     loop = re.search(r"(\.LBB\w+):(.*)s_cbranch_scc. \1\b", kernel.code.decode(), re.DOTALL)[2]
     events = re.findall(r"ds_|lgkmcnt\(0\)|s_barrier", loop)
     assert {events[n - 1] for n, event in enumerate(events) if event == "s_barrier"} == {"lgkmcnt(0)"}
-    if (chip, layouts) == ("gfx950", "CF"):
+    if chip == "gfx950":
         # Only that barrier waits for the copies, which would otherwise not overlap the products.
         assert loop.count("vmcnt") == 1

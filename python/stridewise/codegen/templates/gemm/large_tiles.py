@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Variable
 from stridewise.codegen.templates.gemm.problems import Problem
+from stridewise.codegen.templates.gemm.staging import Staging
 from stridewise.codegen.templates.mainloop.interleaving import slots_ahead
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
@@ -47,23 +49,27 @@ def _tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[T
         return
     shapes = [x for x in _SHAPES if x[0] < 2 * height and x[1] < 2 * width]
     # What a factor that is computed as it loads would need in registers is unknown.
-    along_k = [bool(shapes) and can_be_copied(fused, x, instruction.operand) for x in factors]
-    if not shapes or not all(
-        copies or can_be_copied(fused, x.transposed(), instruction.operand)
-        for x, copies in zip(factors, along_k)
-    ):
+    if not shapes or not all(_lies_in_vectors(fused, x, instruction) for x in factors):
         return
-    ways: list[tuple[int, bool]] = [(1, False), (2, False)]
-    if (copier := target.async_copy) and any(along_k):
-        ways += [(stages, True) for stages in range(2, copier.most_stages + 1)]
-    addresses = [_address_registers(x) for x in factors]
-    for shape, (stages, is_async) in itertools.product(shapes, ways):
-        tiling = Tiling(*shape, stages=stages, stager="async" if is_async else "registers")
-        per_vector = [
-            n + 4 * (not (is_async and copies)) + (not copies) for n, copies in zip(addresses, along_k)
-        ]
-        if _fits(tiling, per_vector, instruction, target):
+    stagings, addresses = (
+        [Staging.of(fused, x, operand) for x in factors],
+        list(map(_address_registers, factors)),
+    )
+    ways: list[dict[str, Any]] = [{"stages": 1}, {"stages": 2}]
+    if target.async_copy and any(map(any, stagings)):
+        ways += [{"stages": n, "stager": "async"} for n in range(2, target.async_copy.most_stages + 1)]
+    for shape, way in itertools.product(shapes, ways):
+        tiling = Tiling(*shape, **way)
+        sides = zip(stagings, addresses, (tiling.rows, tiling.columns))
+        loads = sum(side * (n + 4 * (not x.is_copied(tiling, side))) for x, n, side in sides)
+        if _fits(tiling, loads, instruction, target):
             yield tiling
+
+
+def _lies_in_vectors(fused: FusedFunction, factor: Factor, instruction: MatrixInstruction) -> bool:
+    return can_be_copied(
+        fused, factor if factor.contiguous_in_k else factor.transposed(), instruction.operand
+    )
 
 
 def _can_interleave(instruction: MatrixInstruction, target: Target) -> bool:
@@ -75,23 +81,19 @@ def _can_interleave(instruction: MatrixInstruction, target: Target) -> bool:
 def _address_registers(factor: Factor) -> int:
     """For each vector that a thread loads: its offset, and a coordinate for each axis that is padded."""
     _, mask = factor.locate(*(Index({Variable(-100 - n, 1 << 24): 1}) for n in range(3)))
-    return 1 + -(-len(mask) // 2)
+    return 1 + -(-len(mask) // 2) + (not factor.contiguous_in_k)
 
 
-def _fits(tiling: Tiling, per_vector: list[int], instruction: MatrixInstruction, target: Target) -> bool:
+def _fits(tiling: Tiling, loads: int, instruction: MatrixInstruction, target: Target) -> bool:
+    """`loads` are the registers that one vector of every row takes while it loads."""
     threads = tiling.waves * target.wave_size
     sums = tiling.rows * tiling.columns // threads
     if threads > _MOST_THREADS or sums > _MOST_SUMS or tiling.shared_bytes > target.tile_bytes:
         return False
     rows, columns = tiling.fragments(instruction)
-    loads = sum(
-        n * side * K_TILE_VECTORS // threads for n, side in zip(per_vector, (tiling.rows, tiling.columns))
-    )
-    vectors = (
-        slots_ahead(instruction, rows) + 1
-    ) * instruction.left_vectors + 2 * columns * instruction.right_vectors
-    if target.capacity is None:
-        # ptxas reads operands no further ahead than its registers allow.
-        vectors -= vectors // 4
-    available = target.registers_for(instruction, tiling.waves)
-    return sums + loads + 4 * vectors + _SPARE_REGISTERS <= min(available, 256)
+    lefts, rights = slots_ahead(instruction, rows) + 1, 2 * columns
+    vectors = lefts * instruction.left_vectors + rights * instruction.right_vectors
+    # ptxas reads operands no further ahead than its registers allow.
+    operands = vectors * (4 if target.capacity else 3)
+    needed = sums + loads * K_TILE_VECTORS // threads + operands + _SPARE_REGISTERS
+    return needed <= min(target.registers_for(instruction, tiling.waves), 256)

@@ -18,16 +18,23 @@ class Staging(NamedTuple):
 
     @staticmethod
     def of(fused: FusedFunction, factor: Factor, operand: str) -> "Staging":
+        return fused.builder.once((Staging, factor), lambda: Staging._find(fused, factor, operand))
+
+    @staticmethod
+    def _find(fused: FusedFunction, factor: Factor, operand: str) -> "Staging":
         target = fused.builder.target
-        dtype, wgmma = target.instruction(operand).operand, target.warpgroup_instructions.get(operand)
-        copies = target.async_copy is not None and can_be_copied(fused, factor, dtype)
-        may_transpose = wgmma is not None and wgmma.transposes and not copies
-        return Staging(copies, may_transpose and can_be_copied(fused, factor.transposed(), dtype))
+        if target.async_copy is None:
+            return Staging(False, False)
+        instruction = target.instruction(operand)
+        copies = can_be_copied(fused, factor, instruction.operand)
+        may_transpose = instruction.read_transposed is not None and not copies
+        return Staging(
+            copies, may_transpose and can_be_copied(fused, factor.transposed(), instruction.operand)
+        )
 
     def is_transposed(self, tiling: Tiling, rows: int) -> bool:
         """For a tile with so many of the factor's rows."""
-        is_able = tiling.stager != "registers" and tiling.multiplier == "warpgroup"
-        return self.copies_transposed and is_able and rows % _PANEL == 0
+        return self.copies_transposed and tiling.stager != "registers" and rows % _PANEL == 0
 
     def is_copied(self, tiling: Tiling, rows: int) -> bool:
         return (self.copies and tiling.stager != "registers") or self.is_transposed(tiling, rows)

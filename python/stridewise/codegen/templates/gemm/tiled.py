@@ -21,6 +21,8 @@ from stridewise.codegen.templates.mainloop.tiles import (
     RowOrder,
     SharedTile,
     Transfer,
+    bank_swizzle,
+    depth_swizzle,
     transposing_swizzle,
 )
 from stridewise.dialects.tensor_type import dtype_of, layout_of
@@ -112,14 +114,26 @@ class TileProduct:
     def _tile(self, factor: Factor, rows: int) -> SharedTile:
         loop, instruction, k_tiles = self.loop, self.loop.instruction, self.loop.tiling.k_tiles
         width = VECTOR_BYTES // instruction.operand.itemsize
-        if loop.wgmma:
-            if Staging.of(loop.fused, factor, self._operand).is_transposed(loop.tiling, rows):
-                return replace(loop.tile(self._depth, rows * k_tiles // self._depth), is_transposed=True)
-            return loop.tile(rows, k_tiles)
+        if self._is_transposed(factor, rows):
+            tile = replace(loop.tile(self._depth, rows * k_tiles // self._depth), is_transposed=True)
+            return replace(tile, swizzle=depth_swizzle) if tile.swizzle is bank_swizzle else tile
         tile = loop.tile(rows, k_tiles)
+        if loop.wgmma:
+            return tile
         enough = (n for n in (1, 2, 4) if n >= instruction.vectors_deep and known(factor.depth <= n * width))
+        # A transposed tile is always read in full.
+        is_whole = any(
+            map(
+                self._is_transposed,
+                (self.problem.left, self.problem.right),
+                (loop.tiling.rows, loop.tiling.columns),
+            )
+        )
         swizzle = tile.swizzle if factor.contiguous_in_k or width < 8 else transposing_swizzle
-        return replace(tile, used_vectors=next(enough, None), swizzle=swizzle)
+        return replace(tile, used_vectors=None if is_whole else next(enough, None), swizzle=swizzle)
+
+    def _is_transposed(self, factor: Factor, rows: int) -> bool:
+        return Staging.of(self.loop.fused, factor, self._operand).is_transposed(self.loop.tiling, rows)
 
     def _runs(self, run: int) -> tuple[int, RowOrder]:
         """How many consecutive columns a thread can store, and the order of rows that gives it those.

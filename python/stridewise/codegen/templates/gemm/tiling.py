@@ -60,9 +60,7 @@ def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Ti
     steps = greatest(problem.k_tiles(instruction))
     left, right = (Staging.of(fused, x, operand) for x in factors)
     if not wgmma:
-        copying = (
-            list(_async_tilings(through_registers, steps, target)) if left.copies or right.copies else []
-        )
+        copying = list(_async_tilings(through_registers, steps, target)) if any(left + right) else []
         yield from copying
         yield from (x for x in large_tilings(fused, problem, operand) if x not in through_registers + copying)
         return

@@ -37,7 +37,7 @@ def run_interleaved(
 ) -> list[Vec]:
     """The sums of left × rightᵀ over every step."""
     instruction, rows, columns = multiplier.instruction, len(multiplier.tops), len(multiplier.lefts)
-    depths = range(0, left.vectors, instruction.vectors_deep)
+    depths = range(0, left.vectors_deep, instruction.vectors_deep)
     slots, ahead = len(depths) * rows, slots_ahead(instruction, rows)
     # With one stage, the others run while it is written.
     left_over = ahead if loop.tiling.stages > 1 else max(ahead // 2, 1)

@@ -23,7 +23,7 @@ from stridewise.codegen.templates.mainloop.tiles import (
     RowOrder,
     SharedTile,
 )
-from stridewise.targets.target import MatrixInstruction
+from stridewise.targets.target import MatrixInstruction, SharedRead
 from stridewise.targets.wgmma import SharedOperand, Wgmma
 
 Tile = SharedTile | GlobalTile
@@ -139,17 +139,29 @@ class WaveMultiplier(Multiplier):
 
     def multiply(self, left: Tile, right: Tile, sums: list[Vec], meanwhile: Callable[[], None]) -> list[Vec]:
         meanwhile()
-        return self._add(left.vectors, *self.readers(left, right), sums)
+        vectors = left.vectors_deep if isinstance(left, SharedTile) else left.vectors
+        return self._add(vectors, *self.readers(left, right), sums)
 
     def readers(self, left: Tile, right: Tile) -> tuple[Reader, Reader]:
         instruction = self.instruction
         # The factors must agree on the order of k.
-        if instruction.read_shared and isinstance(left, SharedTile) and isinstance(right, SharedTile):
-            return (
-                partial(self._read_shared, left, self.tops, instruction.rows),
-                partial(self._read_shared, right, self.lefts, instruction.columns),
-            )
-        return self._reader(left, self._left_rows()), self._reader(right, self._right_rows())
+        plain = (
+            instruction.read_shared
+            if isinstance(left, SharedTile) and isinstance(right, SharedTile)
+            else None
+        )
+
+        def reader(tile: Tile, starts: list[Index], rows: int, lane_rows: list[list[Index]]) -> Reader:
+            if isinstance(tile, SharedTile) and (
+                read := instruction.read_transposed if tile.is_transposed else plain
+            ):
+                return partial(self._read_shared, read, tile, starts, rows)
+            return self._reader(tile, lane_rows)
+
+        return (
+            reader(left, self.tops, instruction.rows, self._left_rows()),
+            reader(right, self.lefts, instruction.columns, self._right_rows()),
+        )
 
     def multiply_results(self, left: list[Vec], right: SharedTile, sums: list[Vec]) -> list[Vec]:
         """The left factor is a K tile's worth of another product's results, as a vector for each row."""
@@ -193,15 +205,11 @@ class WaveMultiplier(Multiplier):
             tile.read(row, vector) for row in operands[n] for vector in self._vectors(first)
         ]
 
-    def _read_shared(self, tile: SharedTile, starts: list[Index], rows: int, first: int, n: int) -> list[Vec]:
-        def pointer(row: Index, vector: Index) -> ir.Value:
-            return tile.pointer_to_vector(starts[n] + row, vector + first)
-
-        assert self.instruction.read_shared
-        return [
-            Vec(x, tile.memory.dtype, tile.width)
-            for x in self.instruction.read_shared(pointer, self.lane, rows)
-        ]
+    def _read_shared(
+        self, read: SharedRead, tile: SharedTile, starts: list[Index], rows: int, first: int, n: int
+    ) -> list[Vec]:
+        found = read(lambda row, k: tile.pointer_to(starts[n] + row, k + first * tile.width), self.lane, rows)
+        return [Vec(x, tile.memory.dtype, tile.width) for x in found]
 
     def _add(self, vectors: int, read_left: Reader, read_right: Reader, sums: list[Vec]) -> list[Vec]:
         add_step = self.add_products
@@ -251,7 +259,7 @@ class WarpgroupMultiplier(Multiplier):
 
 
 def _k_tiles_deep(tile: SharedTile) -> int:
-    return tile.rows // (K_TILE_VECTORS * tile.width) if tile.is_transposed else tile.k_tiles
+    return tile.vectors_deep // K_TILE_VECTORS
 
 
 def _operands(tile: SharedTile, first_row: Index) -> list[SharedOperand]:

@@ -79,6 +79,11 @@ class SharedTile:
     def vectors(self) -> int:
         return self.used_vectors or self.k_tiles * K_TILE_VECTORS
 
+    @property
+    def vectors_deep(self) -> int:
+        """Along K."""
+        return self.rows // self.width if self.is_transposed else self.vectors
+
     def stage(self, number: Index) -> "SharedTile":
         return replace(self, start=number * self.k_tiles)
 
@@ -97,8 +102,9 @@ class SharedTile:
         offset = self._offset(row, vector * self.width)
         return self.memory.load(offset + element_number(self.width), self.width)
 
-    def pointer_to_vector(self, row: Index, vector: Index) -> ir.Value:
-        return self.memory.address(self._offset(row, vector * self.width), self.width)
+    def pointer_to(self, row: Index, k: Index) -> ir.Value:
+        """To an element of the factor, whichever way the tile holds it."""
+        return self.memory.address(self._offset(k, row) if self.is_transposed else self._offset(row, k), 1)
 
     def _offset(self, row: Index, k: Index) -> Index:
         vector = k // self.width
@@ -189,6 +195,11 @@ def bank_swizzle(row: Index) -> Index:
 def transposing_swizzle(row: Index) -> Index:
     """As `bank_swizzle` for a reader. It also spreads four rows that lie eight apart, for their writers."""
     return bank_swizzle(row) ^ (row // 16 % 2 * 2)
+
+
+def depth_swizzle(k: Index) -> Index:
+    """For a transposed tile. It spreads one vector of eight rows, and two of rows 0 to 3 and 8 to 11."""
+    return (k % 8) ^ (k // 8 % 2 * 4)
 
 
 def load_factor(
