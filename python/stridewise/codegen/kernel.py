@@ -27,7 +27,7 @@ from stridewise.runtime.plan import SizeParameter, TileMap, Variant
 from stridewise.support import size_text, sizes
 from stridewise.targets.target import Target
 
-_MOST_ATTEMPTS = 4
+_MOST_ATTEMPTS = 6
 
 
 @dataclass(frozen=True)

@@ -1,62 +1,76 @@
 """The main loop in which each wave multiplies for itself, from operands in its registers."""
 
-import numpy as np
+from dataclasses import replace
 
 from stridewise.codegen.emit.index import ZERO, Index
-from stridewise.codegen.emit.registers import U32, Vec
+from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.attention.problem import AttentionProblem
-from stridewise.codegen.templates.attention.tiling import keeps_queries, stages_queries
+from stridewise.codegen.templates.attention.wave_products import StripMultiplier
+from stridewise.codegen.templates.attention.wave_tilings import Footprint
 from stridewise.codegen.templates.attention.workgroup import Workgroup
 from stridewise.codegen.templates.mainloop.loop import Step, Tiling
-from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
+from stridewise.codegen.templates.mainloop.multipliers import Multiplier
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
-from stridewise.codegen.templates.mainloop.tiles import GlobalTile, Transfer
-from stridewise.support import dtypes
-from stridewise.targets.target import Target
+from stridewise.codegen.templates.mainloop.tiles import GlobalTile, SharedTile, Transfer, depth_swizzle
 
 
 def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
-    own = Workgroup(problem, tiling)
+    own, footprint = _WaveWorkgroup(problem, tiling), Footprint(problem, tiling)
     loop, scoring, mixing, instruction = own.loop, own.scoring, own.mixing, own.loop.instruction
-    assert isinstance(scoring, WaveMultiplier) and isinstance(mixing, WaveMultiplier)
-    value_tile = loop.tile(tiling.columns, 1)
-    once = [own.query_transfer()] if stages_queries(problem, tiling) else []
+    assert isinstance(scoring, StripMultiplier) and isinstance(mixing, StripMultiplier)
+    if footprint.registers < loop.target.registers_for(instruction, tiling.waves):
+        loop.builder.annotate(loop.target.backend.occupancy_attributes(footprint.waves_on_a_simd))
+    value_tile = loop.tile(*footprint.value_tile)
+    if problem.transposes_values:
+        value_tile = replace(value_tile, swizzle=depth_swizzle, is_transposed=True)
     vectors = -(-problem.q.depth // own.key_tile.width)
-    unstaged = GlobalTile(
-        problem.fused, problem.q, instruction.operand, own.batch, own.first_row, ZERO, vectors
-    )
-    if are_kept := keeps_queries(problem, tiling):
-        scoring.preload(unstaged)
-    queries = once[0].tile if once else unstaged
+    queries: SharedTile | GlobalTile
+    if once := [own.query_transfer()] if not (footprint.keeps_queries or footprint.reloads_queries) else []:
+        queries = replace(once[0].tile, used_vectors=vectors)
+    else:
+        queries = GlobalTile(
+            problem.fused, problem.q, instruction.operand, own.batch, own.first_row, ZERO, vectors
+        )
+        if footprint.keeps_queries:
+            scoring.preload(queries)
 
     def transfers(step: Index) -> list[Transfer]:
-        values = Transfer(value_tile, problem.v, own.batch, own.first_column, own.first_key(step))
-        return [own.key_transfer(step), values]
+        keys, first_key = own.key_transfer(step), own.first_key(step)
+        if not value_tile.is_transposed:
+            return [keys, Transfer(value_tile, problem.v, own.batch, own.first_column, first_key)]
+        # A read with an order of k of its own deals out rows as the scores' columns were dealt out.
+        order = own.key_order if instruction.read_shared else ()
+        return [
+            keys,
+            Transfer(value_tile, problem.v_by_key, own.batch, first_key, own.first_column, order),
+        ]
 
     def score(step: Step) -> list[Vec]:
         staged = own.key_tile.stage(step.stage)
         own.scores.preload(step.number)
         step.prefetch()
-        if are_kept:
+        if footprint.keeps_queries or (once and instruction.on_matrix_cores):
             return scoring.multiply(queries, staged, scoring.zeros(), lambda: None)
+        whole = once[0].tile if once else queries
 
         def add(n: Index, sums: list[Vec]) -> list[Vec]:
-            return scoring.multiply(queries.k_tile(n), staged.k_tile(n), sums, lambda: None)
+            return scoring.multiply(whole.k_tile(n), staged.k_tile(n), sums, lambda: None)
 
-        # Unless the queries load in a loop of their own, LLVM keeps them in registers anyway.
+        # A loop keeps multiply-adds short, and LLVM from holding the queries in registers after all.
         return loop.builder.loop(staged.k_tiles, scoring.zeros(), add)
 
     def attend(step: Step, carried: list[Vec]) -> list[Vec]:
         mixed, state = own.parts(carried)
         weights, mixed, state = own.softmax.advance(state, scoring.finish(score(step)), step.number, mixed)
-        factor = [_rounded(row, instruction.operand, loop.target) for row in weights]
-        return mixing.multiply_results(factor, value_tile.stage(step.stage), mixed) + state
+        return mixing.mix(weights, value_tile.stage(step.stage), mixed) + state
 
     own.store(loop.run(ThreadStager(loop, transfers, once), own.start(), attend, peel=own.is_unrolled))
 
 
-def _rounded(weights: Vec, dtype: np.dtype, target: Target) -> Vec:
-    if dtype != dtypes.BF16 or target.rounds_to_bf16:
-        return weights.to(dtype)
-    # To break ties to even and keep NaN would take four more instructions. The row's sum has any NaN.
-    return ((weights.bits_as(U32) + (1 << 15)) >> 16).to(np.dtype(np.uint16)).bits_as(dtype)
+class _WaveWorkgroup(Workgroup):
+    def _prepare_products(self) -> tuple[SharedTile, Multiplier, Multiplier]:
+        (key_tile, scoring, mixing), loop = super()._prepare_products(), self.loop
+        exchange = None if loop.instruction.on_matrix_cores else loop.tile(self.tiling.rows, 1, staged=False)
+        # The weights are already scaled clear of the subnormals.
+        for_weights = replace(StripMultiplier(**vars(mixing)), left_scale=1, exchange=exchange)
+        return key_tile, StripMultiplier(**vars(scoring)), for_weights

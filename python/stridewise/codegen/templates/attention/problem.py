@@ -11,9 +11,12 @@ from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, Variable, 
 from stridewise.codegen.templates.gemm.problems import matrix_factor
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, Factor
 from stridewise.dialects import ops
-from stridewise.dialects.tensor_type import layout_of, shape_of
+from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.score_form import score_form
 from stridewise.support import sizes
+
+# Wider values are shared among workgroups, each of which computes the scores again.
+FEWEST_COLUMNS, MOST_COLUMNS = 32, 256
 
 
 class Place(NamedTuple):
@@ -48,8 +51,13 @@ class AttentionProblem:
         self.keys_in_a_k_tile = K_TILE_BYTES // self.instruction.operand.itemsize
         # How many K tiles a query or a key spans.
         self.k_tiles = -(-self.q.depth // self.keys_in_a_k_tile)
+        # Whether values are staged as they lie, and waves transpose them as they read.
+        self.transposes_values = bool(self.instruction.read_transposed) and not self.v.contiguous_in_k
         self.pieces = self.op.pieces or 1
         self.form = score_form(self.op.score_function)
+        self.registers_for_a_bias = self._registers_for_a_bias()
+        # The values with a row for each key.
+        self.v_by_key = self.v.transposed()
 
     def index(self, value: ir.Value, batch: Index, row: Index, column: Index) -> Indices:
         """Into a value that has a matrix for each head."""
@@ -63,6 +71,12 @@ class AttentionProblem:
         """How many tiles of so many keys a piece has. Where there is no key, a tile is all masked."""
         run = ops.KEYS_IN_A_RUN if self.pieces > 1 else keys
         return sizes.maximum(-(-self.k.rows // (run * self.pieces)), 1) * (run // keys)
+
+    def widths(self) -> list[int]:
+        """Of a workgroup's even share of the values' columns, widest first."""
+        units = -(-self.v.rows // FEWEST_COLUMNS)
+        shares = {-(-units // -(-units // most)) for most in range(1, MOST_COLUMNS // FEWEST_COLUMNS + 1)}
+        return [share * FEWEST_COLUMNS for share in sorted(shares, reverse=True)]
 
     def varies_by_row(self, operand: ir.Value) -> bool:
         """Whether the rows of one matrix may find different elements in an operand's first column."""
@@ -80,6 +94,15 @@ class AttentionProblem:
         return is_stored and all(
             size != 1 and step != 0 for size, step in zip(layout.shape[-2:], layout.strides[-2:])
         )
+
+    def _registers_for_a_bias(self) -> float:
+        """What is loaded for each score. Where rows are not aligned, an element loads alone."""
+        total = 0.0
+        for operand in filter(self.is_loaded_in_full, self.op.score_operands):
+            *_, down, across = layout_of(operand).strides
+            run = math.gcd(sizes.divisor(down), 4) if across == 1 else 1
+            total += max(dtype_of(operand).itemsize / 4, 1 / run)
+        return total
 
     def _shared(self, value: ir.Value, group: int, *, transposed: bool) -> Factor:
         *batch, _, _ = shape_of(value)

@@ -7,7 +7,8 @@ from stridewise.codegen.templates.attention.online_softmax import OnlineSoftmax
 from stridewise.codegen.templates.attention.problem import AttentionProblem, Place
 from stridewise.codegen.templates.attention.scores import Scores
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Tiling
-from stridewise.codegen.templates.mainloop.tiles import Transfer
+from stridewise.codegen.templates.mainloop.multipliers import Multiplier
+from stridewise.codegen.templates.mainloop.tiles import SharedTile, Transfer
 from stridewise.support import sizes
 
 
@@ -22,9 +23,7 @@ class Workgroup:
         steps = problem.key_tiles(self.keys) + extra_steps
         self.loop = loop = MainLoop(fused, tiling, problem.operand, thread, steps, lag=0)
         loop.taken = self.tiles.count + extra_steps
-        self.key_tile = loop.tile(self.keys, problem.k_tiles)
-        self.scoring = loop.multiplier(self.keys)
-        self.mixing = loop.multiplier(tiling.columns, takes_results=True)
+        self.key_tile, self.scoring, self.mixing = self._prepare_products()
         # In this order a lane's scores are whole vectors of keys, as masks are loaded and weights multiplied.
         run = self.key_tile.width if problem.instruction.chains else 1
         self.key_order = self.scoring.interleaving(run)
@@ -61,6 +60,11 @@ class Workgroup:
             # The first copies started before it was known that their steps would be taken.
             copier.wait_group(0)
         self.softmax.store(state, self.mixing, self.mixing.finish(mixed))
+
+    def _prepare_products(self) -> tuple[SharedTile, Multiplier, Multiplier]:
+        """The tile of keys, and the multipliers that make scores and that mix values."""
+        key_tile, multiplier = self.loop.tile(self.keys, self.problem.k_tiles), self.loop.multiplier
+        return key_tile, multiplier(self.keys), multiplier(self.tiling.columns)
 
 
 def _launch(problem: AttentionProblem, tiling: Tiling) -> tuple[Place, Index]:

@@ -95,7 +95,7 @@ def emit_outer(fused: FusedFunction, problem: Problem, operand: str, tiling: Til
         )
         for side, start in ((tiling.rows, 0), (tiling.columns, tiling.stages * whole * tiling.rows))
     )
-    multiplier = OuterMultiplier(loop)
+    multiplier = OuterMultiplier(loop, tiling)
 
     def transfers(step: Index) -> list[Transfer]:
         sides = (left, problem.left, top), (right, problem.right, leftmost)

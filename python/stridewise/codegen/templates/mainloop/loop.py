@@ -115,8 +115,8 @@ class MainLoop:
         swizzle = hardware_swizzle if self.wgmma or self.tiling.stager == "tma" else bank_swizzle
         return SharedTile(memory, rows, k_tiles, swizzle)
 
-    def multiplier(self, columns: int, *, takes_results: bool = False) -> Multiplier:
-        """For a product with the tile's rows. `takes_results` says that it will `multiply_results`."""
+    def multiplier(self, columns: int) -> Multiplier:
+        """For a product with the tile's rows."""
         tiling, instruction = self.tiling, self.wgmma or self.instruction
         threads = self.wgmma.threads if self.wgmma else self.target.wave_size
         group, lane = self.thread // threads, self.thread % threads
@@ -126,11 +126,7 @@ class MainLoop:
         lefts = [group % tiling.column_waves * width + n for n in range(0, width, instruction.columns)]
         if self.wgmma:
             return WarpgroupMultiplier(self.builder, self.wgmma, lane, tops, lefts, self.lag)
-        if not takes_results:
-            return WaveMultiplier(self.builder, self.instruction, lane, tops, lefts)
-        # Attention's weights are already scaled clear of the subnormals.
-        exchange = None if self.instruction.on_matrix_cores else self.tile(tiling.rows, 1, staged=False)
-        return WaveMultiplier(self.builder, self.instruction, lane, tops, lefts, 1, exchange)
+        return WaveMultiplier(self.builder, self.instruction, lane, tops, lefts)
 
     def run(
         self, stager: Stager, start: list[Vec], body: Body, *, peel: bool, last: Body | None = None

@@ -125,8 +125,6 @@ class WaveMultiplier(Multiplier):
     instruction: MatrixInstruction
     # What the left factor is scaled by, where the instruction flushes subnormals.
     left_scale: int = subnormals.SCALE
-    # Lanes swap results through this tile, if they hold others than the instruction wants of them.
-    exchange: SharedTile | None = None
 
     def preload(self, left: GlobalTile, right: GlobalTile | None = None) -> None:
         """Issues all of the tiles' loads now. The right one's go first, since weights need no wait."""
@@ -162,29 +160,6 @@ class WaveMultiplier(Multiplier):
             reader(left, self.tops, instruction.rows, self._left_rows()),
             reader(right, self.lefts, instruction.columns, self._right_rows()),
         )
-
-    def multiply_results(self, left: list[Vec], right: SharedTile, sums: list[Vec]) -> list[Vec]:
-        """The left factor is a K tile's worth of another product's results, as a vector for each row."""
-        instruction, rows = self.instruction, [row.to(self.instruction.operand) for row in left]
-
-        def in_place(first: int, number: int) -> list[Vec]:
-            own = chunks(rows, len(rows) // len(self.tops))[number]
-            return [row.part(first // instruction.vectors_deep * right.width, right.width) for row in own]
-
-        def from_both_halves(first: int, number: int) -> list[Vec]:
-            assert instruction.swap_halves
-            is_low, (own,) = self.builder.emit(self.lane) < instruction.rows, in_place(first, number)
-            other = Vec(instruction.swap_halves(own.value), own.dtype, own.width)
-            return [is_low.choose(own, other), is_low.choose(other, own)]
-
-        if self.exchange is None:
-            read_left = in_place if instruction.chains else from_both_halves
-            return self._add(K_TILE_VECTORS, read_left, self._reader(right, self._right_rows()), sums)
-        # Such instructions give a lane one run in each fragment.
-        ((row, column),), run = instruction.results(self.lane), instruction.run
-        for (top, values), n in itertools.product(zip(self.tops, rows), range(rows[0].width // run)):
-            self.exchange.write(top + row, column + n * instruction.columns, values.part(n * run, run), run)
-        return self.multiply(self.exchange, right, sums, self.builder.barrier)
 
     def finish(self, sums: list[Vec]) -> list[Vec]:
         if not self.instruction.flushing:

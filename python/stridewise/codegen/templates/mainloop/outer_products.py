@@ -6,6 +6,7 @@ Its tiles have K down their rows, so one read gives a lane four rows or four col
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from stridewise.codegen.emit.builder import element_number
 from stridewise.codegen.emit.index import Index, unflatten
@@ -26,6 +27,13 @@ def lane_block(tiling: Tiling, wave_size: int) -> tuple[int, int]:
     return rows * across // wave_size, columns // across
 
 
+def lane_corner(lane: Any, across: int) -> tuple[Any, Any]:
+    """Where a lane's first block lies among its wave's, with so many lanes side by side."""
+    # NVIDIA serves a read in half the time if each four lanes ask for only two vectors.
+    upper, right, lower, left = lane // (2 * across), lane // 4 % (across // 2), lane // 2 % 2, lane % 2
+    return (upper * 2 + lower) * SIDE, (right * 2 + left) * SIDE
+
+
 def block_swizzle(k: Index) -> Index:
     """Spreads the lanes that write transposed blocks. Those that read all read one row."""
     return k // SIDE % K_TILE_VECTORS
@@ -34,18 +42,14 @@ def block_swizzle(k: Index) -> Index:
 class OuterMultiplier:
     """The sums are a vector for each of a lane's rows and runs of columns."""
 
-    def __init__(self, loop: MainLoop) -> None:
-        tiling, wave_size = loop.tiling, loop.target.wave_size
+    def __init__(self, loop: MainLoop, tiling: Tiling) -> None:
+        wave_size = loop.target.wave_size
         waves = tiling.slices, tiling.row_waves, tiling.column_waves
         self.slice, wave_row, wave_column = unflatten(loop.thread // wave_size, waves)
         self._slices, across = tiling.slices, _lanes_across(tiling)
-        # NVIDIA serves a read in half the time if each four lanes ask for only two vectors.
-        upper, right, lower, left = unflatten(
-            loop.thread % wave_size, (wave_size // across // 2, across // 2, 2, 2)
-        )
+        row, column = lane_corner(loop.thread % wave_size, across)
         height, width = tiling.rows // tiling.row_waves, tiling.columns // tiling.column_waves
-        top = wave_row * height + (upper * 2 + lower) * SIDE
-        leftmost = wave_column * width + (right * 2 + left) * SIDE
+        top, leftmost = wave_row * height + row, wave_column * width + column
         self._tops = [top + n for n in range(0, height, wave_size // across * SIDE)]
         self._lefts = [leftmost + n for n in range(0, width, across * SIDE)]
 
@@ -55,14 +59,20 @@ class OuterMultiplier:
     def multiply(
         self, left: SharedTile, right: SharedTile, sums: list[Vec], meanwhile: Callable[[], None]
     ) -> list[Vec]:
-        """Adds leftᵀ × right, over this wave's slice of the rows. Reads run one k ahead."""
+        """Adds leftᵀ × right, over this wave's slice of the rows."""
         depth = left.rows // self._slices
+        meanwhile()
+        return self.add_rows(left, right, self.slice * depth, depth, sums)
+
+    def add_rows(
+        self, left: SharedTile, right: SharedTile, first: Index, depth: int, sums: list[Vec]
+    ) -> list[Vec]:
+        """Adds the outer products of `depth` rows of the tiles. Reads run one k ahead."""
 
         def read(k: int) -> list[list[Vec]]:
             sides = (left, self._tops), (right, self._lefts)
-            return [[tile.read(self.slice * depth + k, x // SIDE) for x in starts] for tile, starts in sides]
+            return [[tile.read(first + k, x // SIDE) for x in starts] for tile, starts in sides]
 
-        meanwhile()
         following = read(0)
         for k in range(depth):
             (rows, columns), following = following, read(k + 1) if k + 1 < depth else []
