@@ -55,10 +55,10 @@ class Workgroup:
         return carried[:fragments], carried[fragments:]
 
     def store(self, carried: list[Vec]) -> None:
-        (mixed, state), copier = self.parts(carried), self.loop.target.async_copy
-        if copier and self.tiling.stager == "async" and self.loop.taken.terms:
+        (mixed, state), loop = self.parts(carried), self.loop
+        if loop.copier and loop.taken.terms and (loop.wgmma or self.tiling.stages > 2):
             # The first copies started before it was known that their steps would be taken.
-            copier.wait_group(0)
+            loop.copier.wait_group(0)
         self.softmax.store(state, self.mixing, self.mixing.finish(mixed))
 
     def _prepare_products(self) -> tuple[SharedTile, Multiplier, Multiplier]:
