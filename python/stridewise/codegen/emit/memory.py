@@ -65,8 +65,9 @@ class Memory:
             is_plain and bool(self._builder.target.buffer_loads) and self._builder.fits_32_bits(self._nbytes)
         )
 
-    def load_or_zero(self, start: Index, run: int, mask: Mask) -> Vec:
+    def load_or_zero(self, offset: Index, width: int, mask: Mask) -> Vec:
         """One aligned vector of whole words from a buffer, which is zero outside the buffer or the mask."""
+        ((_, start, run),) = aligned_runs(offset, width, width)
         loads, words = self._builder.target.buffer_loads, run * self.dtype.itemsize // 4
         assert loads
         loaded = loads.load(register_type(dtypes.I32, words), *self.in_buffer(start, mask))

@@ -4,10 +4,12 @@ The rates were fitted to timings on Hopper GPUs, as docs/kernels.md describes. O
 product on matrix cores goes by that chip's own peak rates, and the rest are scaled by them.
 """
 
-import functools
 import math
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.templates.gemm import limits, thin
@@ -66,8 +68,8 @@ _MULTIPLY_ADD = 0.25
 _PIECEMEAL = 4
 # The same for a row that a split transposes.
 _IN_BLOCKS = 1.35
-# The chip that all these were fitted on, with `mma.sync`.
-_FITTED = Rates(1.75, 39, {"f16": 2700}, lanes=128, shared_reads=128, shared_writes=128)
+# The chip that all these were fitted on.
+_FITTED = Rates(1.75, 39, {}, lanes=128, shared_reads=128, shared_writes=128)
 
 
 class _Workgroup(NamedTuple):
@@ -80,8 +82,18 @@ class _Workgroup(NamedTuple):
     # For each thread.
     registers: int
     partial_tiles: int = 1
-    # What a K tile's loads and products take of the compute unit, if its own rates say.
-    k_tile_time: float = 0
+
+
+class _Times(NamedTuple):
+    """Of one workgroup. They depend on the depth of the sum, and not on how many workgroups there are."""
+
+    rows: int
+    columns: int
+    resident: int
+    # What it takes on an idle compute unit, and what it takes from the others on a busy one.
+    alone: float
+    queued: float
+    tail: float
 
 
 def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> list[Option[Schedule]]:
@@ -92,47 +104,70 @@ def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> li
         *splits(problem, instruction, target),
         *thin.thin_schedules(problem, instruction, target),
     ]
-    stagings = [Staging.of(fused, x, operand) for x in (problem.left, problem.right)]
-    large = set(large_tilings(fused, problem, operand))
-    thin_tail = _THIN_TAIL * instruction.on_matrix_cores
-    gates_tail = _GATES_TAIL * bool(fused.gates and len(fused.inputs) > 2)
-
-    slowdowns, has_own_rates = _slowdowns(target, instruction), target.rates and instruction.on_matrix_cores
-    time = functools.partial(_time, target, slowdowns)
+    layouts = [layout_of(x.value) for x in (problem.left, problem.right)]
+    # A convolution reads each pixel for several taps, but only once from memory.
+    extents = [(x.size, x.span) for x in layouts]
+    persistent = [(n, x) for n, x in enumerate(schedules) if isinstance(x, Tiling) and x.stager == "tma"]
+    tables: dict[tuple[int, bool, bool], np.ndarray] = {}
 
     def costs(point: Point) -> list[float]:
-        sized, turned = problem.at(point), thin.oriented(problem).at(point)
-
-        # A convolution reads each pixel for several taps, but only once from memory.
-        elements = (max(point(layout_of(x.value).size), 0) for x in (problem.left, problem.right))
-        nbytes = [count * instruction.operand.itemsize for count in elements]
-
-        def cost(x: Schedule) -> float:
-            if isinstance(x, Thin):
-                own = nbytes if turned.left.value is sized.left.value else nbytes[::-1]
-                return time(x, _thin(x, turned, instruction, target), turned, own) + thin_tail
-            if isinstance(x, Split):
-                group = _split(x, sized, instruction, target)
-                if has_own_rates:
-                    loading = group.rates.load * slowdowns.load * group.rows_loaded
-                    multiplying = limits.matrix_time(x.rows * x.columns, operand, target)
-                    group = group._replace(k_tile_time=math.hypot(loading, multiplying))
-                return time(x, group, sized, nbytes)
-            if x.stager == "tma":
-                return _persistent_cost(x, sized, instruction, target)
-            if x.multiplier == "outer":
-                return time(x, _outer(x, sized, instruction, target), sized, nbytes)
-            group = _tiled(x, sized, stagings, instruction, target)
-            if has_own_rates:
-                times = limits.k_tile_times(x, group.rows_loaded, operand, target)
-                group = group._replace(k_tile_time=limits.overlapped(times, _overlap(x, x in large)))
-            return time(x, group, sized, nbytes)
-
-        return [cost(x) + gates_tail * isinstance(x, Tiling) for x in schedules]
+        sized = problem.at(point)
+        if (key := (sized.depth, sized.left.rows == 1, sized.right.rows == 1)) not in tables:
+            tables[key] = np.array(list(_times(fused, problem, sized, operand, schedules))).T
+        rows, columns, resident, alone, queued, tail = tables[key]
+        down, across = np.ceil(sized.left.rows / rows), np.ceil(sized.right.rows / columns)
+        per_unit = np.ceil(sized.batch * down * across / target.compute_units)
+        # The busiest compute unit's time is near the longer of its waiting and its queueing.
+        found = np.hypot(np.ceil(per_unit / resident) * alone, per_unit * queued)
+        if target.bandwidth:
+            nbytes = [max(min(map(point, each)), 0) * instruction.operand.itemsize for each in extents]
+            found = limits.overlapped((found, limits.memory_time(down, across, resident, nbytes, target)), 4)
+        for number, tiling in persistent:
+            found[number] = _persistent_cost(tiling, sized, instruction, target)
+        return (found + tail).tolist()
 
     rows, columns, depth = problem.left.rows, problem.right.rows, problem.depth
     elements = problem.batch * (rows * columns + (rows + columns) * depth)
     return by_work(schedules, costs, problem.batch * rows * columns * depth, elements)
+
+
+def _times(
+    fused: FusedFunction, problem: Problem, sized: Problem, operand: str, schedules: list[Schedule]
+) -> Iterator[_Times]:
+    target = fused.builder.target
+    instruction, slowdowns = target.instruction(operand), _slowdowns(target)
+    stagings = [Staging.of(fused, x, operand) for x in (problem.left, problem.right)]
+    large, is_turned = set(large_tilings(fused, problem, operand)), thin.oriented(problem) is not problem
+    has_own_rates = target.rates and instruction.on_matrix_cores
+    gates_tail = _GATES_TAIL * bool(fused.gates and len(fused.inputs) > 2)
+    for x in schedules:
+        sides, tail, k_tile = (x.rows, x.columns), gates_tail * isinstance(x, Tiling), None
+        if isinstance(x, Thin):
+            group = _thin(x, sized.transposed() if is_turned else sized, instruction, target)
+            sides, tail = sides[::-1] if is_turned else sides, _THIN_TAIL * instruction.on_matrix_cores
+        elif isinstance(x, Split):
+            group = _split(x, sized, instruction, target)
+            if has_own_rates:
+                loading = group.rates.load * slowdowns.load * group.rows_loaded
+                k_tile = math.hypot(loading, limits.matrix_time(x.rows * x.columns, operand, target))
+        elif x.multiplier == "outer":
+            group = _outer(x, sized, instruction, target)
+        else:
+            group = _tiled(x, sized, stagings, instruction, target)
+            if has_own_rates:
+                busy = limits.k_tile_times(x, group.rows_loaded, operand, target)
+                k_tile = limits.overlapped(busy, _overlap(x, x in large))
+        rates, products = _Rates(*map(operator.mul, group.rates, slowdowns)), x.rows * x.columns
+        results, loads = products * group.partial_tiles, group.k_tiles * group.rows_loaded
+        issuing = (rates.issue * loads + rates.finish * results) * 128 / (x.waves * target.wave_size)
+        k_tile = k_tile or rates.load * group.rows_loaded + rates.multiply * products
+        yield _Times(
+            *sides,
+            resident=limits.resident_workgroups(x.waves, group.registers, group.shared_bytes, target),
+            alone=rates.start + rates.trip * group.trips + issuing,
+            queued=group.k_tiles * k_tile + rates.store * results,
+            tail=tail,
+        )
 
 
 def _overlap(tiling: Tiling, is_interleaved: bool) -> float:
@@ -140,41 +175,12 @@ def _overlap(tiling: Tiling, is_interleaved: bool) -> float:
     return 2 + is_interleaved * (1 + (tiling.stages > 1) / 2) + (tiling.stager == "async") / 2
 
 
-def _slowdowns(target: Target, instruction: MatrixInstruction) -> _Rates:
+def _slowdowns(target: Target) -> _Rates:
     """How many times longer this chip takes than the fitted one. Trips to memory are taken to be as long."""
     own = target.rates or _FITTED
     clock = _FITTED.gigahertz / own.gigahertz
     cache = clock * _FITTED.cache_reads / own.cache_reads
-    arithmetic = (
-        _FITTED.flops["f16"] / own.flops["f16"] if instruction.on_matrix_cores else _FITTED.lanes / own.lanes
-    )
-    return _Rates(1, 1, clock, clock, cache, clock * arithmetic, cache)
-
-
-def _time(
-    target: Target,
-    slowdowns: _Rates,
-    schedule: Schedule,
-    group: _Workgroup,
-    problem: Problem,
-    nbytes: list[int],
-) -> float:
-    """The busiest compute unit's time is near the longer of its waiting and its queueing."""
-    rates = _Rates(*map(operator.mul, group.rates, slowdowns))
-    results = schedule.rows * schedule.columns * group.partial_tiles
-    loads, products = group.k_tiles * group.rows_loaded, group.k_tiles * schedule.rows * schedule.columns
-    threads = schedule.waves * target.wave_size
-    per_unit = -(-math.prod(problem.blocks(schedule.rows, schedule.columns)) // target.compute_units)
-    resident = limits.resident_workgroups(schedule.waves, group.registers, group.shared_bytes, target)
-    alone = (
-        rates.start
-        + rates.trip * group.trips
-        + (rates.issue * loads + rates.finish * results) * 128 / threads
-    )
-    in_loop = group.k_tiles * group.k_tile_time or rates.load * loads + rates.multiply * products
-    unit = math.hypot(-(-per_unit // resident) * alone, per_unit * (in_loop + rates.store * results))
-    memory = limits.memory_time(schedule.rows, schedule.columns, resident, problem, nbytes, target)
-    return limits.overlapped((unit, memory), 4) if memory else unit
+    return _Rates(1, 1, clock, clock, cache, clock * _FITTED.lanes / own.lanes, cache)
 
 
 def _persistent_cost(

@@ -1,9 +1,10 @@
 """What a chip's own capacities and peak rates allow a GEMM. Times are in nanoseconds."""
 
-import math
 from collections.abc import Iterable
+from typing import Any
 
-from stridewise.codegen.templates.gemm.problems import Problem
+import numpy as np
+
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS
 from stridewise.targets.target import NVIDIA_SIMD_REGISTERS, SIMDS_PER_UNIT, VECTOR_BYTES, Target
@@ -52,18 +53,15 @@ def k_tile_times(tiling: Tiling, rows_loaded: float, operand: str, target: Targe
 
 
 def memory_time(
-    rows: int, columns: int, resident: int, problem: Problem, factor_bytes: list[int], target: Target
-) -> float:
-    """To read the factors. The tiles in flight form a patch, and each patch reads its own share of them."""
-    if not target.bandwidth:
-        return 0
-    _, down, across = problem.blocks(rows, columns)
+    down: np.ndarray, across: np.ndarray, resident: np.ndarray, factor_bytes: list[int], target: Target
+) -> np.ndarray:
+    """To read the factors, for each schedule. Every patch of tiles in flight reads its own share."""
     in_flight = resident * target.compute_units
-    wide = min(across, math.ceil(in_flight / math.gcd(down, target.band)))
-    tall = min(down, max(in_flight / wide, 1))
+    wide = np.minimum(across, np.ceil(in_flight / np.gcd(down.astype(np.int64), target.band)))
+    tall = np.clip(in_flight / wide, 1, down)
     return (factor_bytes[0] * across / wide + factor_bytes[1] * down / tall) / target.bandwidth
 
 
-def overlapped(times: Iterable[float], power: float) -> float:
+def overlapped(times: Iterable[Any], power: float) -> Any:
     """The time of work that goes on side by side. The higher the power, the nearer it is to the longest."""
     return sum(each**power for each in times) ** (1 / power)

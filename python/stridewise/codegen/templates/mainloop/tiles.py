@@ -230,5 +230,5 @@ def _load_from_buffer(
         x.varies for x in mask + unpadded
     )
     if is_whole and memory.is_one_vector(offset, width) and memory.is_buffer():
-        return memory.load_or_zero(offset.element(0), width, mask + unpadded)
+        return memory.load_or_zero(offset, width, mask + unpadded)
     return None
