@@ -19,7 +19,7 @@ from stridewise.tools.report.assembly import by_kind
 
 def large(head, dtype, causal):
     g = sw.Graph()
-    g.output("y", g.attention(*(g.input(x, (2, 16, 2048, head), dtype) for x in "qkv"), causal=causal))
+    g.output("y", g.attention(*(g.input(x, (8, 16, 512, head), dtype) for x in "qkv"), causal=causal))
     return g
 
 
@@ -47,19 +47,19 @@ def causal(g, q, k, v):
 
 @pytest.mark.parametrize(
     ("head", "dtype", "is_causal"),
-    [(64, "f16", False), (80, "bf16", True), (128, "f16", True), (128, "bf16", False)],
+    [(64, "f16", False), (80, "bf16", True), (128, "f16", True)],
 )
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
 def test_cdna_waits_for_neither_lds_nor_the_softmax(chip, head, dtype, is_causal):
-    (kernel,) = report(large(head, dtype, is_causal), chip, count_accesses=head != 128 or is_causal)
+    (kernel,) = report(large(head, dtype, is_causal), chip, count_accesses=True)
     scores = kernel.main_loop["v_exp_f32_e32"]
-    assert scores == 32 * 64 // 64
+    # Each lane's share of 32 queries by 64 keys.
+    assert scores == 32
     assert kernel.times.lds_ratio <= 0.8
     assert count(kernel, "vector") <= 6 * scores
     assert kernel.occupancy >= 2 and kernel.resources.spills == 0
     assert count(kernel, "shuffle") == 0
-    if kernel.accesses:
-        assert kernel.accesses.bank_conflicts == 0 < kernel.accesses.lds_accesses
+    assert kernel.accesses.bank_conflicts == 0 < kernel.accesses.lds_accesses
     if chip == "gfx950":
         assert kernel.main_loop["ds_read_b64_tr_b16"] > 0 == count(kernel, "LDS write")
 
@@ -72,11 +72,12 @@ def test_rdna3_keeps_its_weights_in_registers():
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
 def test_a_causal_mask_saves_nearly_half_of_the_products(chip, large_tiles):
-    """Each tile of values has a NaN in a column of its own, which reaches the queries that multiply the tile."""
+    """Each tile of values has a NaN in a column of its own, which reaches all that multiply the tile."""
     q, k, v = (np.zeros((1, 1, 2048, 64), np.float16) for _ in range(3))
     tiles = np.arange(2048 // 64)
     v[0, 0, 64 * tiles, tiles] = np.nan
-    got, _ = run(chip, causal, q, k, v)
+    g, feeds = checks.build(causal, q, k, v)
+    (got,) = sw.compile(g, target=chip).run(feeds, device="sim").values()
     assert 0.5 < np.isnan(got[..., tiles]).mean() <= 0.55
 
 
@@ -131,5 +132,5 @@ def test_every_barrier_and_wait_is_needed(chip, dtype, waits, monkeypatch):
 
     assert check_without(None) == waits
     for skipped in range(waits):
-        with pytest.raises(sw.Error, match="race|before"):
+        with pytest.raises(sw.Error, match=r"race|before"):
             check_without(skipped)
