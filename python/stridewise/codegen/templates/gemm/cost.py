@@ -26,7 +26,7 @@ from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES
 from stridewise.codegen.variants import Option, by_work
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.support.sizes import Point
-from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Rates, Target
+from stridewise.targets.target import SIMDS_PER_UNIT, VECTOR_BYTES, MatrixInstruction, Rates, Target
 
 Schedule = Tiling | Split | Thin
 
@@ -48,7 +48,7 @@ class _Rates(NamedTuple):
 
 _SPLIT_RATES = _Rates(1200, 180, 1.7, 0.01, 1.8, 0.002, 0.08)
 _WAVE_RATES = _Rates(210, 370, 2.4, 0.2, 2.1, 0.015, 0.26)
-_COPYING_WAVE_RATES = _Rates(210, 600, 1.0, 0.1, 0.8, 0.026, 0.15)
+_COPYING_WAVE_RATES = _Rates(210, 370, 1.0, 0.1, 0.8, 0.015, 0.15)
 _WARPGROUP_RATES = _Rates(1200, 260, 0.47, 0.0, 1.5, 0.0, 0.11)
 # Where a warpgroup's factor passes through registers.
 _LOADING_RATES = _Rates(600, 400, 1.5, 0.05, 1.8, 0.004, 0.15)
@@ -68,6 +68,9 @@ _MULTIPLY_ADD = 0.25
 _PIECEMEAL = 4
 # The same for a row that a split transposes.
 _IN_BLOCKS = 1.35
+# The power that times overlap with, and what it gains by interleaving, by more stages than one, by copies,
+# and with each doubling of the waves on a SIMD.
+_OVERLAP = 1.4, 0.8, 0.2, 0.4, 0.5
 # The chip that all these were fitted on.
 _FITTED = Rates(1.75, 39, {}, lanes=128, shared_reads=128, shared_writes=128)
 
@@ -119,12 +122,13 @@ def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> li
         per_unit = np.ceil(sized.batch * down * across / target.compute_units)
         # The busiest compute unit's time is near the longer of its waiting and its queueing.
         found = np.hypot(np.ceil(per_unit / resident) * alone, per_unit * queued)
+        for number, tiling in persistent:
+            found[number] = _persistent_cost(tiling, sized, instruction, target)
+        found += tail
         if target.bandwidth:
             nbytes = [max(min(map(point, each)), 0) * instruction.operand.itemsize for each in extents]
             found = limits.overlapped((found, limits.memory_time(down, across, resident, nbytes, target)), 4)
-        for number, tiling in persistent:
-            found[number] = _persistent_cost(tiling, sized, instruction, target)
-        return (found + tail).tolist()
+        return found.tolist()
 
     rows, columns, depth = problem.left.rows, problem.right.rows, problem.depth
     elements = problem.batch * (rows * columns + (rows + columns) * depth)
@@ -154,25 +158,28 @@ def _times(
             group = _outer(x, sized, instruction, target)
         else:
             group = _tiled(x, sized, stagings, instruction, target)
-            if has_own_rates:
-                busy = limits.k_tile_times(x, group.rows_loaded, operand, target)
-                k_tile = limits.overlapped(busy, _overlap(x, x in large))
+        resident = limits.resident_workgroups(x.waves, group.registers, group.shared_bytes, target)
+        if has_own_rates and isinstance(x, Tiling):
+            busy = limits.k_tile_times(x, group.rows_loaded, operand, target)
+            k_tile = limits.overlapped(busy, _overlap(x, x in large, resident))
         rates, products = _Rates(*map(operator.mul, group.rates, slowdowns)), x.rows * x.columns
         results, loads = products * group.partial_tiles, group.k_tiles * group.rows_loaded
         issuing = (rates.issue * loads + rates.finish * results) * 128 / (x.waves * target.wave_size)
         k_tile = k_tile or rates.load * group.rows_loaded + rates.multiply * products
-        yield _Times(
-            *sides,
-            resident=limits.resident_workgroups(x.waves, group.registers, group.shared_bytes, target),
-            alone=rates.start + rates.trip * group.trips + issuing,
-            queued=group.k_tiles * k_tile + rates.store * results,
-            tail=tail,
-        )
+        alone = rates.start + rates.trip * group.trips + issuing
+        yield _Times(*sides, resident, alone, group.k_tiles * k_tile + rates.store * results, tail)
 
 
-def _overlap(tiling: Tiling, is_interleaved: bool) -> float:
+def _overlap(tiling: Tiling, is_interleaved: bool, resident: int) -> float:
     """How well products, LDS and loads go on side by side, as a power for `overlapped`."""
-    return 2 + is_interleaved * (1 + (tiling.stages > 1) / 2) + (tiling.stager == "async") / 2
+    hints = (
+        1,
+        is_interleaved,
+        tiling.stages > 1,
+        tiling.stager == "async",
+        math.log2(resident * tiling.waves / SIMDS_PER_UNIT),
+    )
+    return max(sum(map(operator.mul, hints, _OVERLAP)), 1)
 
 
 def _slowdowns(target: Target) -> _Rates:
@@ -208,12 +215,10 @@ def _tiled(
     if tiling.multiplier == "warpgroup":
         rates, spare = (_LOADING_RATES, 64) if loaded else (_WARPGROUP_RATES, 40)
     else:
-        # With no loads to wait for, it is the reads of operands that count. The rate is for 64 × 64.
-        reads = 32 * (tiling.row_waves / tiling.rows + tiling.column_waves / tiling.columns)
-        copying = _COPYING_WAVE_RATES._replace(multiply=_COPYING_WAVE_RATES.multiply * reads)
         # With one factor copied, it is between the two.
         share = loaded / (tiling.rows + tiling.columns)
-        rates, spare = _Rates(*(a * share + b * (1 - share) for a, b in zip(_WAVE_RATES, copying))), 64
+        pairs = zip(_WAVE_RATES, _COPYING_WAVE_RATES)
+        rates, spare = _Rates(*(a * share + b * (1 - share) for a, b in pairs)), 64
     if not instruction.on_matrix_cores:
         rates = rates._replace(multiply=_MULTIPLY_ADD)
     # Registers hold one step's loads, however many stages there are.
