@@ -51,6 +51,7 @@ def test_a_gather_counts_only_the_rows_that_it_takes():
     ("instructions", "expected"),
     [
         (["global_load_dwordx4", *["global_load_ushort"] * 7, "global_store_b64"], []),
+        (["buffer_load_dwordx4 v0, s[0:3], 0 offen lds", "global_load_ushort", "global_store_b64"], []),
         (["global_load_b128", *["global_load_d16_hi_b16"] * 9, "global_store_dwordx2"], ["narrow loads"]),
         (["buffer_load_dwordx2", "global_store_dword"], ["narrow stores"]),
     ],

@@ -45,11 +45,15 @@ def hazards(kernel: func.FuncOp, workgroups: int, assembly: str, target: Target)
         yield Hazard("idle chip", f"{workgroups} of {target.compute_units} compute units work, on {each}")
     for access, nbytes in (("load", read), ("store", written)):
         if nbytes > target.compute_units * _SHARED_BYTES_PER_CYCLE * _LAUNCH_CYCLES:
-            width = _usual_width(loop.get(f"global {access}") or whole.get(f"global {access}", {}))
+            width = _usual_width(_accesses(loop, access) or _accesses(whole, access))
             if width <= _NARROW_BYTES:
                 yield Hazard(f"narrow {access}s", f"{nbytes:,} bytes, mostly {width} at a time")
     if spills := read_resources(assembly).scratch_bytes:
         yield Hazard("spills", f"{spills:,} bytes of scratch memory for each lane")
+
+
+def _accesses(kinds: dict[str, dict[str, int]], access: str) -> dict[str, int]:
+    return kinds.get(f"global {access}", {}) | kinds.get(f"{access} to LDS", {})
 
 
 def _elements(value: ir.Value) -> int:
