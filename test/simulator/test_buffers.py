@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from helpers.llvm_kernels import BARRIER, kernel, load, simulate, store
+from helpers.llvm_kernels import BARRIER, buffers, code_object, kernel, load, simulate, store
 from stridewise.errors import Error
+from stridewise.simulator import Simulator
 
 RAW, RAW_ON_RDNA = 0x27000, 0x31027000
 VECTOR = "<4 x i32>"
@@ -52,6 +53,14 @@ def read(slot):
 def test_each_word_past_the_end_is_zero_and_only_rdna_checks_the_scalar_offset(chip, flags, words):
     got = run(descriptor(104, flags) + buffer_load(scalar_offset=8), chip)
     np.testing.assert_array_equal(got, np.pad(X[2 : 2 + words], (0, 256 - words)))
+
+
+@pytest.mark.parametrize(("nbytes", "accesses"), [(0, 1), (64, 2)])
+def test_a_load_that_is_out_of_range_in_every_lane_is_not_counted(nbytes, accesses):
+    module = kernel("x y", descriptor(nbytes) + buffer_load() + store("%v", VECTOR, "%y", "%t"))
+    y = np.zeros_like(X)
+    counts = Simulator(code_object(module)).count_accesses("k", (1, 1, 1), (64, 1, 1), buffers(X, y))
+    assert (counts.global_accesses, counts.uncoalesced) == (accesses, 0)
 
 
 def test_a_descriptor_does_not_excuse_a_load_outside_its_argument():

@@ -44,7 +44,7 @@ class Trace:
         for number, (size, writes, space) in enumerate(self._accesses.tolist()):
             waves = _by_wave(self._pointers[number, : self._executions[number].max()], wave_size)
             # The back end splits what is wider than any instruction.
-            for start in range(0, size, WIDEST_ACCESS_BYTES):
+            for start in range(0, size if len(waves) else 0, WIDEST_ACCESS_BYTES):
                 part, part_size = np.where(waves, waves + start, 0), min(size - start, WIDEST_ACCESS_BYTES)
                 if space == Space.LDS:
                     counts += AccessCounts(len(waves), banks.conflicts(part, part_size, bool(writes)))

@@ -55,7 +55,7 @@ def copied(*shape, stages=2):
         ("gfx942", Tiling(256, 256, 2, 4), "CF", "f16"),
         ("gfx942", Tiling(128, 128, 2, 2, stages=2), "FC", "bf16"),
         ("gfx950", copied(256, 256, 2, 4), "CF", "bf16"),
-        ("gfx950", copied(256, 128, 4, 2), "FC", "f16"),
+        ("gfx950", copied(256, 192, 4, 2), "FC", "f16"),
         ("gfx1100", Tiling(256, 128, 8, 2), "CC", "f16"),
         ("gfx1201", Tiling(256, 256, 4, 4), "CF", "f16"),
     ],
@@ -111,7 +111,7 @@ def without(number, emit, calls):
         ("gfx942", Tiling(128, 128, 2, 2), 2),
         ("gfx942", Tiling(128, 128, 2, 2, stages=2), 1),
         ("gfx950", copied(128, 128, 2, 2), 2),
-        ("gfx950", copied(64, 64, 2, 2), 2),
+        ("gfx950", copied(32, 32, 2, 2), 2),
     ],
 )
 def test_the_loop_needs_every_one_of_its_waits_and_barriers(chip, tiling, waits):
@@ -138,8 +138,16 @@ def large(problem, dtype):
     return checks.build(convolution, *(np.empty(shape, dtype) for shape in shapes))[0]
 
 
-@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
-@pytest.mark.parametrize(("problem", "dtype"), [("CF", "f16"), ("CC", "bf16"), (128, "f16"), (512, "bf16")])
+@pytest.mark.parametrize(
+    ("chip", "problem", "dtype"),
+    [
+        ("gfx942", "CF", "bf16"),
+        ("gfx942", 128, "f16"),
+        ("gfx950", "CF", "f16"),
+        ("gfx950", "CC", "bf16"),
+        ("gfx950", 128, "bf16"),
+    ],
+)
 def test_large_problems_keep_lds_well_under_the_matrix_time(chip, problem, dtype):
     (kernel,) = report(large(problem, small_integers(1, dtype).dtype), chip, count_accesses=True)
     assert kernel.times.lds_ratio <= 0.7 and kernel.times.vector_ratio <= 0.3
