@@ -60,10 +60,9 @@ class Memory:
 
     def is_buffer(self) -> bool:
         """Whether the hardware can check the bounds of loads from here."""
-        is_plain = self.dtype == self._stored and not dtypes.is_narrow(self.dtype)
-        return (
-            is_plain and bool(self._builder.target.buffer_loads) and self._builder.fits_32_bits(self._nbytes)
-        )
+        if not self._builder.target.buffer_loads or self.dtype == dtypes.BOOL or dtypes.is_narrow(self.dtype):
+            return False
+        return self._builder.fits_32_bits(self._nbytes)
 
     def load_or_zero(self, offset: Index, width: int, mask: Mask) -> Vec:
         """One aligned vector of whole words from a buffer, which is zero outside the buffer or the mask."""

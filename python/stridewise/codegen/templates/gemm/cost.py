@@ -172,14 +172,9 @@ def _times(
 
 def _overlap(tiling: Tiling, is_interleaved: bool, resident: int) -> float:
     """How well products, LDS and loads go on side by side, as a power for `overlapped`."""
-    hints = (
-        1,
-        is_interleaved,
-        tiling.stages > 1,
-        tiling.stager == "async",
-        math.log2(resident * tiling.waves / SIMDS_PER_UNIT),
-    )
-    return max(sum(map(operator.mul, hints, _OVERLAP)), 1)
+    doublings = math.log2(resident * tiling.waves / SIMDS_PER_UNIT)
+    helps = 1, is_interleaved, tiling.stages > 1, tiling.stager == "async", doublings
+    return max(sum(map(operator.mul, helps, _OVERLAP)), 1)
 
 
 def _slowdowns(target: Target) -> _Rates:

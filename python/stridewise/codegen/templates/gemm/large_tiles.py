@@ -23,6 +23,8 @@ _SHAPES = [
     (128, 512, 1, 8),
     (256, 192, 4, 2),
     (192, 256, 2, 4),
+    (256, 192, 2, 2),
+    (192, 256, 2, 2),
     (384, 128, 4, 2),
     (128, 384, 2, 4),
     (256, 128, 4, 2),
@@ -32,7 +34,8 @@ _SHAPES = [
     (64, 256, 1, 4),
     (128, 128, 2, 2),
 ]
-_MOST_THREADS, _MOST_SUMS = 512, 128
+# With more sums, LLVM may move some between registers in every step.
+_MOST_THREADS, _MOST_SUMS = 512, 192
 # The loop starts by multiplying zeros and ends by loading them, which a shorter sum does not repay.
 _FEWEST_STEPS = 4
 # For the addresses in LDS, and what the epilogue keeps.
@@ -53,10 +56,8 @@ def _tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[T
     # What a factor that is computed as it loads would need in registers is unknown.
     if not shapes or not all(_lies_in_vectors(fused, x, instruction) for x in factors):
         return
-    stagings, addresses = (
-        [Staging.of(fused, x, operand) for x in factors],
-        list(map(_address_registers, factors)),
-    )
+    stagings = [Staging.of(fused, x, operand) for x in factors]
+    addresses = [_address_registers(x) for x in factors]
     ways: list[dict[str, Any]] = [{"stages": 1}, {"stages": 2}]
     if target.async_copy and any(map(any, stagings)):
         ways += [{"stages": n, "stager": "async"} for n in range(2, target.async_copy.most_stages + 1)]
@@ -69,9 +70,8 @@ def _tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[T
 
 
 def _lies_in_vectors(fused: FusedFunction, factor: Factor, instruction: MatrixInstruction) -> bool:
-    return can_be_copied(
-        fused, factor if factor.contiguous_in_k else factor.transposed(), instruction.operand
-    )
+    as_it_lies = factor if factor.contiguous_in_k else factor.transposed()
+    return can_be_copied(fused, as_it_lies, instruction.operand)
 
 
 def _can_interleave(instruction: MatrixInstruction, target: Target) -> bool:
@@ -81,7 +81,7 @@ def _can_interleave(instruction: MatrixInstruction, target: Target) -> bool:
 
 
 def _address_registers(factor: Factor) -> int:
-    """For each vector that a thread loads: its offset, and a coordinate for each axis that is padded."""
+    """For each vector that a thread loads: its offset, its padded coordinates, and one to transpose it."""
     _, mask = factor.locate(*(Index({Variable(-100 - n, 1 << 24): 1}) for n in range(3)))
     return 1 + -(-len(mask) // 2) + (not factor.contiguous_in_k)
 
@@ -98,4 +98,4 @@ def _fits(tiling: Tiling, loads: int, instruction: MatrixInstruction, target: Ta
     # ptxas reads operands no further ahead than its registers allow.
     operands = vectors * (4 if target.capacity else 3)
     needed = sums + loads * K_TILE_VECTORS // threads + operands + _SPARE_REGISTERS
-    return needed <= min(target.registers_for(instruction, tiling.waves), 256)
+    return needed <= target.registers_for(instruction, tiling.waves)

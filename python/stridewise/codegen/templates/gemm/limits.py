@@ -9,9 +9,9 @@ from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS
 from stridewise.targets.target import NVIDIA_SIMD_REGISTERS, SIMDS_PER_UNIT, VECTOR_BYTES, Target
 
-# Shared memory that an NVIDIA workgroup takes besides its tiles, and the waves that fit on a SIMD there.
+# Shared memory that an NVIDIA workgroup takes besides its tiles, and the waves on a compute unit there.
 RESERVED_BYTES = 1024
-_NVIDIA_SIMD_WAVES = 16
+_NVIDIA_WAVES = 64
 
 
 def resident_workgroups(waves: int, registers: int, shared_bytes: int, target: Target) -> int:
@@ -20,10 +20,11 @@ def resident_workgroups(waves: int, registers: int, shared_bytes: int, target: T
         on_a_simd = min(capacity.vector_registers // registers, capacity.waves)
         limits = [on_a_simd * SIMDS_PER_UNIT // waves, capacity.shared_bytes // max(shared_bytes, 1)]
     else:
-        on_a_unit = min(
-            SIMDS_PER_UNIT * NVIDIA_SIMD_REGISTERS // registers, SIMDS_PER_UNIT * _NVIDIA_SIMD_WAVES
-        )
-        limits = [on_a_unit // waves, target.tile_bytes // (shared_bytes + RESERVED_BYTES)]
+        on_a_unit = SIMDS_PER_UNIT * NVIDIA_SIMD_REGISTERS // registers
+        limits = [
+            min(on_a_unit, _NVIDIA_WAVES) // waves,
+            target.tile_bytes // (shared_bytes + RESERVED_BYTES),
+        ]
     return max(min(limits), 1)
 
 
@@ -41,9 +42,8 @@ def k_tile_times(tiling: Tiling, rows_loaded: float, operand: str, target: Targe
     assert rates
     rows, columns = tiling.fragments(instruction)
     vectors = rows * instruction.left_vectors + columns * instruction.right_vectors
-    reads = (
-        vectors * K_TILE_VECTORS // instruction.vectors_deep * tiling.waves * target.wave_size * VECTOR_BYTES
-    )
+    lanes = tiling.waves * target.wave_size
+    reads = lanes * vectors * VECTOR_BYTES * K_TILE_VECTORS // instruction.vectors_deep
     writes = (tiling.rows + tiling.columns) * K_TILE_BYTES
     return [
         matrix_time(tiling.rows * tiling.columns, operand, target),

@@ -27,10 +27,9 @@ class Staging(NamedTuple):
             return Staging(False, False)
         instruction = target.instruction(operand)
         copies = can_be_copied(fused, factor, instruction.operand)
-        may_transpose = instruction.read_transposed is not None and not copies
-        return Staging(
-            copies, may_transpose and can_be_copied(fused, factor.transposed(), instruction.operand)
-        )
+        if copies or not instruction.read_transposed:
+            return Staging(copies, False)
+        return Staging(False, can_be_copied(fused, factor.transposed(), instruction.operand))
 
     def is_transposed(self, tiling: Tiling, rows: int) -> bool:
         """For a tile with so many of the factor's rows."""

@@ -122,13 +122,8 @@ class TileProduct:
             return tile
         enough = (n for n in (1, 2, 4) if n >= instruction.vectors_deep and known(factor.depth <= n * width))
         # A transposed tile is always read in full.
-        is_whole = any(
-            map(
-                self._is_transposed,
-                (self.problem.left, self.problem.right),
-                (loop.tiling.rows, loop.tiling.columns),
-            )
-        )
+        sides = (self.problem.left, loop.tiling.rows), (self.problem.right, loop.tiling.columns)
+        is_whole = any(self._is_transposed(*side) for side in sides)
         swizzle = tile.swizzle if factor.contiguous_in_k or width < 8 else transposing_swizzle
         return replace(tile, used_vectors=None if is_whole else next(enough, None), swizzle=swizzle)
 

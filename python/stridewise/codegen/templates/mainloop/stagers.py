@@ -65,7 +65,7 @@ class ThreadStager:
     def prefetch(self, step: Index) -> None:
         if self.loop.tiling.stages > 1:
             self._copy_group(step + self._ahead)
-        # Loads past the last step need no branch: they are clamped, and nothing reads their stage.
+        # Loads past the last step need no branch: they are clamped or masked, and nothing reads their stage.
         later = self._staged(step + self._ahead)
         self._writes = self._start_loads(later) if self.loop.tiling.loads_early else []
         if self._writes or (later and not self._copier):
@@ -120,12 +120,11 @@ class ThreadStager:
         return writes
 
     def _copies(self, transfers: list[Transfer]) -> list[Piece]:
+        threads = self.loop.builder.threads
         return [
             functools.partial(self._copy, each, first)
             for each in filter(self._is_copied, transfers)
-            for first in range(
-                0, each.tile.k_tiles * each.tile.rows * K_TILE_VECTORS, self.loop.builder.threads
-            )
+            for first in range(0, each.tile.k_tiles * each.tile.rows * K_TILE_VECTORS, threads)
         ]
 
     def _through_registers(self, transfers: list[Transfer]) -> tuple[list[Piece], list[Piece]]:

@@ -226,9 +226,8 @@ def _load_from_buffer(
     if found is None:
         return None
     memory, offset, unpadded = found
-    is_whole = 4 <= width * memory.dtype.itemsize <= VECTOR_BYTES and not any(
-        x.varies for x in mask + unpadded
-    )
-    if is_whole and memory.is_one_vector(offset, width) and memory.is_buffer():
-        return memory.load_or_zero(offset, width, mask + unpadded)
-    return None
+    mask += unpadded
+    if not 4 <= width * memory.dtype.itemsize <= VECTOR_BYTES or any(bound.varies for bound in mask):
+        return None
+    is_checked = memory.is_one_vector(offset, width) and memory.is_buffer()
+    return memory.load_or_zero(offset, width, mask) if is_checked else None
