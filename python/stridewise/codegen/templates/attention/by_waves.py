@@ -24,15 +24,13 @@ def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
     if problem.transposes_values:
         value_tile = replace(value_tile, swizzle=depth_swizzle, is_transposed=True)
     vectors = -(-problem.q.depth // own.key_tile.width)
-    queries: SharedTile | GlobalTile
-    if once := [own.query_transfer()] if not (footprint.keeps_queries or footprint.reloads_queries) else []:
-        queries = replace(once[0].tile, used_vectors=vectors)
-    else:
-        queries = GlobalTile(
-            problem.fused, problem.q, instruction.operand, own.batch, own.first_row, ZERO, vectors
-        )
-        if footprint.keeps_queries:
-            scoring.preload(queries)
+    unstaged = GlobalTile(
+        problem.fused, problem.q, instruction.operand, own.batch, own.first_row, ZERO, vectors
+    )
+    if footprint.keeps_queries:
+        scoring.preload(unstaged)
+    once = [] if footprint.keeps_queries or footprint.reloads_queries else [own.query_transfer()]
+    queries = once[0].tile if once else unstaged
 
     def transfers(step: Index) -> list[Transfer]:
         keys, first_key = own.key_transfer(step), own.first_key(step)
@@ -49,12 +47,15 @@ def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
         staged = own.key_tile.stage(step.stage)
         own.scores.preload(step.number)
         step.prefetch()
-        if footprint.keeps_queries or (once and instruction.on_matrix_cores):
+        if footprint.keeps_queries:
             return scoring.multiply(queries, staged, scoring.zeros(), lambda: None)
-        whole = once[0].tile if once else queries
+        if once and instruction.on_matrix_cores:
+            return scoring.multiply(
+                replace(once[0].tile, used_vectors=vectors), staged, scoring.zeros(), lambda: None
+            )
 
         def add(n: Index, sums: list[Vec]) -> list[Vec]:
-            return scoring.multiply(whole.k_tile(n), staged.k_tile(n), sums, lambda: None)
+            return scoring.multiply(queries.k_tile(n), staged.k_tile(n), sums, lambda: None)
 
         # A loop keeps multiply-adds short, and LLVM from holding the queries in registers after all.
         return loop.builder.loop(staged.k_tiles, scoring.zeros(), add)
@@ -70,7 +71,11 @@ def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
 class _WaveWorkgroup(Workgroup):
     def _prepare_products(self) -> tuple[SharedTile, Multiplier, Multiplier]:
         (key_tile, scoring, mixing), loop = super()._prepare_products(), self.loop
-        exchange = None if loop.instruction.on_matrix_cores else loop.tile(self.tiling.rows, 1, staged=False)
+        exchange = None
+        if not loop.instruction.on_matrix_cores:
+            # Four rows write two vectors each at once, and eight rows read one.
+            tile = loop.tile(self.tiling.rows, 1, staged=False)
+            exchange = replace(tile, swizzle=lambda row: row % 4 * 2 + row // 4 % 2)
         # The weights are already scaled clear of the subnormals.
         for_weights = replace(StripMultiplier(**vars(mixing)), left_scale=1, exchange=exchange)
         return key_tile, StripMultiplier(**vars(scoring)), for_weights

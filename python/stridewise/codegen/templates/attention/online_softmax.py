@@ -1,4 +1,4 @@
-"""The running softmax of an attention, and its epilogue."""
+"""The running softmax of an attention."""
 
 import functools
 import math
@@ -10,9 +10,10 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from stridewise.codegen.emit import mathlib
-from stridewise.codegen.emit.index import Index, Mask, within
+from stridewise.codegen.emit.index import Index
 from stridewise.codegen.emit.registers import Vec, where
-from stridewise.codegen.templates.attention.problem import AttentionProblem, Place
+from stridewise.codegen.templates.attention.problem import AttentionProblem
+from stridewise.codegen.templates.attention.results import Results
 from stridewise.codegen.templates.attention.scores import Scores
 from stridewise.codegen.templates.mainloop.multipliers import Multiplier
 from stridewise.passes.widen_attention import F16_PEAK_WEIGHT
@@ -23,8 +24,6 @@ _LOG2_E = 1 / math.log(2)
 _HEADROOM = 4
 # Beyond this, a rounded multiple of the reference is too far off to subtract in its place.
 _LARGEST_MODERATE_SCORE = 256
-# This many 16-bit results fill a vector.
-_STORED_TOGETHER = 8
 
 
 class Update(NamedTuple):
@@ -44,9 +43,9 @@ class OnlineSoftmax:
     reference is a score near the row's peak. It moves only when a weight would grow too large, which is rare.
     """
 
-    def __init__(self, problem: AttentionProblem, scoring: Multiplier, scores: Scores, place: Place) -> None:
+    def __init__(self, problem: AttentionProblem, scoring: Multiplier, scores: Scores) -> None:
         self._problem, self._fused, self._scoring, self._scores = problem, problem.fused, scoring, scores
-        self._place, self._rows = place, scores.rows
+        self._rows = scores.rows
         # Where subnormal weights are flushed, all the normal ones are needed. A piece gives its true peak.
         self._headroom = 0 if problem.instruction.flushing or problem.op.pieces else _HEADROOM
         # The logarithm of the reference's weight. The sum grows with the weights, so the result is the same.
@@ -113,46 +112,27 @@ class OnlineSoftmax:
         sums = [total + _sum(row) for total, row in zip(sums, weights)]
         return weights, found[4 * count :], references + sums + seen
 
-    def store(self, state: list[Vec], mixing: Multiplier, mixed: list[Vec]) -> None:
-        """Normalises fragments of weights times V, unless they are a piece's, and runs the epilogue."""
+    def store(self, state: list[Vec], results: Results, mixed: list[Vec]) -> None:
+        """Normalises fragments of weights times V, unless they are a piece's, and stores them."""
         op, (references, sums, seen) = self._problem.op, self._parts(state)
         totals, unit = [self._across_row(part, Vec.__add__) for part in sums], 2**-self._doublings
         seen = [self._across_row(x, operator.or_) for x in seen]
         counts = [self._scores.sees_a_key(row, x) for row, x in zip(self._rows, seen)]
         if op.pieces:
-            self._store_columns(mixing, [x * unit for x in mixed])
+            results.store_columns([x * unit for x in mixed])
             for number, values in enumerate([references, [x * unit for x in totals], counts]):
-                self._store_for_each_row(number, [x.to(dtypes.F32) for x in values])
+                results.store_for_each_row(number, [x.to(dtypes.F32) for x in values])
             return
         counts = [count & (total > 0) for count, total in zip(counts, totals)] if op.nan_to_zero else counts
         # Only a row of -inf has no weight: any other has its reference's, or NaN.
         scales = [where(x.equals(0), 0, 1 / x) if op.masked_to_zero else 1 / x for x in totals]
         fragments = zip(mixed, self._by_fragment(scales, len(mixed)), self._by_fragment(counts, len(mixed)))
-        self._store_columns(mixing, [where(counted, x * scale, 0) for x, scale, counted in fragments])
+        results.store_columns([where(counted, x * scale, 0) for x, scale, counted in fragments])
         if op.log_sum_exp:
             logarithms = [mathlib.log(total * unit) + x for total, x in zip(totals, references)]
-            self._store_for_each_row(0, [where(count, x, -math.inf) for count, x in zip(counts, logarithms)])
-
-    def _store_columns(self, mixing: Multiplier, fragments: list[Vec]) -> None:
-        columns, (_, piece, _, first) = self._problem.v.rows, self._place
-        wanted = _STORED_TOGETHER if mixing.exchanges(_STORED_TOGETHER) else 1
-        for down, across, run in mixing.results(mixing.exchanged(fragments, wanted), wanted):
-            self._store(down, piece * columns + first + across, run, within(first + across, columns))
-
-    def _store_for_each_row(self, number: int, values: list[Vec]) -> None:
-        """In a column after the values'. Of a row's lanes, the one with its first column does this."""
-        problem, (_, piece, _, first) = self._problem, self._place
-        (_, across), *_ = self._scoring.instruction.results(self._scoring.lane)
-        for row, value in zip(self._rows, values):
-            self._store(
-                row, piece + (problem.v.rows + number) * problem.pieces, value, within(first + across, 1)
+            results.store_for_each_row(
+                0, [where(count, x, -math.inf) for count, x in zip(counts, logarithms)]
             )
-
-    def _store(self, down: Index, column: Index, run: Vec, mask: Mask) -> None:
-        problem, row = self._problem, self._place.first_row + down
-        with self._fused.at_point(problem.op.result, run):
-            index = problem.index(problem.op.result, self._place.batch, row, column)
-            self._fused.store(index, run.width, within(row, problem.q.rows) + mask)
 
     def _moved(self, olds: list[Vec], peaks: list[Vec]) -> tuple[list[Vec], list[Vec], list[Vec]]:
         """For each row: whether its reference moves, its new one, and what to subtract from its scores."""

@@ -5,6 +5,7 @@ from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.attention.key_range import KeyTiles
 from stridewise.codegen.templates.attention.online_softmax import OnlineSoftmax
 from stridewise.codegen.templates.attention.problem import AttentionProblem, Place
+from stridewise.codegen.templates.attention.results import Results
 from stridewise.codegen.templates.attention.scores import Scores
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Tiling
 from stridewise.codegen.templates.mainloop.multipliers import Multiplier
@@ -28,7 +29,8 @@ class Workgroup:
         run = self.key_tile.width if problem.instruction.chains else 1
         self.key_order = self.scoring.interleaving(run)
         self.scores = Scores(problem, self.scoring, run, self.tiles, self.batch, self.first_row)
-        self.softmax = OnlineSoftmax(problem, self.scoring, self.scores, place)
+        self.softmax = OnlineSoftmax(problem, self.scoring, self.scores)
+        self._results = Results(problem, place, self.mixing, self.scores.rows)
 
     @property
     def is_unrolled(self) -> bool:
@@ -59,7 +61,7 @@ class Workgroup:
         if loop.copier and loop.taken.terms and (loop.wgmma or self.tiling.stages > 2):
             # The first copies started before it was known that their steps would be taken.
             loop.copier.wait_group(0)
-        self.softmax.store(state, self.mixing, self.mixing.finish(mixed))
+        self.softmax.store(state, self._results, self.mixing.finish(mixed))
 
     def _prepare_products(self) -> tuple[SharedTile, Multiplier, Multiplier]:
         """The tile of keys, and the multipliers that make scores and that mix values."""
