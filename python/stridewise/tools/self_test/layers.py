@@ -152,6 +152,8 @@ LAYERS = {
     "attention-f16": layer(attention, "f16", (3, 197, 64), (3, 197, 64), (3, 197, 64)),
     "attention-causal": layer(_causal, "f16", (2, 331, 64), (2, 331, 64), (2, 331, 64)),
     "attention-f32": layer(attention, "f32", (2, 67, 32), (2, 131, 32), (2, 131, 32)),
+    "attention-f16-large": layer(attention, "f16", (150, 197, 64), (150, 131, 64), (150, 131, 64)),
+    "attention-f32-large": layer(attention, "f32", (100, 131, 32), (100, 67, 32), (100, 67, 32)),
     "attention-long": layer(_one_key_ahead, "f16", (1, 32, 32), (1, 4096, 32), (1, 4096, 32)),
     "ranged-encoder": ranged(_encoder, "f16", (_N, _LENGTH, 64), (64, 64), (64,)),
     "ranged-conv": ranged(conv, "f16", (_N, 5, _LENGTH, 16), (24, 3, 3, 16)),
