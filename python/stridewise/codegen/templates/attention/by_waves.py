@@ -11,7 +11,13 @@ from stridewise.codegen.templates.attention.workgroup import Workgroup
 from stridewise.codegen.templates.mainloop.loop import Step, Tiling
 from stridewise.codegen.templates.mainloop.multipliers import Multiplier
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
-from stridewise.codegen.templates.mainloop.tiles import GlobalTile, SharedTile, Transfer, depth_swizzle
+from stridewise.codegen.templates.mainloop.tiles import (
+    K_TILE_VECTORS,
+    GlobalTile,
+    SharedTile,
+    Transfer,
+    depth_swizzle,
+)
 
 
 def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
@@ -49,16 +55,18 @@ def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
         step.prefetch()
         if footprint.keeps_queries:
             return scoring.multiply(queries, staged, scoring.zeros(), lambda: None)
-        if once and instruction.on_matrix_cores:
-            return scoring.multiply(
-                replace(once[0].tile, used_vectors=vectors), staged, scoring.zeros(), lambda: None
-            )
 
         def add(n: Index, sums: list[Vec]) -> list[Vec]:
             return scoring.multiply(queries.k_tile(n), staged.k_tile(n), sums, lambda: None)
 
-        # A loop keeps multiply-adds short, and LLVM from holding the queries in registers after all.
-        return loop.builder.loop(staged.k_tiles, scoring.zeros(), add)
+        if isinstance(queries, GlobalTile):
+            # Unless the queries load in a loop of their own, LLVM keeps them in registers after all.
+            return loop.builder.loop(staged.k_tiles, scoring.zeros(), add)
+        # Multiply-adds would be too many to unroll.
+        looped = 0 if instruction.on_matrix_cores else vectors // K_TILE_VECTORS
+        sums, rest = loop.builder.loop(looped, scoring.zeros(), add), vectors - looped * K_TILE_VECTORS
+        left, right = (replace(x, start=x.start + looped, used_vectors=rest) for x in (queries, staged))
+        return scoring.multiply(left, right, sums, lambda: None) if rest else sums
 
     def attend(step: Step, carried: list[Vec]) -> list[Vec]:
         mixed, state = own.parts(carried)
@@ -76,6 +84,9 @@ class _WaveWorkgroup(Workgroup):
             # Four rows write two vectors each at once, and eight rows read one.
             tile = loop.tile(self.tiling.rows, 1, staged=False)
             exchange = replace(tile, swizzle=lambda row: row % 4 * 2 + row // 4 % 2)
+        lefts = mixing.lefts[
+            : self.problem.multiplied_columns(self.tiling.columns) // loop.instruction.columns
+        ]
         # The weights are already scaled clear of the subnormals.
-        for_weights = replace(StripMultiplier(**vars(mixing)), left_scale=1, exchange=exchange)
+        for_weights = replace(StripMultiplier(**vars(mixing)), lefts=lefts, left_scale=1, exchange=exchange)
         return key_tile, StripMultiplier(**vars(scoring)), for_weights

@@ -78,6 +78,10 @@ class AttentionProblem:
         shares = {-(-units // -(-units // most)) for most in range(1, MOST_COLUMNS // FEWEST_COLUMNS + 1)}
         return [share * FEWEST_COLUMNS for share in sorted(shares, reverse=True)]
 
+    def multiplied_columns(self, staged: int) -> int:
+        """A wave leaves out those of a tile that are padding, half a unit at a time."""
+        return min(staged, -(-2 * self.v.rows // FEWEST_COLUMNS) * FEWEST_COLUMNS // 2)
+
     def varies_by_row(self, operand: ir.Value) -> bool:
         """Whether the rows of one matrix may find different elements in an operand's first column."""
         layout = layout_of(operand)

@@ -71,6 +71,7 @@ class Footprint:
     def __init__(self, problem: AttentionProblem, tiling: Tiling) -> None:
         self._problem, self.tiling, self._target = problem, tiling, problem.fused.builder.target
         instruction, keys = problem.instruction, problem.keys_in_a_k_tile
+        self._columns = problem.multiplied_columns(tiling.columns)
         self._threads = tiling.waves * self._target.wave_size
         # How many times the instruction goes into a head.
         self._steps = -(
@@ -131,7 +132,7 @@ class Footprint:
         if not (self._target.capacity and rates and instruction.on_matrix_cores):
             return False
         depth = instruction.vectors_deep * VECTOR_BYTES // instruction.operand.itemsize
-        elements = problem.keys_in_a_k_tile * (self._steps * depth + self.tiling.columns)
+        elements = problem.keys_in_a_k_tile * (self._steps * depth + self._columns)
         reads = (
             self._threads
             * instruction.right_vectors
@@ -146,7 +147,7 @@ class Footprint:
     def _has_the_registers(self, queries: int) -> bool:
         """With so many of them holding queries."""
         problem, tiling, instruction = self._problem, self.tiling, self._problem.instruction
-        scores, sums = (tiling.rows * n // self._threads for n in (problem.keys_in_a_k_tile, tiling.columns))
+        scores, sums = (tiling.rows * n // self._threads for n in (problem.keys_in_a_k_tile, self._columns))
         loads = self.loaded_rows * K_TILE_VECTORS * _VECTOR_REGISTERS // self._threads
         # Loads that wait for the end of a step take the place of its scores.
         needed = queries + (scores + loads if tiling.loads_early else max(scores, loads)) + _OTHER_REGISTERS
@@ -157,7 +158,7 @@ class Footprint:
         needed += math.ceil(scores * problem.registers_for_a_bias)
         if instruction.flushing:
             # The queries and a step's operands have scaled copies.
-            needed += queries + tiling.columns * 3 // 4
+            needed += queries + self._columns * 3 // 4
         if capacity.sum_registers:
             return needed <= capacity.vector_registers // self.waves_on_a_simd
         return sums + needed <= self.registers
