@@ -67,7 +67,7 @@ def test_cdna_waits_for_neither_lds_nor_the_softmax(chip, head, dtype, is_causal
 def test_rdna3_keeps_its_weights_in_registers():
     (kernel,) = report(large(128, "f16", True), "gfx1100")
     assert (count(kernel, "barrier"), count(kernel, "matrix"), kernel.resources.spills) == (2, 64, 0)
-    assert kernel.resources.lds_bytes == 2 * 64 * 128 * 2
+    assert kernel.main_loop["v_permlanex16_b32"] == 16
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950"])

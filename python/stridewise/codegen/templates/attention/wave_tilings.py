@@ -7,7 +7,7 @@ from stridewise.codegen.templates.attention.problem import FEWEST_COLUMNS, Atten
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS
-from stridewise.support.sizes import greatest
+from stridewise.support.sizes import divisor, greatest
 from stridewise.targets.target import SIMDS_PER_UNIT, VECTOR_BYTES
 
 # (waves, strips of queries for each). More rows read each key less often: from memory, and from LDS too if
@@ -156,6 +156,14 @@ class Footprint:
         # ptxas makes do with less than LLVM, which holds scores and weights side by side.
         needed += max(2 * scores - 56, 8) + _MORE_WITHOUT_MATRIX_CORES * (not instruction.on_matrix_cores)
         needed += math.ceil(scores * problem.registers_for_a_bias)
+        # Many loads in flight have as many addresses.
+        needed += max(loads - 32, 0) // 2 * tiling.loads_early
+        if problem.op.score_operands and divisor(problem.k.rows) % 4:
+            # A mask of the keys then loads element by element.
+            needed += problem.keys_in_a_k_tile * instruction.rows // self._target.wave_size
+        if instruction.swap_halves and queries:
+            # Operands take eight registers in a row, which leaves gaps.
+            needed += 24
         if instruction.flushing:
             # The queries and a step's operands have scaled copies.
             needed += queries + self._columns * 3 // 4
