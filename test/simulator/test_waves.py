@@ -79,6 +79,13 @@ def test_the_wave_size_follows_the_chip():
     np.testing.assert_array_equal(y.reshape(4, 32), 1000 + 32 * np.arange(4)[:, None] + 3 * LANE[:32] % 32)
 
 
+def test_a_permute_across_rows_follows_its_selectors():
+    operands = f"i32 poison, i32 %v, i32 {0x87654321 - 2**32}, i32 {0x0FEDCBA9}, i1 false, i1 false"
+    y = shuffled(f"call i32 @llvm.amdgcn.permlanex16.i32({operands})", chip="gfx1100")
+    threads = np.arange(128)
+    np.testing.assert_array_equal(y, 1000 + (threads // 16 ^ 1) * 16 + (threads + 1) % 16)
+
+
 def test_lanes_that_have_returned_take_no_part():
     first = shuffled("call i32 @llvm.amdgcn.readfirstlane.i32(i32 %v)", live="%late")
     assert first.tolist() == [-1] * 70 + [1070] * 58
