@@ -23,8 +23,10 @@ from stridewise.dialects.building.tensor import Tensor, build, building, value_o
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import SPARE_OPERANDS
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.passes import score_bounds
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.analysis.score_form import Mask, arguments_behind, score_form
+from stridewise.passes.score_bounds import LEAST_F16, may_hold_least_f16
 from stridewise.support import dtypes, limits, sizes
 
 # With fewer keys there is hardly a tile to skip, and with fewer scores a launch costs more than it saves.
@@ -34,6 +36,8 @@ _LONG_SEQUENCE = 1024
 _ROWS_IN_A_TILE = 64
 # How many scores each element of a mask must serve, to be worth reading once more.
 _LEAST_REUSE = 4
+# Two scores that are further apart than this overflow their own softmax.
+_BEYOND_ANY_SCORE = -dtypes.largest_finite(dtypes.BF16)
 
 
 def add_key_ranges(graph: func.FuncOp) -> None:
@@ -47,11 +51,18 @@ def add_key_ranges(graph: func.FuncOp) -> None:
         masks = _masks_to_scan(first, constants)
         if first.result in constants or not masks or not _pays(first, masks, 1 + len(others), constants):
             continue
-        ranges = _ranges(first, masks)
+        g, keys = BuilderAt(first), first.scores_shape[-1]
+        hidden, kept, needs_bound = _hidden_and_kept(g, first, masks)
+        shared = _ranges(g, hidden, kept, keys)
         for op in (first, *others):
+            g, shape, ranges = BuilderAt(op), (*shape_of(op.operands[-1])[:-1], 1), shared
+            if needs_bound:
+                are_close = g.reshape(score_bounds.has_close_scores(g, op), shape)
+                ranges = _only_where(g, are_close, [Tensor(g, value_of(x)) for x in shared], keys)
+            operands = [value_of(g.broadcast(Tensor(g, value_of(x)), shape)) for x in ranges]
             with ir.InsertionPoint(op):
                 op.result.replace_all_uses_with(
-                    op.rebuild([*op.operands, *ranges], ranged_masks=tuple(masks))
+                    op.rebuild([*op.operands, *operands], ranged_masks=tuple(masks))
                 )
             op.erase()
 
@@ -94,25 +105,25 @@ def _pays(op: ops.Attention, masks: dict[int, Mask], layers: int, constants: set
     return keys >= _FEWEST_KEYS and (scores >= _FEWEST_SCORES or constants.issuperset(operands))
 
 
-def _ranges(op: ops.Attention, masks: dict[int, Mask]) -> list[ir.Value]:
-    g, keys = BuilderAt(op), op.scores_shape[-1]
-    hidden, kept = _hidden_and_kept(g, op, masks)
+def _ranges(g: BuilderAt, hidden: Tensor, kept: Tensor, keys: int) -> list[Tensor]:
     key = build(g, ops.Iota, shape=(keys,), axis=0, dtype=dtypes.I32)
     first = g.min(g.where(hidden, keys, key), -1, keepdims=True)
     kept_end = g.min(g.where(kept | (key < first), keys, key), -1, keepdims=True)
     end = g.max(g.where(hidden, first, key), -1, keepdims=True) + 1
-    # Hidden keys are of no account only beside one that is kept. Without one, the row is left as it is.
-    has_a_key = kept_end > first
-    ranges = (
-        g.where(has_a_key, first, 0),
-        g.where(has_a_key, kept_end, 0),
-        g.where(has_a_key, end, keys),
-    )
-    return [value_of(g.broadcast(x, (*shape_of(op.operands[-1])[:-1], 1))) for x in ranges]
+    # Hidden keys are of no account only beside one that is kept.
+    return _only_where(g, kept_end > first, [first, kept_end, end], keys)
 
 
-def _hidden_and_kept(g: BuilderAt, op: ops.Attention, masks: dict[int, Mask]) -> tuple[Tensor, Tensor]:
-    """Where a mask leaves a score no weight, and where all of them leave it as it is."""
+def _only_where(g: BuilderAt, condition: Tensor, ranges: list[Tensor], keys: int) -> list[Tensor]:
+    """The other rows are left as they are."""
+    return [g.where(condition, x, whole) for x, whole in zip(ranges, (0, 0, keys))]
+
+
+def _hidden_and_kept(g: BuilderAt, op: ops.Attention, masks: dict[int, Mask]) -> tuple[Tensor, Tensor, bool]:
+    """Where a mask leaves a score no weight, and where all of them leave it as it is.
+
+    The third result says whether the first holds only of scores that lie close together.
+    """
     function, (*_, queries, keys) = op.score_function, op.scores_shape
     # An operand that is not scanned might push the kept keys as far down as a finite mask does the hidden.
     may_be_finite = {x for mask in masks.values() for x in mask.arguments} == set(function.arguments[1:])
@@ -137,11 +148,16 @@ def _hidden_and_kept(g: BuilderAt, op: ops.Attention, masks: dict[int, Mask]) ->
 
     hidden, kept = [], list(map(tensor, modules.returned(function)[1:]))
     # From the last mask back. One that puts another number in a score's place undoes the hiding before it.
-    is_undone = False
+    is_undone = needs_bound = False
     for number, mask in enumerate(score_form(function).masks):
         x = tensor(mask.value) if number in masks else None
-        typed = _before_widening(value_of(x)) if x is not None and mask.fill is None else mask.result
-        limit = _hiding_limit(dtype_of(typed)) if may_be_finite and mask.later_scale >= 1 else -math.inf
+        limit = -math.inf
+        if x is not None and may_be_finite and mask.later_scale >= 1:
+            is_f16 = mask.fill == LEAST_F16 or (mask.fill is None and may_hold_least_f16(value_of(x)))
+            if is_f16 and score_bounds.is_worth_bounding(op):
+                limit, needs_bound = LEAST_F16, True
+            elif dtype_of(mask.result) != dtypes.F16:
+                limit = _BEYOND_ANY_SCORE
         is_undone |= mask.fill is not None and not mask.fill <= limit
         if x is not None:
             kept.append(g.equal(x, mask.keeping))
@@ -151,18 +167,7 @@ def _hidden_and_kept(g: BuilderAt, op: ops.Attention, masks: dict[int, Mask]) ->
         hidden, kept = [*hidden, ~shown], [*kept, shown]
     all_kept = functools.reduce(operator.and_, kept)
     any_hidden = functools.reduce(operator.or_, hidden) if hidden else g.constant(False, "bool")
-    return g.broadcast(any_hidden, all_kept.shape), all_kept
-
-
-def _hiding_limit(dtype: np.dtype) -> float:
-    """A type's least number hides a key, unless scores are so far apart that they nearly overflow it."""
-    return -dtypes.largest_finite(dtype if dtype == dtypes.F16 else dtypes.BF16)
-
-
-def _before_widening(value: ir.Value) -> ir.Value:
-    op = views.storage(value).owner
-    widens = isinstance(op, ops.Cast) and dtype_of(op.input) == dtypes.F16 and op.dtype == dtypes.F32
-    return op.input if widens else value
+    return g.broadcast(any_hidden, all_kept.shape), all_kept, needs_bound
 
 
 def _operands_behind(op: ops.Attention, value: ir.Value) -> list[ir.Value]:

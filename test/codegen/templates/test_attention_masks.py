@@ -8,7 +8,7 @@ import pytest
 import stridewise as sw
 from helpers import checks
 from helpers.checks import check, normal
-from stridewise.passes import key_ranges
+from stridewise.passes import key_ranges, score_bounds
 
 HEADS, LENGTH = 4, 200
 POSITIONS = np.arange(LENGTH)
@@ -120,6 +120,49 @@ def test_a_moderate_mask_does_not_hide_a_key_that_outscores_it(fill):
     g, feeds = checks.build(lambda g, q, k, v, mask: attend(g, q, k, v, lambda s: s + mask), q, k, v, mask)
     _, (got,) = checks.compile_and_run(g, feeds)
     checks.assert_close(got, np.broadcast_to(v[..., -1:, :], v.shape))
+
+
+LEAST_F16 = {
+    "added": lambda g, s, keep: s + g.where(keep, g.constant(0, "f16"), -65504),
+    "added in f32": lambda g, s, keep: (
+        g.cast(s, "f32") + g.cast(g.where(keep, g.constant(0, "f16"), -65504), "f32")
+    ),
+    "filled": lambda g, s, keep: g.where(keep, s, -65504),
+}
+
+
+def masked_in_f16(spelling, q, k, v):
+    def masked(g, q, k, v, keep):
+        scores = q @ g.transpose(k, (0, 1, 3, 2))
+        return g.cast(g.softmax(LEAST_F16[spelling](g, scores, keep)), "f16") @ v
+
+    return checks.build(masked, q, k, v, BEHIND >= 0)
+
+
+@pytest.mark.parametrize("share", [0, np.inf], ids=["unbounded", "bounded"])
+@pytest.mark.parametrize("spelling", LEAST_F16)
+def test_the_least_f16_does_not_hide_a_key_that_outscores_it(spelling, share, monkeypatch):
+    monkeypatch.setattr(score_bounds, "_MOST_SHARE_OF_THE_TIME", share)
+    q, k, v = tensors("f16")
+    q[:, 1], k[:, 1] = 0, 0
+    # A mask that takes the score's place gives the hidden keys an even mix.
+    is_filled = spelling == "filled"
+    q[:, 1, :, 0], k[:, 1, :, 0], k[:, 1, -1, 0] = 32, -2047 if is_filled else -1500, 1500
+    g, feeds = masked_in_f16(spelling, q, k, v)
+    _, (got,) = checks.compile_and_run(g, feeds)
+    want = v[:, 1].mean(1, dtype=np.float32) if is_filled else v[:, 1, -1]
+    checks.assert_close(got[:, 1, :-1], np.broadcast_to(want, (1, LENGTH - 1, 16)).astype(np.float16), 1e-2)
+
+
+@pytest.mark.parametrize("spelling", LEAST_F16)
+def test_the_least_f16_hides_tiles_from_scores_that_lie_close(spelling, monkeypatch):
+    monkeypatch.setattr(score_bounds, "_MOST_SHARE_OF_THE_TIME", np.inf)
+    q, k, v = tensors("f16")
+    g, feeds = masked_in_f16(spelling, q, k, v)
+    (want,) = checks.interpret(g, feeds)
+    v[..., 128:, :] = np.nan
+    _, (got,) = checks.compile_and_run(g, feeds)
+    checks.assert_close(got[..., :128, :], want[..., :128, :], 1e-2)
 
 
 def test_a_finite_mask_does_not_hide_where_a_bias_sinks_the_other_keys():
