@@ -1,6 +1,7 @@
 """Few queries make few workgroups, so each takes only a piece of the keys, and a second kernel merges."""
 
 import math
+import statistics
 
 from mlir import ir
 
@@ -13,7 +14,9 @@ from stridewise.support import sizes
 
 _MOST_PIECES = 64
 # A cache of keys grows while the queries stay few, so it is judged at this length, if it can reach it.
-_GROWN_CACHE = 2048
+_GROWN_CACHE, _FEW_QUERIES = 2048, 16
+# Other sizes are judged so far along their ranges, up to so many times the usual size.
+_SHARES, _REACH = (0.1, 0.3, 0.5, 0.7, 0.9), 16
 
 
 def split_attention(op: ops.Attention) -> ir.Value | None:
@@ -43,17 +46,23 @@ def split_attention(op: ops.Attention) -> ir.Value | None:
 def _best_pieces(op: ops.Attention) -> int | None:
     q, k, v = (shape_of(x) for x in list(op.operands)[: op.FACTORS])
     heads = math.gcd(ops.group_size(q, k), ops.group_size(q, v))
-    batch, rows, keys = sizes.usual((math.prod(q[:-2]) // heads, q[-2] * heads, k[-2]))
-    if sizes.is_fixed(q[-2]):
-        keys = max(keys, min(sizes.greatest(k[-2]), _GROWN_CACHE))
-    before, after, _ = op.window_of_keys
-    if before is not None and after is not None:
-        keys = min(keys, before + after + rows)
+    shape, (before, after, _) = (math.prod(q[:-2]) // heads, q[-2] * heads, k[-2]), op.window_of_keys
+    is_cached = sizes.known(q[-2] <= _FEW_QUERIES)
 
-    def time(pieces: int) -> float:
+    def sampled(share: float) -> tuple[int, int, int]:
+        point = {dim.name: sizes.part_way(dim, share, dim.usual * _REACH) for dim in sizes.dims_of(shape)}
+        batch, rows, keys = (max(size, 1) for size in sizes.Point(point)(shape))
+        keys = max(sizes.usual(k[-2]), min(sizes.greatest(k[-2]), _GROWN_CACHE)) if is_cached else keys
+        return batch, rows, keys if before is None or after is None else min(keys, before + after + rows)
+
+    def time_at(batch: int, rows: int, keys: int, pieces: int) -> float:
         own = split_cost.attention_time(batch, rows, keys, q[-1] + v[-1], dtype_of(op.input).itemsize, pieces)
         # The partial results are written as well as read.
         return own + (pieces > 1) * split_cost.streaming_time(2 * 4 * batch * rows * v[-1] * pieces)
 
-    counts = (1 << n for n in range(1, _MOST_PIECES.bit_length()))
-    return split_cost.cheapest(time(1), lambda: {n: time(n) for n in counts if n * ops.KEYS_IN_A_RUN <= keys})
+    def time(pieces: int) -> float:
+        return statistics.geometric_mean(time_at(*sample, pieces) for sample in samples)
+
+    samples = list(dict.fromkeys(map(sampled, _SHARES)))
+    most = min(max(keys for *_, keys in samples) // ops.KEYS_IN_A_RUN, _MOST_PIECES)
+    return split_cost.cheapest(time(1), lambda: {1 << n: time(1 << n) for n in range(1, most.bit_length())})
