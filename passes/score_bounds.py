@@ -16,7 +16,7 @@ from stridewise.support.graphs import reachable
 LEAST_F16 = -dtypes.largest_finite(dtypes.F16)
 # For rounding, and for a weight to vanish.
 _MARGIN = 1000
-_LAUNCHES, _MOST_SHARE_OF_THE_TIME = 3, 1 / 8
+_LAUNCHES, _MOST_SHARE_OF_THE_TIME = 3, 1 / 4
 
 
 def may_hold_least_f16(value: ir.Value) -> bool:

@@ -82,6 +82,9 @@ def _plain(x: Int) -> Int:
 
 
 def _arithmetic(function: Any, *, reflected: bool = False) -> Any:
+    # Kernels repeat a few sums very often, and a remembered result brings its hash and its bounds along.
+    function = functools.lru_cache(1 << 13, typed=True)(function)
+
     def apply(self: Size, other: Any) -> Any:
         if not isinstance(other, int | Size):
             if not isinstance(other, numbers.Real):
@@ -128,7 +131,6 @@ def _multiply(a: Int, b: Int) -> Int:
     return from_terms(terms)
 
 
-@functools.lru_cache(1 << 14)
 def _floor_divide(a: Int, b: Int) -> Int:
     """A divisor of zero is taken for one, as an empty tensor's indices need. Others must rule it out."""
     if is_fixed((a, b)):
