@@ -29,6 +29,9 @@ from stridewise.runtime import devices, sizing, stopwatch
 from stridewise.runtime.plan import Plan
 from stridewise.runtime.program import plan_of
 
+# A size has only one first run, so its median takes several programs.
+_LOADS = 3
+
 
 @dataclass(frozen=True)
 class Case:
@@ -135,30 +138,45 @@ def _set_environment(environment: dict[str, str]) -> None:
     os.environ.update(environment)
 
 
-def compare(ranged: sw.Program, fixed: sw.Program, feeds: Feeds, profile: bool) -> Record:
+def _on_device(feeds: Feeds) -> dict[str, Any]:
     import measuring
     import torch
 
-    inputs = {
-        name: torch.from_numpy(np.ascontiguousarray(x)).to(measuring.DEVICE) for name, x in feeds.items()
-    }
+    return {name: torch.from_numpy(np.ascontiguousarray(x)).to(measuring.DEVICE) for name, x in feeds.items()}
 
-    def waited_for() -> float:
+
+def first_runs(path: Path, case: Case) -> list[float]:
+    """For each size in turn, the ms that a newly loaded program takes longer in its first run."""
+    import torch
+
+    def waited_for(inputs: dict[str, Any]) -> float:
         torch.cuda.synchronize()
         started = time.perf_counter()
         ranged.run(inputs)
         torch.cuda.synchronize()
         return (time.perf_counter() - started) * 1e3
 
-    # Or a collection of PyTorch's objects, which takes 100 ms, may fall within the first run.
+    ranged, extras = sw.load(path), []
+    # Or a collection of PyTorch's objects, which takes 100 ms, may fall within a first run.
     gc.collect()
-    first, second, *later = (waited_for() for _ in range(8))
-    row: Record = {"first_extra_ms": first - min(later), "second_extra_ms": second - min(later)}
-    results = []
+    # Loading the weights and the kernels is not the cost of a new size.
+    waited_for(_on_device(case.feeds(*(least + 1 for least, _ in case.ranges.values()))))
+    for inputs in (_on_device(case.feeds(*sizes)) for sizes in case.sizes):
+        first, *later = (waited_for(inputs) for _ in range(6))
+        extras.append(first - min(later))
+    return extras
+
+
+def compare(ranged: sw.Program, fixed: sw.Program, feeds: Feeds, profile: bool) -> Record:
+    import measuring
+
+    inputs, results = _on_device(feeds), []
+    row: Record = {}
     for kind, program in (("ranged", ranged), ("fixed", fixed)):
         plan = sizing.for_shapes(plan_of(program), [feeds[name].shape for name in program.inputs])
         with program.bind(inputs) as bound:
-            row[f"{kind}_ms"] = measuring.milliseconds(bound.run, 1 if min(later) > 2 else 10)
+            is_long = measuring.milliseconds(bound.run, 1) > 2
+            row[f"{kind}_ms"] = measuring.milliseconds(bound.run, 1 if is_long else 10)
             results.append([x.float() for x in measuring.tensors(bound.run().values())])
             if profile:
                 row[f"{kind}_profile"] = _microseconds_by_launch(plan)
@@ -222,13 +240,13 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[Record]:
         for job in jobs:
             job.result()
     for name in [] if options.only_compile_time else files:
-        case, ranged = CASES[name], sw.load(scratch / f"{name}{()}.swx")
-        # Loading the weights and the kernels is not the cost of a new size.
-        ranged.run(case.feeds(*(least + 1 for least, _ in case.ranges.values())))
-        for sizes in case.sizes:
+        case, path = CASES[name], scratch / f"{name}{()}.swx"
+        ranged, extras = sw.load(path), zip(*(first_runs(path, case) for _ in range(_LOADS)))
+        for sizes, extra in zip(case.sizes, extras):
             fixed, feeds = sw.load(scratch / f"{name}{sizes}.swx"), case.feeds(*sizes)
             row = attempt(functools.partial(compare, ranged, fixed, feeds, options.profile))
-            rows.append({"model": name, "sizes": sizes} | row)
+            first = {"first_extra_ms": statistics.median(extra), "most_first_extra_ms": max(extra)}
+            rows.append({"model": name, "sizes": sizes} | first | row)
             _write(rows, options.json)
     for name in files if options.compile_time or options.only_compile_time else []:
         case = CASES[name]

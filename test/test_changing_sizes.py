@@ -199,7 +199,21 @@ def test_a_launch_picks_its_schedule_by_size():
         graph_of(lambda g, x: x @ normal((512, 512), "f16"), (rows, 512), dtype="f16"), [(1,), (257,)]
     )
     few, many = (launches_at(program, (count, 512))[0] for count in (1, 1 << 15))
-    assert few.kernel != many.kernel and len(program.launches[0].variants) <= 3
+    assert few.kernel != many.kernel and len(program.launches[0].variants) <= 4
+
+
+def test_a_product_that_a_long_program_launches_once_gets_fewer_schedules():
+    def layers(g, x):
+        x = x @ normal((256, 512), "f16")
+        for _ in range(32):
+            x = x @ normal((512, 512), "f16")
+        return x
+
+    def variants(build):
+        g = graph_of(build, (sw.Dim("n", 1, 1 << 15), 256), dtype="f16")
+        return len(sw.compile(g, target="sm_90").launches[0].variants)
+
+    assert variants(layers) < variants(lambda g, x: x @ normal((256, 512), "f16"))
 
 
 def test_an_innermost_axis_that_changes_gets_whole_vectors_where_it_can():

@@ -5,7 +5,7 @@ They differ in their schedules, in whether the innermost sizes are whole vectors
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,9 +19,20 @@ from stridewise.support.sizes import Dim, Int, Point, Truth
 
 T = TypeVar("T")
 
-_MOST_SCHEDULES = 3
-# What one more kernel must save to be worth compiling: a share of the time, on average or at the worst.
-_LEAST_MEAN_GAIN, _LEAST_WORST_GAIN = 0.05, 0.35
+
+class _Standard(NamedTuple):
+    """When one more schedule is worth compiling. A loss is the logarithm of a time over the best one."""
+
+    most_schedules: int
+    # One of these must be exceeded.
+    mean_loss: float
+    worst_loss: float
+    # And one of them must fall by so much.
+    mean_gain: float
+    worst_gain: float = 0.3
+
+
+_FOR_COMMON_KERNELS, _FOR_RARE_KERNELS = _Standard(4, 0.08, 0.5, 0.025), _Standard(3, 0.2, 0.8, 0.05)
 _SAMPLES_IN_AN_OCTAVE = 2
 # No tensor of a sampled size has more elements than this, or than the usual sizes give it.
 _MOST_SAMPLED_ELEMENTS = 1 << 27
@@ -58,7 +69,12 @@ class Option(NamedTuple, Generic[T]):
 
 
 def by_work(
-    candidates: Sequence[T], costs: Callable[[Point], Sequence[float]], work: Int, elements: Int
+    candidates: Sequence[T],
+    costs: Callable[[Point], Sequence[float]],
+    work: Int,
+    elements: Int,
+    *,
+    is_rare: bool = False,
 ) -> list[Option[T]]:
     """Cuts the range of `work` into a few stretches, each with the candidate that suits it best.
 
@@ -68,20 +84,17 @@ def by_work(
     table = np.log([costs(point) for point in points])
     losses = table - table.min(1, keepdims=True)
     sums = np.vstack([np.zeros(len(candidates)), losses.cumsum(0)])
-    least = (sums[None] - sums[:, None]).min(2)
-
-    def best_cuts(count: int) -> list[tuple[int, int]]:
-        inner = itertools.combinations(range(1, len(points)), count - 1)
-        stretches = (list(itertools.pairwise([0, *cuts, len(points)])) for cuts in inner)
-        return min(stretches, key=lambda each: sum(least[pair] for pair in each))
 
     def lost(stretches: list[tuple[int, int]]) -> np.ndarray:
         return np.concatenate([losses[a:b, (sums[b] - sums[a]).argmin()] for a, b in stretches])
 
-    chosen = best_cuts(1)
-    for count in range(2, min(_MOST_SCHEDULES, len(points)) + 1):
-        old, new = lost(chosen), lost(finer := best_cuts(count))
-        if old.mean() - new.mean() < _LEAST_MEAN_GAIN and old.max() - new.max() < _LEAST_WORST_GAIN:
+    standard = _FOR_RARE_KERNELS if is_rare else _FOR_COMMON_KERNELS
+    chosen, *others = itertools.islice(_best_stretches(sums), standard.most_schedules)
+    for finer in others:
+        old, new = lost(chosen), lost(finer)
+        is_slow = old.mean() > standard.mean_loss or old.max() > standard.worst_loss
+        gains = old.mean() - new.mean() >= standard.mean_gain or old.max() - new.max() >= standard.worst_gain
+        if not (is_slow and gains):
             break
         chosen = finer
     options = []
@@ -90,6 +103,17 @@ def by_work(
         between = math.isqrt(points[end - 1](work) * points[end](work)) if end < len(points) else None
         options.append(Option(ranked, () if between is None else (work <= between,)))
     return options
+
+
+def _best_stretches(sums: np.ndarray) -> Iterator[list[tuple[int, int]]]:
+    """One, then two, and so on. `sums` has each candidate's losses before each point, and at the end."""
+    places = np.arange(len(sums))
+    least = np.where(places[:, None] < places, (sums[None] - sums[:, None]).min(2), np.inf)
+    totals, cuts = least[0], [[0, end] for end in places.tolist()]
+    for _ in places[1:]:
+        yield list(itertools.pairwise(cuts[-1]))
+        extended = totals[:, None] + least
+        totals, cuts = extended.min(0), [[*cuts[start], end] for end, start in enumerate(extended.argmin(0))]
 
 
 def _samples(work: Int, elements: Int) -> list[Point]:

@@ -1,6 +1,7 @@
 """What a kernel template may know about a chip."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -186,10 +187,16 @@ class Backend(abc.ABC):
         return self.machine(chip).emit_assembly(module)
 
     def machine(self, chip: str) -> llvm.TargetMachine:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-        family = llvm.Target.from_triple(self.triple)
-        return family.create_target_machine(chip, self.features, opt=3, reloc="pic", codemodel="small")
+        return _machine(self.triple, chip, self.features)
+
+
+@functools.cache
+def _machine(triple: str, chip: str, features: str) -> llvm.TargetMachine:
+    """A new one would take a tenth of the time that LLVM spends on a small kernel."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    family = llvm.Target.from_triple(triple)
+    return family.create_target_machine(chip, features, opt=3, reloc="pic", codemodel="small")
 
 
 @dataclass(frozen=True)

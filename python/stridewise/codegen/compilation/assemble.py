@@ -169,6 +169,9 @@ class _Buffers:
         allocations = sorted(memory_plan.read(graph), key=lambda each: (each.offset, each.end))
         # For each buffer, a bit for every one that is under it, directly or not.
         under: list[int] = []
+        # Layers repeat their places, and a run at a new size then works out each only once.
+        distinct: dict[ArenaBuffer, int] = {}
+        numbers: list[int] = []
         for new in allocations:
             above, covered = [], 0
             for n in reversed(range(len(under))):
@@ -180,10 +183,11 @@ class _Buffers:
                     above.append(n)
                     covered |= under[n] | 1 << n
             under.append(covered)
-            self.arena.append(
-                ArenaBuffer(loop_memory.buffer_bytes(self._owner(new.results[0])), tuple(above))
-            )
-        return {result: n for n, allocation in enumerate(allocations) for result in allocation.results}
+            nbytes = loop_memory.buffer_bytes(self._owner(new.results[0]))
+            place = ArenaBuffer(nbytes, tuple(sorted({numbers[n] for n in above})))
+            numbers.append(distinct.setdefault(place, len(distinct)))
+        self.arena += distinct
+        return {result: n for n, allocation in zip(numbers, allocations) for result in allocation.results}
 
     def _enclosure(self, value: ir.Value) -> loop_memory.Place:
         storage = views.storage(value)

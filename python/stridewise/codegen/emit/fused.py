@@ -52,7 +52,7 @@ class FusedFunction:
         self._function = function
         # Those that the template may use at the usual sizes, once it has offered some. It uses the first.
         self.schedules: list[Any] = []
-        self.body = modules.body(function)
+        self.body, self.is_rare = modules.body(function), modules.RARE in function.attributes
         self.anchors: list[Any] = [op for op in self.body if isinstance(op, Anchor)]
         self.inputs: list[ir.Value] = list(function.arguments)
         stored = modules.returned(function)
