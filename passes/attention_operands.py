@@ -72,6 +72,8 @@ def _scale_scores_instead(attention: ops.Attention) -> None:
 def _is_projection(value: ir.Value, depth: int = _MOST_OPS_AFTER_A_PROJECTION) -> bool:
     """Perhaps with a bias, a norm or a rotary embedding after it."""
     op = views.storage(value).owner
+    if isinstance(op, ops.Contiguous):
+        return _is_projection(op.input, depth)
     if isinstance(op, ops.Binary) and op.kind in ("add", "subtract", "multiply") and depth:
         return any(_is_projection(operand, depth - 1) for operand in op.operands)
     return isinstance(op, ops.Contraction | ops.Layernorm)

@@ -27,8 +27,8 @@ from stridewise.support import dtypes
 from stridewise.support.sizes import usual
 
 _COST_OF_PADDING = 1.1
-# A product's pieces are whole steps of its main loop. Padded factors cannot be copied straight to LDS.
-_PRODUCT_STEP, _COST_OF_PADDED_FACTORS = 64, 1.5
+# A product's pieces are whole steps of its main loop. A sum that ends within a vector loads piecemeal.
+_PRODUCT_STEP, _VECTOR_BYTES, _COST_OF_PIECEMEAL_LOADS = 64, 16, 1.5
 # From here on, a window has enough elements to share among threads.
 _FEWEST_TAPS = 32
 
@@ -161,7 +161,8 @@ def _split_product(op: ops.Matmul) -> ir.Value | None:
         # The partial sums are written as well as read.
         partials = [Extent(count, is_combined=True), Extent(results, is_combined=False)]
         merge = rows_time(partials, wide.itemsize, reads=1, writes=1)
-        return first * _COST_OF_PADDED_FACTORS ** is_ragged(depth, length) + merge
+        is_piecemeal = is_ragged(depth, _VECTOR_BYTES // itemsize)
+        return first * (_COST_OF_PIECEMEAL_LOADS if is_piecemeal else 1) + merge
 
     length = split_cost.cheapest(
         split_cost.product_time(batch, rows, columns, usual(depth), itemsize),

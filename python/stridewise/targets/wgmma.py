@@ -59,6 +59,14 @@ class Wgmma:
         text = "{ .reg .pred never; setp.lt.f32 never, $0, 0f00000000; @never nanosleep.u32 0; }"
         assembly(text, "f", [total])
 
+    def await_turn(self, warpgroup: ir.Value) -> None:
+        """This one of two waits until the other has given it the turn. Barrier 0 is for all threads."""
+        assembly(f"{{ .reg .u32 n; add.u32 n, $0, 1; bar.sync n, {2 * self.threads}; }}", "r", [warpgroup])
+
+    def give_turn(self, warpgroup: ir.Value) -> None:
+        """To that one, without waiting for it."""
+        assembly(f"{{ .reg .u32 n; add.u32 n, $0, 1; bar.arrive n, {2 * self.threads}; }}", "r", [warpgroup])
+
     def publish(self) -> None:
         """wgmma reads shared memory by another path than threads write it."""
         assembly("fence.proxy.async.shared::cta;")

@@ -35,11 +35,11 @@ def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
     loop, wgmma = own.loop, own.loop.wgmma
     assert wgmma
     value_tile = loop.tile(own.keys, -(-tiling.columns // _WIDTH))
-    queries, turns = own.query_transfer(), _Turns(loop) if takes_turns else None
+    queries = own.query_transfer()
 
     def transfers(step: Index) -> list[Transfer]:
         keys, values = own.key_transfer(step), problem.v.transposed()
-        if turns:
+        if takes_turns:
             keys, values = (
                 keys._replace(factor=_only_if(keys.factor, step - own.tiles.count)),
                 _only_if(values, -1 * step),
@@ -97,43 +97,51 @@ def attend_by_warpgroups(problem: AttentionProblem, tiling: Tiling) -> None:
         return awaited(start_mixing(step, carried[:2], mixed)) + state
 
     stager = ThreadStager(loop, transfers, once=[queries])
+    turns = _Turns(loop, wgmma, stager) if takes_turns else None
     start = [Vec.constant(0, wgmma.operand).spread(own.keys // 4)] * 2 * lag + own.start()
     if not turns:
         own.store(loop.run(stager, start, attend, peel=own.is_unrolled))
         return
-    with turns.taken(stager):
+    with turns.taken():
         carried = loop.run(turns, start, attend, peel=True, last=drain)
     own.store(carried)
 
 
 class _Turns:
-    """A step has a barrier before its products and one after. The second warpgroup is a barrier behind."""
+    """A warpgroup waits for its turn before its products, and gives it away as soon as they are issued.
 
-    def __init__(self, loop: MainLoop) -> None:
-        self._loop = loop
+    The turn also says that the giver's copies have arrived, and that it has left the stage before. So the
+    second warpgroup, whose turn comes later, may copy its share a step further ahead than the first.
+    """
+
+    def __init__(self, loop: MainLoop, wgmma: Wgmma, stager: ThreadStager) -> None:
+        self._loop, self._wgmma, self._stager = loop, wgmma, stager
+        self._own, self.release = loop.builder.thread // wgmma.threads, stager.release
 
     @contextlib.contextmanager
-    def taken(self, stager: ThreadStager) -> Iterator[None]:
-        builder, half = self._loop.builder, self._loop.builder.threads // 2
-        self.prefetch, self.release = stager.prefetch, stager.release
-        stager.acquire(ZERO)
-        with builder.only_where(within(builder.thread - half, half)):
-            builder.barrier()
+    def taken(self) -> Iterator[None]:
+        self._stager.acquire(ZERO)
+        with self._loop.builder.only_where(within(self._own - 1, 1)):
+            self.hand_over()
         yield
-        with builder.only_where(within(builder.thread, half)):
-            builder.barrier()
+        with self._loop.builder.only_where(within(self._own, 1)):
+            self.hand_over()
 
     def acquire(self, step: Index) -> Index:
-        self._loop.builder.barrier()
+        assert self._loop.target.async_copy
+        self._loop.target.async_copy.wait_group(0)
+        self._wgmma.publish()
+        self._wgmma.await_turn(self._number().value)
         return step % self._loop.tiling.stages
 
+    def prefetch(self, step: Index) -> None:
+        self._stager.prefetch(step + self._own - 1)
+
     def hand_over(self) -> None:
-        """The first warpgroup may start on the next stage after this, and both have left the one before."""
-        copier, wgmma = self._loop.target.async_copy, self._loop.wgmma
-        assert copier and wgmma
-        copier.wait_group(0)
-        wgmma.publish()
-        self._loop.builder.barrier()
+        self._wgmma.give_turn((1 - self._number()).value)
+
+    def _number(self) -> Vec:
+        return self._loop.builder.emit(self._own).to(dtypes.I32)
 
 
 def _scalars(vectors: list[Vec]) -> list[ir.Value]:
