@@ -155,7 +155,7 @@ class Grouping:
         in_loads = any(ops.is_factor(r, at) or r in group.feeds_contraction for r, at in inside)
         affordable = (
             is_free_in_loads(op) or op.result in self._decoded if in_loads else isinstance(op, Map)
-        ) and (copies <= _MOST_RECOMPUTATIONS or isinstance(op, ops.Iota))
+        ) and (copies <= _MOST_RECOMPUTATIONS or isinstance(op, ops.Iota) or _widens_floats(op))
         is_shared = len({reader for reader, _ in inside}) < len(reads)
         is_table = op.result in self._tables and copies > 1 and group.seed.result not in self._tables
         if is_shared or is_table or not affordable or (not in_loads and self._is_dear(group, op)):

@@ -140,6 +140,7 @@ def test_a_changing_length(method):
         (lambda g, x: g.softmax(x), [(1, 500_009)], 3),
         (lambda g, x: g.softmax(x), [(1, 8000)], 1),
         (lambda g, a, b: a @ b, [(48, 200_000), (200_000, 32)], 2),
+        (lambda g, a, b: a @ b, [(1100, 5032), (5032, 48)], 2),
         (lambda g, a, b: a @ b, [(128, 3072), (3072, 768)], 1),
     ],
 )

@@ -208,3 +208,16 @@ def test_rotated_queries_are_loaded_without_their_scale():
         kernels = modules.kernels(graph).items()
         (attention,) = (kernel for name, kernel in kernels if name.startswith("attention"))
         assert "multiply" not in str(attention)
+
+
+def test_keys_that_the_exporter_copies_are_loaded_without_their_scale():
+    def layer(g, x):
+        projections = (g.reshape(x @ normal((16, 16), seed=n), (2, 9, 2, 8)) for n in range(3))
+        q, k, v = (g.transpose(each, (0, 2, 1, 3)) for each in projections)
+        k = g.reshape(g.transpose(g.reshape(k, (4, 9, 8)), (0, 2, 1)), (2, 2, 8, 9))
+        return g.softmax((q * 0.5) @ (k * 0.5)) @ v
+
+    with fused_graph(checks.build(layer, normal((2, 9, 16)))[0]) as graph:
+        kernels = modules.kernels(graph).items()
+        (attention,) = (kernel for name, kernel in kernels if name.startswith("attention"))
+        assert "multiply" not in str(attention)

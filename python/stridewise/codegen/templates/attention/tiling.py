@@ -51,11 +51,12 @@ def _warpgroup_tilings(problem: AttentionProblem, wgmma: Wgmma, fills: bool) -> 
     elif not fills:
         # Nothing else keeps loads in flight.
         shapes = [(1, 1, 3), (1, 1, 2)]
-    elif head <= 3 * side // 2 or head > 2 * side:
+    elif head <= 3 * side // 2:
         shapes = [(2, 1, 2), (1, 1, 2)]
     else:
-        shapes = [(1, 1, 2), (2, 2, 2)]
-        shapes.insert(0 if _repays_turns(problem) else 1, (2, 2, STAGES_FOR_TURNS))
+        is_wide = head > 2 * side
+        shapes = [(2, 1, 2), (1, 1, 2)] if is_wide else [(1, 1, 2), (2, 2, 2)]
+        shapes.insert(0 if _repays_turns(problem) else 1, (2, 1 if is_wide else 2, STAGES_FOR_TURNS))
     for warpgroups, k_tiles, stages in shapes:
         rows, keys = warpgroups * wgmma.rows, k_tiles * side
         stages = min(stages, greatest(problem.key_tiles(keys)))
@@ -66,7 +67,6 @@ def _warpgroup_tilings(problem: AttentionProblem, wgmma: Wgmma, fills: bool) -> 
 
 def _repays_turns(problem: AttentionProblem) -> bool:
     """Such a workgroup has its unit to itself, so nothing hides its start and its end."""
-    op, keys = problem.op, greatest(problem.k.rows)
-    # Beside a bias, reading each key half as often counts for more.
-    has_a_bias = not op.key_ranges and any(map(problem.is_loaded_in_full, op.score_operands))
-    return op.window_of_keys.before is None and keys > (1 if has_a_bias else 3) * _MANY_KEYS
+    (before, after, _), keys = problem.op.window_of_keys, greatest(problem.k.rows)
+    sees_half = after is not None or problem.op.key_ranges
+    return before is None and keys >= _MANY_KEYS // (1 if sees_half else 2)
