@@ -9,7 +9,7 @@ from stridewise.dialects.op import ANY_ATTRIBUTE, OPS, SPARE_OPERANDS, Op
 _TENSOR = 'irdl.base "!builtin.tensor"'
 _HEAD = """\
 // The `sw` dialect. Stock mlir-opt reads our IR when given --irdl-file=<this file>.
-// scripts/write-irdl generates it from ops.py, which also has the rules for shapes and layouts.
+// scripts/write-irdl generates it from the classes in ops/, which also have the rules for shapes and layouts.
 //
 // An IRDL constraint binds a single type or attribute, so each operand has a constraint of its own,
 // and a list of operands is a row of optional ones.

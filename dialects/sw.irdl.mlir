@@ -1,5 +1,5 @@
 // The `sw` dialect. Stock mlir-opt reads our IR when given --irdl-file=<this file>.
-// scripts/write-irdl generates it from ops.py, which also has the rules for shapes and layouts.
+// scripts/write-irdl generates it from the classes in ops/, which also have the rules for shapes and layouts.
 //
 // An IRDL constraint binds a single type or attribute, so each operand has a constraint of its own,
 // and a list of operands is a row of optional ones.
@@ -8,6 +8,45 @@ irdl.dialect @sw {
   irdl.attribute @strides {
     %strides = irdl.base "#builtin.array"
     irdl.parameters(strides: %strides)
+  }
+
+  irdl.operation @matmul {
+    %a = irdl.base "!builtin.tensor"
+    %b = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(a: %a, b: %b)
+    irdl.results(result: %result)
+  }
+
+  irdl.operation @conv {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %strides = irdl.base "#builtin.dense_array"
+    %dilations = irdl.base "#builtin.dense_array"
+    %low = irdl.any
+    %high = irdl.any
+    %groups = irdl.base "#builtin.integer"
+    irdl.operands(x: %x, weight: %weight)
+    irdl.results(result: %result)
+    irdl.attributes {"strides" = %strides, "dilations" = %dilations, "low" = %low, "high" = %high, "groups" = %groups}
+  }
+
+  irdl.operation @attention {
+    %q = irdl.base "!builtin.tensor"
+    %k = irdl.base "!builtin.tensor"
+    %v = irdl.base "!builtin.tensor"
+    %others0 = irdl.base "!builtin.tensor"
+    %others1 = irdl.base "!builtin.tensor"
+    %others2 = irdl.base "!builtin.tensor"
+    %others3 = irdl.base "!builtin.tensor"
+    %others4 = irdl.base "!builtin.tensor"
+    %others5 = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %score = irdl.base "#builtin.symbol_ref"
+    irdl.operands(q: %q, k: %k, v: %v, others0: optional %others0, others1: optional %others1, others2: optional %others2, others3: optional %others3, others4: optional %others4, others5: optional %others5)
+    irdl.results(result: %result)
+    irdl.attributes {"score" = %score}
   }
 
   irdl.operation @constant {
@@ -25,37 +64,42 @@ irdl.dialect @sw {
     irdl.attributes {"file" = %file, "offset" = %offset}
   }
 
-  irdl.operation @transpose {
+  irdl.operation @row {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
-    %permutation = irdl.base "#builtin.dense_array"
+    %loop = irdl.base "#builtin.integer"
     irdl.operands(x: %x)
     irdl.results(result: %result)
-    irdl.attributes {"permutation" = %permutation}
+    irdl.attributes {"loop" = %loop}
   }
 
-  irdl.operation @broadcast {
-    %x = irdl.base "!builtin.tensor"
+  irdl.operation @state {
+    %initial = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
+    %loop = irdl.base "#builtin.integer"
+    %number = irdl.base "#builtin.integer"
+    %steps = irdl.any
+    irdl.operands(initial: %initial)
+    irdl.results(result: %result)
+    irdl.attributes {"loop" = %loop, "number" = %number, "steps" = %steps}
+  }
+
+  irdl.operation @carry {
+    %state = irdl.base "!builtin.tensor"
+    %value = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(state: %state, value: %value)
     irdl.results(result: %result)
   }
 
-  irdl.operation @slice {
+  irdl.operation @stack {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
-    %starts = irdl.any
-    %steps = irdl.base "#builtin.dense_array"
+    %loop = irdl.base "#builtin.integer"
+    %steps = irdl.any
     irdl.operands(x: %x)
     irdl.results(result: %result)
-    irdl.attributes {"starts" = %starts, "steps" = %steps}
-  }
-
-  irdl.operation @reshape {
-    %x = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %result)
+    irdl.attributes {"loop" = %loop, "steps" = %steps}
   }
 
   irdl.operation @unary {
@@ -213,45 +257,6 @@ irdl.dialect @sw {
     irdl.attributes {"axis" = %axis, "kind" = %kind}
   }
 
-  irdl.operation @matmul {
-    %a = irdl.base "!builtin.tensor"
-    %b = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(a: %a, b: %b)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @conv {
-    %x = irdl.base "!builtin.tensor"
-    %weight = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    %strides = irdl.base "#builtin.dense_array"
-    %dilations = irdl.base "#builtin.dense_array"
-    %low = irdl.any
-    %high = irdl.any
-    %groups = irdl.base "#builtin.integer"
-    irdl.operands(x: %x, weight: %weight)
-    irdl.results(result: %result)
-    irdl.attributes {"strides" = %strides, "dilations" = %dilations, "low" = %low, "high" = %high, "groups" = %groups}
-  }
-
-  irdl.operation @attention {
-    %q = irdl.base "!builtin.tensor"
-    %k = irdl.base "!builtin.tensor"
-    %v = irdl.base "!builtin.tensor"
-    %others0 = irdl.base "!builtin.tensor"
-    %others1 = irdl.base "!builtin.tensor"
-    %others2 = irdl.base "!builtin.tensor"
-    %others3 = irdl.base "!builtin.tensor"
-    %others4 = irdl.base "!builtin.tensor"
-    %others5 = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    %score = irdl.base "#builtin.symbol_ref"
-    irdl.operands(q: %q, k: %k, v: %v, others0: optional %others0, others1: optional %others1, others2: optional %others2, others3: optional %others3, others4: optional %others4, others5: optional %others5)
-    irdl.results(result: %result)
-    irdl.attributes {"score" = %score}
-  }
-
   irdl.operation @pool {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
@@ -299,41 +304,36 @@ irdl.dialect @sw {
     irdl.attributes {"kind" = %kind}
   }
 
-  irdl.operation @row {
+  irdl.operation @transpose {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
-    %loop = irdl.base "#builtin.integer"
+    %permutation = irdl.base "#builtin.dense_array"
     irdl.operands(x: %x)
     irdl.results(result: %result)
-    irdl.attributes {"loop" = %loop}
+    irdl.attributes {"permutation" = %permutation}
   }
 
-  irdl.operation @state {
-    %initial = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    %loop = irdl.base "#builtin.integer"
-    %number = irdl.base "#builtin.integer"
-    %steps = irdl.any
-    irdl.operands(initial: %initial)
-    irdl.results(result: %result)
-    irdl.attributes {"loop" = %loop, "number" = %number, "steps" = %steps}
-  }
-
-  irdl.operation @carry {
-    %state = irdl.base "!builtin.tensor"
-    %value = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(state: %state, value: %value)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @stack {
+  irdl.operation @broadcast {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
-    %loop = irdl.base "#builtin.integer"
-    %steps = irdl.any
     irdl.operands(x: %x)
     irdl.results(result: %result)
-    irdl.attributes {"loop" = %loop, "steps" = %steps}
+  }
+
+  irdl.operation @slice {
+    %x = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %starts = irdl.any
+    %steps = irdl.base "#builtin.dense_array"
+    irdl.operands(x: %x)
+    irdl.results(result: %result)
+    irdl.attributes {"starts" = %starts, "steps" = %steps}
+  }
+
+  irdl.operation @reshape {
+    %x = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %result)
   }
 }
