@@ -13,10 +13,11 @@ import torch
 from cases import CASES, KernelCase, ModelCase
 from compiling import compile_case
 from measuring import DEVICE, Run
-from results import COMPILED, COPY, EAGER, GRAPH, OURS, TUNED
+from results import COMPILED, COPY, EAGER, FROZEN, GRAPH, OURS, TUNED
 from steps import Record, attempt, in_process, interrupted_at
 
 import stridewise as sw
+from stridewise.pytorch import backend
 
 _DTYPES = {"f16": torch.float16, "f32": torch.float32}
 # A single kernel is enqueued several times over, so that its time holds little of the host's.
@@ -49,12 +50,15 @@ class Contest:
                 self._prepared[EAGER] = attempt(self._warm_up_eager)
                 if isinstance(case, ModelCase) and not options.no_inductor:
                     self._prepared[COMPILED] = attempt(self._warm_up_compiled, deadline)
+            for runner in options.backend if isinstance(case, ModelCase) else ():
+                self._prepared[runner] = attempt(self._warm_up_backend, runner, deadline)
             self._bind(OURS, compiling.result())
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
     def default_rows(self) -> Iterator[Record]:
         yield self._row(OURS, self._time_ours)
+        yield from (self._row(x, self._time_backend) for x in self._options.backend if x in self._prepared)
         if self._options.no_peers:
             return
         if self._case.group == "bandwidth":
@@ -128,6 +132,21 @@ class Contest:
         weights = sum(x.nbytes for x in (*self._module.parameters(), *self._module.buffers()))
         return {"compile_s": seconds, "device_bytes": weights + measuring.peak_bytes(run)}
 
+    def _warm_up_backend(self, runner: str, deadline: float) -> Record:
+        from torch._inductor import config
+
+        # Dynamo reads Inductor's setting whatever the backend.
+        with (
+            interrupted_at(deadline),
+            config.patch(freezing=False),
+            torch._dynamo.config.patch(allow_rnn=True),
+        ):
+            options = {"freeze": runner == FROZEN}
+            compiled = torch.compile(self._module, backend=backend, options=options, dynamic=False)
+            self._runs[runner] = partial(compiled, *self._arguments)
+            self._runs[runner]()
+        return {}
+
     def _row(self, runner: str, measure: Callable[[str], Record]) -> Record:
         row = {"runner": runner, "gpu": torch.cuda.get_device_name(), "pytorch": str(torch.__version__)}
         row |= self._prepared.get(runner, {})
@@ -136,6 +155,10 @@ class Contest:
     def _time_peer(self, runner: str) -> Record:
         error = measuring.relative_error(self._runs[runner](), self._reference)
         return {"error": error, "ms": measuring.milliseconds(self._runs[runner], self._runs_per_sample)}
+
+    def _time_backend(self, runner: str) -> Record:
+        row = self._time_peer(runner) | {"gpu_ms": measuring.gpu_milliseconds(self._runs[runner])}
+        return self._judged(row | {"repeatable": measuring.is_repeatable(self._runs[runner])})
 
     def _time_graph(self, runner: str) -> Record:
         self._runs[runner] = measuring.as_graph(self._runs[EAGER])
@@ -147,7 +170,7 @@ class Contest:
         return {"ms": ms, "bytes_per_s": nbytes / ms * 1e3}
 
     def _time_ours(self, runner: str) -> Record:
-        run, tolerance = self._runs[runner], models.TOLERANCES[self._options.precision]
+        run = self._runs[runner]
         plain = partial(self._programs[runner].run, self._inputs, stream=self._stream)
         with torch.cuda.stream(self._stream):
             row: Record = {
@@ -157,8 +180,13 @@ class Contest:
                 "host_us": measuring.host_microseconds(run),
                 "plain_ms": measuring.milliseconds(plain, self._runs_per_sample),
             }
+            if self._options.backend:
+                row["gpu_ms"] = measuring.gpu_milliseconds(run)
         torch.cuda.synchronize()
-        if not row["error"] < tolerance:
+        return self._judged(row)
+
+    def _judged(self, row: Record) -> Record:
+        if not row["error"] < (tolerance := models.TOLERANCES[self._options.precision]):
             row["failure"] = f"the error is not under {tolerance}"
         elif not row["repeatable"]:
             row["failure"] = "two runs differ"

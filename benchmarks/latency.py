@@ -20,7 +20,7 @@ import cases
 import models
 import results
 from cases import CASES, GROUPS, ModelCase
-from results import OURS, TUNED
+from results import BACKENDS, OURS, TUNED
 from steps import Record, attempt
 
 # How long after the deadline a process is ended. By then it should have given up on torch.compile.
@@ -124,6 +124,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="write the results here; with --chart, read them")
     add("--no-peers", action="store_true", help="do not time PyTorch")
     add("--no-inductor", action="store_true", help="do not time Inductor, which takes minutes to compile")
+    add("--backend", action="append", choices=BACKENDS, default=[], help="also time us through torch.compile")
     add("--tune", action="store_true", help="also time the program that tune=True gives")
     add("--profile", action="store_true", help="also time each of our kernels among the others")
     add("--deadline", type=float, default=210, metavar="SECONDS", help="for preparing, and for each turn")
@@ -163,7 +164,7 @@ def main() -> int:
                     options.json.write_text(json.dumps(rows, indent=1) + "\n")
     finally:
         print(*results.profiles(rows), results.summary(rows), sep="\n")
-    return int(any("failure" in row for row in rows if row["runner"] in (OURS, TUNED, "process")))
+    return int(any("failure" in row for row in rows if row["runner"] in (OURS, TUNED, *BACKENDS, "process")))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import importlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -52,7 +53,8 @@ def take(step: Step, options: argparse.Namespace, layer: Layer) -> Record:
 def _set_up() -> None:
     torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    # So that each collection has little to look at.
+    # So that each collection has little to look at, the compilers' modules included.
+    importlib.import_module("torch._inductor.compile_fx")
     gc.freeze()
 
 

@@ -15,6 +15,7 @@ from stridewise.tools.performance import COPY_BYTES
 DEVICE = "cuda"
 WARM_UP_RUNS, SAMPLES, PROFILED_RUNS = 10, 50, 5
 _MOST_COLD_SAMPLES, _COLD_MICROSECONDS, _HEAD_START = 21, 20_000, 4
+_CYCLES_LONGER_THAN_A_CALL = 4_000_000
 
 # Enqueues on the current stream, and gives the outputs in order.
 Run = Callable[[], Any]
@@ -34,6 +35,20 @@ def milliseconds(run: Run, runs_per_sample: int) -> float:
         end.record()
         end.synchronize()
         samples.append(start.elapsed_time(end) / runs_per_sample)
+    return statistics.median(samples)
+
+
+def gpu_milliseconds(run: Run) -> float:
+    """The GPU is kept busy while the host enqueues, so none of the host's time counts."""
+    samples = []
+    for _ in range(SAMPLES // 2):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_CYCLES_LONGER_THAN_A_CALL)
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end))
     return statistics.median(samples)
 
 

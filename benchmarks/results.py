@@ -8,6 +8,8 @@ from steps import Record
 
 OURS, TUNED = "stridewise", "tuned"
 PEERS = EAGER, GRAPH, COMPILED, COPY = "eager", "graph", "Inductor", "copy"
+# Ours through `torch.compile`.
+BACKENDS = FROZEN, UNFROZEN = "freeze", "default"
 # Two runs of the same code differ by less than this share.
 NOISE = 0.05
 
@@ -39,6 +41,9 @@ def summary(rows: Sequence[Record]) -> str:
     machines = {f"{row['gpu']}, PyTorch {row['pytorch']}, {row['precision']}" for row in rows if "gpu" in row}
     lines = [*sorted(machines), "Times are in ms, and a ratio is the best peer's time over ours."]
     lines += table([{"case": name} | _cells(runners) for name, runners in cases.items()])
+    lines += table(
+        [_backend_cells(name, runners) for name, runners in cases.items() if runners.keys() & BACKENDS]
+    )
     for runner in (OURS, TUNED):
         for group in dict.fromkeys(row["group"] for row in rows):
             members = dict.fromkeys(row["case"] for row in rows if row["group"] == group)
@@ -48,6 +53,12 @@ def summary(rows: Sequence[Record]) -> str:
                 lines.append(f"{runner}, {group}: {figures}, worst {ratios[worst]:.2f} ({worst})")
     lines += [f"FAILED {row['case']}, {row['runner']}: {row['failure']}" for row in rows if "failure" in row]
     return "\n".join(lines)
+
+
+def _backend_cells(name: str, runners: Runners) -> dict[str, str]:
+    gpu = {f"GPU: {each}": runners.get(each, {}).get("gpu_ms") for each in (OURS, *BACKENDS)}
+    calls = {f"call: {each}": valid_ms(runners, each) for each in (*BACKENDS, COMPILED)}
+    return {"case": name} | {heading: text(ms, ".3f") for heading, ms in (gpu | calls).items()}
 
 
 def _cells(runners: Runners) -> dict[str, str]:

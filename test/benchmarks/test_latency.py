@@ -51,6 +51,17 @@ def test_ratios_take_the_best_peer_and_leave_out_wrong_results(latency):
     assert "FAILED c, stridewise: wrong" in text
 
 
+def test_our_backend_has_a_table_of_its_own_and_is_no_peer(latency):
+    rows = [
+        row("a", "stridewise", 1.0, gpu_ms=0.9),
+        row("a", "freeze", 1.2, gpu_ms=0.95),
+        row("a", "Inductor", 3),
+    ]
+    lines = importlib.import_module("results").summary(rows).splitlines()
+    assert lines[-2].split() == ["a", "0.900", "0.950", "1.200", "3.000"]
+    assert "geometric mean 3.00" in lines[-1]
+
+
 def test_every_case_that_cannot_prepare_gets_a_row(latency, tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError('no PyTorch')")
     monkeypatch.syspath_prepend(tmp_path)
