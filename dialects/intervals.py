@@ -51,6 +51,11 @@ class Intervals:
         return self._known[value]
 
 
+def stays_in_range(op: ops.Gather, indices: Interval | None) -> bool:
+    size = shape_of(op.input)[op.axis]
+    return indices is not None and _is_within(indices, Interval(-size, size - 1))
+
+
 def _of_type(dtype: np.dtype) -> Interval | None:
     if dtype.kind == "b":
         return Interval(0, 1)
@@ -149,8 +154,7 @@ def _derive(op: Op, *operands: Any) -> Interval | None:
         case ops.Where(), condition, x, y:
             return x if condition == (1, 1) else y if condition == (0, 0) else _hull(x, y)
         case ops.Gather(), x, indices:
-            size = shape_of(op.input)[op.axis]
-            return x if _is_within(indices, Interval(-size, size - 1)) else _hull(x, Interval(0, 0))
+            return x if stays_in_range(op, indices) else _hull(x, Interval(0, 0))
         case ops.Sort(), _, order, *_:
             return order
         case ops.Reduce(), x:

@@ -9,7 +9,7 @@ from mlir.dialects import func
 
 from stridewise.dialects import elementwise, folding, ops, views
 from stridewise.dialects import module as modules
-from stridewise.dialects.intervals import Intervals
+from stridewise.dialects.intervals import Intervals, stays_in_range
 from stridewise.dialects.op import Anchor, Compute, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes import history
@@ -40,6 +40,7 @@ def simplify(graph: func.FuncOp) -> None:
             read_through_copies(set()),
             broadcast_after_computing,
             broadcast_after_combining,
+            broadcast_instead_of_gathering,
             fold_small_constant,
             expand_small_power,
             unflatten_softmax,
@@ -135,6 +136,16 @@ def broadcast_after_combining(op: ops.Matmul | ops.RowOp) -> ir.Value | None:
     return _spread(
         op.build(*(views.without_repeats(x, batch) for x in op.operands), **op.parameters), op.result
     )
+
+
+@pattern(ops.Gather)
+def broadcast_instead_of_gathering(op: ops.Gather) -> ir.Value | None:
+    """Along an axis that repeats, as in a resized mask of ones, every index in range finds the same."""
+    shape, axis, indices = shape_of(op.input), op.axis, op.operands[1]
+    if axis not in layout_of(op.input).repeated_axes or not stays_in_range(op, Intervals().of(indices)):
+        return None
+    lined_up = (*shape[:axis], *[1] * layout_of(indices).rank, *shape[axis + 1 :])
+    return _spread(ops.Reshape.build(views.without_repeats(op.input, [axis]), shape=lined_up), op.result)
 
 
 @pattern(Compute)
