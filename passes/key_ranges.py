@@ -125,8 +125,9 @@ def _hidden_and_kept(g: BuilderAt, op: ops.Attention, masks: dict[int, Mask]) ->
     The third result says whether the first holds only of scores that lie close together.
     """
     function, (*_, queries, keys) = op.score_function, op.scores_shape
-    # An operand that is not scanned might push the kept keys as far down as a finite mask does the hidden.
-    may_be_finite = {x for mask in masks.values() for x in mask.arguments} == set(function.arguments[1:])
+    all_masks, scanned = score_form(function).masks, {x for mask in masks.values() for x in mask.arguments}
+    # What is not scanned might push the kept keys as far down as a finite mask does the hidden.
+    may_be_finite = len(masks) == len(all_masks) and scanned == set(function.arguments[1:])
 
     def compact(x: ir.Value) -> Tensor:
         shape, base = _joint_shape([x]), views.storage(x)
@@ -149,7 +150,7 @@ def _hidden_and_kept(g: BuilderAt, op: ops.Attention, masks: dict[int, Mask]) ->
     hidden, kept = [], list(map(tensor, modules.returned(function)[1:]))
     # From the last mask back. One that puts another number in a score's place undoes the hiding before it.
     is_undone = needs_bound = False
-    for number, mask in enumerate(score_form(function).masks):
+    for number, mask in enumerate(all_masks):
         x = tensor(mask.value) if number in masks else None
         limit = -math.inf
         if x is not None and may_be_finite and mask.later_scale >= 1:

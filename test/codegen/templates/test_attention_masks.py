@@ -172,6 +172,16 @@ def test_a_finite_mask_does_not_hide_where_a_bias_sinks_the_other_keys():
     check(masked, *tensors(), np.full((HEADS, LENGTH, LENGTH), LOWEST))
 
 
+def test_a_finite_mask_does_not_hide_where_a_mask_as_large_as_the_scores_hides_the_other_keys():
+    def score(g, s, of_query, of_key):
+        for keep in (g.equal(of_query, of_key), of_query > 0, of_key > 0):
+            s = g.where(keep, s, float(LOWEST))
+        return s
+
+    segments = np.full((LENGTH, 1), 2), (POSITIONS < 20).astype(np.int64)
+    check(lambda g, *inputs: g.attention(*inputs, score=score), *tensors(batch=(1, 1)), *segments)
+
+
 def test_a_later_choice_undoes_a_mask():
     def masked(g, q, k, v, keep):
         return attend(g, q, k, v, lambda s: g.where(keep, g.where(by_iotas(g), s, -np.inf), 1))
