@@ -164,6 +164,15 @@ def test_resizing_by_a_scale(mode, scale):
     assert_matches(resized, n=(2,), m=(4, 9, 10, 30))
 
 
+@pytest.mark.parametrize("scale", np.float32([1.3, 0.9, 2.6, 1.4142, 0.013]))
+def test_a_scaled_size_is_rounded_as_in_f32(scale):
+    """So 1.3 makes 13 of 10, but 116 of 90."""
+    resized = model('y = Resize(x, "", scales)', scales=np.array([1, scale], np.float32))
+    ((_, size),) = Ranged(resized, dims={"n": 1, "m": (1, 1 << 21)}).shapes
+    for m in (*range(1, 200), *range(1000, 1 << 21, 7000)):
+        assert Point({"m": m})(size) == int(scale * np.float32(m))
+
+
 def test_cropping_and_resizing():
     options = 'mode="linear", coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=9.0'
     roi = np.array([0, 0, 0.1, 0.3, 1, 1, 0.9, 1.4], np.float32)

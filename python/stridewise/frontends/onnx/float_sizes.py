@@ -4,6 +4,7 @@ A float is followed as the ratio that it stands for. Rounding cannot carry a rat
 across a whole number, so each step says, through `needs`, how large its numerator may be.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -96,6 +97,21 @@ def floor(x: Ratio) -> Int:
 
 def ceil(x: Ratio) -> Int:
     return -floor(negated(x))
+
+
+def floor_of_product(size: Int, factor: float, dtype: np.dtype, needs: Needs) -> Int:
+    """For any positive factor. Where no ratio will do, the expression itself follows the rounding."""
+    with contextlib.suppress(Inexpressible):
+        return floor(combined("multiply", of_size(size, dtype, needs), factor, dtype, needs))
+    digits, (top, bottom) = _digits(dtype), _fraction(factor).as_integer_ratio()
+    product = size * top
+    whole = product // bottom
+    needs(size <= 1 << digits)
+    needs(whole < 1 << digits - 1)
+    # The product is rounded up to the next whole number if that is within half of its last digit.
+    gap = (whole + 1) * bottom - product
+    spare_bits = sizes.bit_length(product) - digits - sizes.bit_length(gap - 1)
+    return whole + sizes.minimum(sizes.maximum(spare_bits, 0), 1)
 
 
 def truncated(x: Ratio) -> Int:

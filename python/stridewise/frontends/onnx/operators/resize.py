@@ -18,7 +18,7 @@ from stridewise.frontends.onnx.operators.resize_axes import COORDINATES, ROUNDIN
 from stridewise.frontends.onnx.operators.views import distinct_axes
 from stridewise.frontends.onnx.registry import Ints, Node, Sizes, operator
 from stridewise.support import dtypes
-from stridewise.support.sizes import Int, Undecided, dims_of, is_fixed, minimum, quotient
+from stridewise.support.sizes import Int, is_fixed, minimum, quotient
 
 
 @operator("Resize", ranged=True)
@@ -98,7 +98,8 @@ def _new_sizes(
     is_one_given = sorted([len(factors), len(sizes)]) == [0, len(old)]
     require(is_one_given, f'it needs either "scales" or "sizes", with {len(old)} entries')
     if not sizes:
-        require(all(factor > 0 for factor in factors), f"scales {list(map(float, factors))} must be positive")
+        is_valid = all(0 < factor < np.inf for factor in factors)
+        require(is_valid, f"scales {list(map(float, factors))} must be positive and finite")
         return [_scaled(g, size, factor) for size, factor in zip(old, factors)], factors
     assume_shape(g, arguments.shape(sizes))
     for length, size in zip(old, sizes):
@@ -115,11 +116,7 @@ def _scaled(g: Graph, size: Int, factor: np.float32) -> Int:
     if factor == 1:
         return size
     needs = functools.partial(assume, g, reason=f"scaling by {factor} is not exact at these sizes")
-    try:
-        length = float_sizes.of_size(size, dtypes.F32, needs)
-        return float_sizes.floor(float_sizes.combined("multiply", length, float(factor), dtypes.F32, needs))
-    except float_sizes.Inexpressible:
-        raise Undecided(f"the size {size}, which is scaled by {factor},", dims_of(size)) from None
+    return float_sizes.floor_of_product(size, float(factor), dtypes.F32, needs)
 
 
 def _ratio(g: Graph, new: Int, old: Int) -> Numbers:
