@@ -297,6 +297,16 @@ def test_an_operator_gets_changing_shapes_only_if_it_says_so(monkeypatch):
         Ranged(model("y = Neg(x)"), dims={"n": 2, "m": (1, 5)})
 
 
+@pytest.mark.parametrize("name", ["None", "-1", "?", "side"])
+def test_shapes_may_give_several_sizes_to_one_name(name):
+    negated = model("y = Neg(x)")
+    for axis in negated.graph.input[0].type.tensor_type.shape.dim:
+        axis.dim_param = name
+    assert str(Ranged(negated, shapes={"x": (2, (1, 9))}).shapes) == "[(2, x_axis1)]"
+    alike = "[(side, side)]" if name == "side" else "[(x_axis0, x_axis1)]"
+    assert str(Ranged(negated, shapes={"x": ((1, 9), (1, 9))}).shapes) == alike
+
+
 def test_a_pair_is_named_after_its_axis():
     added = model("y = Add(x, z)", "float[n, ?] x, float[n, 1] z")
     assert str(Ranged(added, shapes={"x": ((1, 4), (2, 9))}).shapes) == "[(n, x_axis1)]"

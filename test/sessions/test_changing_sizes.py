@@ -48,6 +48,16 @@ def test_axes_of_one_name_may_come_to_differ():
     assert counts(check, runs) == [1, 1, 0, 1, 0, 0]
 
 
+@pytest.mark.parametrize("name", ["None", "-1"])
+def test_a_placeholder_ties_no_axes_together(name):
+    model = parse_model("(float[N,2,H,W] x) => (float[?,2,?,?] y) { y = Neg(x) }")
+    for axis in (0, 2, 3):
+        model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
+    runs = images((1, 4, 4), (1, 6, 6), (2, 3, 5))
+    assert counts(Checked(model), runs) == [1, 1, 0]
+    assert counts(Checked(model, shapes={"x": ((1, 2), 2, (1, 8), (1, 8))}), runs) == [0, 0, 0]
+
+
 def test_an_axis_that_may_broadcast_gets_a_program_for_each_way(compiled):
     check = Checked(parse_model("(float[A] a, float[B] b) => (float[?] y) { y = Add(a, b) }"))
     pairs = [(2, 2), (3, 3), (4, 1), (5, 5), (9, 1), (1, 6), (1, 2), (1, 1)]

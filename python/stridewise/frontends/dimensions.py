@@ -1,5 +1,6 @@
 """The keywords `dims` and `shapes`, in which a size may be a number, a `Dim` or a pair (least, greatest)."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,18 @@ GivenDims = Mapping[str, GivenSize]
 Dimension = int | str | None
 # For each input, or None if even its rank is unknown.
 Declared = Mapping[str, Sequence[Dimension] | None]
+
+
+def is_placeholder(name: str) -> bool:
+    """Converters write these for any open axis, so they say nothing of which axes are equal."""
+    return bool(re.fullmatch(r"\?*|-1|None", name))
+
+
+def without_loose_names(axes: Sequence[Dimension], given: object) -> list[Dimension]:
+    """An input's axes, without placeholders and the names to which its given shape gives several sizes."""
+    pairs = set(zip(axes, map(str, given if isinstance(given, tuple | list) else ())))
+    names = [name for name, _ in pairs]
+    return [None if isinstance(x, str) and (is_placeholder(x) or names.count(x) > 1) else x for x in axes]
 
 
 def normalized(

@@ -89,6 +89,7 @@ def _parse(
     loop_limits: tuple[int | None, int | None] = (None, None),
 ) -> program:
     with needing_compiler():
+        from stridewise.frontends.dimensions import is_placeholder
         from stridewise.frontends.onnx import importer, inputs, model_file, snapshot
         from stridewise.migraphx._loop_limits import limit_loops
         from stridewise.migraphx._selection import PARSED
@@ -106,7 +107,7 @@ def _parse(
             for d in tensor.shape.dim
         ]
         is_scalar = tensor.HasField("shape") and not sizes and list(lens.get(name, ())) == [_fixed(1)]
-        names = [d.dim_param.strip("?") for d in tensor.shape.dim]
+        names = ["" if is_placeholder(d.dim_param) else d.dim_param for d in tensor.shape.dim]
         shapes[name] = [] if is_scalar else symbols.shape(name, list(lens.get(name, sizes)), names)
         # MIGraphX lets a given shape override even the sizes that the model fixes.
         tensor.ClearField("shape")

@@ -8,7 +8,7 @@ import onnx
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.layout import Shape
 from stridewise.errors import Error, quoted
-from stridewise.frontends.dimensions import Dimension, GivenDims, GivenShapes, normalized
+from stridewise.frontends.dimensions import Dimension, GivenDims, GivenShapes, normalized, without_loose_names
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.tensors import dtype_for
 from stridewise.support import size_text
@@ -33,6 +33,7 @@ def declare_inputs(
     require_known("input_strides", strides, "input", declared)
     require_known("dims", dims, "symbolic dimension", symbols)
 
+    declared |= {name: without_loose_names(x, shapes[name]) for name in shapes if (x := declared[name])}
     given, named = normalized(shapes, dims, declared)
     bound = _bind_symbols(declared, given, named)
     bound |= derived_symbols([symbol for symbol in symbols if symbol not in bound], bound)

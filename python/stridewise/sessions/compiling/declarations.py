@@ -31,7 +31,11 @@ def fix_dimensions(graph: onnx.GraphProto, shapes: Any, dims: Any, strides: Mapp
     inputs.require_known("input_strides", strides, "input", declared)
     for name, given in strides.items():
         _require_strides_fit(declared[name], given)
-    axes = {name: [None if x == "?" else x for x in each.shape or ()] for name, each in declared.items()}
+    axes = {name: dimensions.without_loose_names(declared[name].shape or (), shapes[name]) for name in shapes}
+    for value in inputs.run_time_inputs(graph):
+        for dimension, kept in zip(value.type.tensor_type.shape.dim, axes.get(value.name, ())):
+            if kept is None:
+                dimension.Clear()
     shapes, dims = dimensions.normalized(shapes, dims, axes)
     # A range for a named axis is also for the axes of that name in other inputs.
     named = (pair for name, shape in shapes.items() for pair in zip(axes[name], shape))
@@ -51,7 +55,7 @@ def fix_dimensions(graph: onnx.GraphProto, shapes: Any, dims: Any, strides: Mapp
         for axis, size in enumerate(shapes.get(value.name) or [dims.get(each.dim_param) for each in held]):
             if isinstance(size, Size):
                 dim = ranges.setdefault(value.name, {})[axis] = signature.range_of(size)
-                held[axis].dim_param = held[axis].dim_param.strip("?") or dim.name
+                held[axis].dim_param = held[axis].dim_param or dim.name
             elif size is not None:
                 held[axis].dim_value = size
     return ranges

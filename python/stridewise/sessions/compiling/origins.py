@@ -6,6 +6,7 @@ All of it is advice. A stage that is told too little compiles once more, and nev
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from stridewise.frontends.dimensions import is_placeholder
 from stridewise.runtime.plan import Output
 from stridewise.sessions.signature import Declared
 from stridewise.support import sizes
@@ -98,11 +99,9 @@ def _declared(declared: Declared) -> Rule:
     def axis(n: int, size: int | str | None) -> Axis | None:
         if (dim := declared.ranges.get(n)) is not None:
             return Axis(dim.name, dim.least, dim.greatest, dim.usual, dim.multiple_of)
-        return (
-            None
-            if isinstance(size, int)
-            else Axis((size or "").strip("?") or f"{declared.name} {n}", waits=True)
-        )
+        if isinstance(size, int):
+            return None
+        return Axis(f"{declared.name} {n}" if size is None or is_placeholder(size) else size, waits=True)
 
     return lambda rank: [axis(n, size) for n, size in enumerate(declared.shape or [None] * rank)]
 
