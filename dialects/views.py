@@ -99,6 +99,14 @@ def replay(views: Sequence[View], value: ir.Value) -> ir.Value:
     return value
 
 
+def before_copy(value: ir.Value) -> ir.Value | None:
+    """For a copy or a view of one, builds the same views of its operand, unless they would need a copy."""
+    base, chain = trace(value)
+    if isinstance(copy := base.owner, ops.Contiguous) and derive(chain, layout_of(copy.input)) is not None:
+        return replay(chain, copy.input)
+    return None
+
+
 def without_repeats(value: ir.Value, axes: Sequence[int]) -> ir.Value:
     """Builds a view that keeps one element of each of these broadcast axes."""
     if not axes:

@@ -38,16 +38,15 @@ def read_through_copies(kept: set[ir.Value]) -> Pattern:
     def read_through_copy(consumer: Compute) -> ir.Value | None:
         """Kernels take any strides, so a consumer can view the copy's operand instead."""
         for position, operand in enumerate(consumer.operands):
-            base, chain = views.trace(operand)
-            copy = base.owner
+            copy = views.storage(operand).owner
             if not isinstance(copy, ops.Contiguous):
                 continue
-            if base in kept or (ops.is_factor(consumer, position) and copy_pays(copy)):
+            if copy.result in kept or (ops.is_factor(consumer, position) and copy_pays(copy)):
                 continue
-            if views.derive(chain, layout_of(copy.input)) is not None:
+            if (direct := views.before_copy(operand)) is not None:
                 history.explain(copy, f"the {consumer.word} that follows reads its operand directly")
                 operands = list(consumer.operands)
-                operands[position] = views.replay(chain, copy.input)
+                operands[position] = direct
                 return consumer.rebuild(operands)
         return None
 

@@ -74,16 +74,11 @@ def _copy_states_for_products(graph: func.FuncOp) -> None:
                     product.operands[at] = views.replay(views.trace(product.operands[at])[1], twin)
 
 
-def _before_its_copy(value: ir.Value) -> ir.Value:
-    """Several layers' first states are often slices of one tensor of zeros, which need not be stored."""
-    base, chain = views.trace(value)
-    if isinstance(base.owner, ops.Contiguous) and views.derive(chain, layout_of(base.owner.input)):
-        return views.replay(chain, base.owner.input)
-    return value
-
-
 def _copy_for(op: Looping, phases: loops.Phases) -> ir.Value:
-    value = _before_its_copy(op.operands[-1]) if isinstance(op, ops.State) else op.operands[-1]
+    value = op.operands[-1]
+    if isinstance(op, ops.State):
+        # Several layers' first states are often slices of one tensor of zeros, which need not be stored.
+        value = views.before_copy(value) or value
     if isinstance(op, ops.Row):
         row = TensorType.dense(dtype_of(value), shape_of(value)[1:])
         return ops.Contiguous.build(value, layout=ops.stacked(row, op.steps).layout, remark=_REMARK)

@@ -215,9 +215,8 @@ def _greatest(size: Int) -> int:
 def _with_runs(g: "Builder", order: Tensor, runs: Int, stray: Int) -> Tensor:
     """Drops runs, or adds some whose positions are out of range."""
     order = order[:, :runs]
-    return (
-        order if order.shape[1] == runs else g.pad(order, ((0, 0), (0, runs - order.shape[1]), (0, 0)), stray)
-    )
+    missing = runs - order.shape[1]
+    return order if missing == 0 else g.pad(order, ((0, 0), (0, missing), (0, 0)), stray)
 
 
 def _targets(g: "Builder", indices: Tensor, size: Int) -> Tensor:

@@ -36,6 +36,10 @@ class Gates:
         return tuple(self.size if a == len(whole) + self.axis else size for a, size in enumerate(whole))
 
 
+# For each view that takes a gate, the gates and its number among them.
+GateViews = dict[ops.Slice, tuple[Gates, int]]
+
+
 def gate_of(product: ir.OpView, view: ir.OpView) -> tuple[Gates, int] | None:
     """Which gate a view takes, of a value whose columns are the product's."""
     is_dense_conv = isinstance(product, ops.Conv) and product.groups == 1 and not windows.is_direct(product)
@@ -55,7 +59,7 @@ def gate_of(product: ir.OpView, view: ir.OpView) -> tuple[Gates, int] | None:
     return (gates, number) if is_gate and view.shape == gates.shape_of_one(whole) else None
 
 
-def gate_views(kernel: func.FuncOp) -> dict[ops.Slice, tuple[Gates, int]]:
+def gate_views(kernel: func.FuncOp) -> GateViews:
     """In a fused kernel, they are the only slices of what depends on a product."""
     body = modules.body(kernel)
     products = [op for op in body if isinstance(op, ops.Matmul | ops.Conv)]

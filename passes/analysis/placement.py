@@ -15,7 +15,7 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.layout import Layout, Shape, inverse
 from stridewise.dialects.op import Anchor, Pointwise, View
 from stridewise.dialects.tensor_type import shape_of
-from stridewise.passes.analysis.gates import Gates, gate_views
+from stridewise.passes.analysis.gates import Gates, GateViews
 from stridewise.support.strided import moves
 
 
@@ -67,14 +67,13 @@ class Placement:
         return self.reshape(shape_of(view.input)) if views.only_reshapes(view) else None
 
 
-def find_placements(kernel: func.FuncOp) -> dict[ir.Value, Placement]:
+def find_placements(kernel: func.FuncOp, gates: GateViews) -> dict[ir.Value, Placement]:
     """Of a fused kernel's outputs and all that lines up with them. With no anchor, the first output leads."""
     outputs = modules.returned(kernel) or [check.result for check in modules.checks(kernel)]
     body = modules.body(kernel)
     placed: dict[ir.Value, Placement] = {}
     # A value that depends on an anchor exists at one point only, which following the anchor finds.
     anchors = [op for op in body if isinstance(op, Anchor)]
-    gates = gate_views(kernel)
     for op in body:
         known = next((placed[operand] for operand in op.operands if operand in placed), None)
         if isinstance(op, Anchor):

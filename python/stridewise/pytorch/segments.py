@@ -121,12 +121,8 @@ class Segments:
 
 def _dims_in(facts: Any) -> tuple[Dim, ...]:
     def numbers(x: Any) -> Any:
-        return (
-            (x.shape, x.strides, x.offset)
-            if isinstance(x, Described)
-            else x.dims
-            if isinstance(x, Formula)
-            else x
-        )
+        if isinstance(x, Described):
+            return x.shape, x.strides, x.offset
+        return x.dims if isinstance(x, Formula) else x
 
     return sizes.dims_of(list(map(numbers, pytree.tree_leaves(facts))))

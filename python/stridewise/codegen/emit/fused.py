@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
@@ -58,8 +59,8 @@ class FusedFunction:
         stored = modules.returned(function)
         # The template says here what an anchor's result is, at the point that it is working on.
         self.anchor_values: dict[ir.Value, Callable[[Indices, int], Vec]] = {}
-        self.placements = find_placements(function)
         self._gate_views = gate_views(function)
+        self.placements = find_placements(function, self._gate_views)
         self._gate_values: dict[ir.Value, Vec] = {}
         self._early_loads: dict[tuple[ir.Value, Indices], Vec] = {}
         self._is_rehearsing = False
@@ -261,6 +262,13 @@ def in_turn(writes: list[Callable[[], None]]) -> Callable[[], None]:
 
 def combiner(kind: str) -> Callable[[Vec, Vec], Vec]:
     return functools.partial(elementwise.KINDS[elementwise.COMBINERS[kind]].emit, mathlib)
+
+
+def symmetric_combiner(kind: str, dtype: np.dtype) -> Callable[[Vec, Vec], Vec]:
+    """An extreme of f32 is one instruction on most chips, and the same in either order, so threads agree."""
+    if kind in ("max", "min") and dtype == dtypes.F32:
+        return lambda a, b: a.intrinsic(elementwise.COMBINERS[kind], b)
+    return combiner(kind)
 
 
 def identity(kind: str, value: ir.Value) -> Vec:

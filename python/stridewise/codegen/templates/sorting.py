@@ -18,10 +18,7 @@ from stridewise.codegen.emit.index import Index, Indices, as_index, unflatten
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import U32, Vec, where
 from stridewise.codegen.templates.pointwise import THREADS
-from stridewise.codegen.templates.segments import (
-    binary_search,
-    one_vector_of_a_row,
-)
+from stridewise.codegen.templates.segments import binary_search, one_vector_of_a_row
 from stridewise.dialects.ops import LONGEST_SORTED_ROW, MERGE_LEVELS
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.support import dtypes, sizes

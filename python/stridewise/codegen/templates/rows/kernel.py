@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 
 from stridewise.codegen.emit import mathlib
-from stridewise.codegen.emit.fused import FusedFunction, combiner, identity
+from stridewise.codegen.emit.fused import FusedFunction, combiner, identity, symmetric_combiner
 from stridewise.codegen.emit.index import within
 from stridewise.codegen.emit.registers import Vec, where
-from stridewise.codegen.templates.rows.sweeps import Combine, Place, Rows
+from stridewise.codegen.templates.rows.sweeps import Place, Rows
 from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import dtype_of, layout_of
 from stridewise.support import dtypes
@@ -49,7 +49,7 @@ def emit_rows(fused: FusedFunction) -> None:
 def _combined(rows: Rows, kind: str, op: ops.RowOp, element: Map) -> Vec:
     """Of something over the row. Every thread of the row gets the result."""
     start = identity(kind, op.input)
-    combine = _combiner(kind, start)
+    combine = symmetric_combiner(kind, start.dtype)
 
     def accumulate(places: list[Place], carried: list[Vec]) -> list[Vec]:
         found = rows.gathered(places, [element(place) for place in places], combine, start)
@@ -57,13 +57,6 @@ def _combined(rows: Rows, kind: str, op: ops.RowOp, element: Map) -> Vec:
 
     (partial,) = rows.sweep([start.spread(rows.abreast)], accumulate)
     return rows.among_members(partial, combine)
-
-
-def _combiner(kind: str, like: Vec) -> Combine:
-    if kind in ("max", "min") and like.dtype == dtypes.F32:
-        # One instruction where the chip has it, and the same in either order, so that all threads agree.
-        return lambda a, b: a.intrinsic(f"{kind}imum", b)
-    return combiner(kind)
 
 
 def _reduce(rows: Rows, op: ops.Reduce) -> Map:
@@ -112,7 +105,7 @@ def _peak_and_total(rows: Rows, op: ops.RowOp) -> tuple[Vec, Vec]:
         peak = _combined(rows, "max", op, lambda place: rows.read(op.input, place))
         return peak, _combined(rows, "sum", op, lambda place: _weight(rows, op, place, peak))
     lowest, zero = identity("max", op.input), identity("sum", op.input)
-    greater, add = _combiner("max", lowest), combiner("sum")
+    greater, add = symmetric_combiner("max", lowest.dtype), combiner("sum")
 
     def accumulate(places: list[Place], carried: list[Vec]) -> list[Vec]:
         (old, total), values = carried, [rows.read(op.input, place) for place in places]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mlir import ir
 
 from stridewise.codegen.emit.builder import element_number
-from stridewise.codegen.emit.fused import FusedFunction, combiner, identity
+from stridewise.codegen.emit.fused import FusedFunction, identity, symmetric_combiner
 from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, unflatten, within
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.window.cost import schedule_options
@@ -136,10 +136,7 @@ class _OwnPatch:
         return totals
 
     def _pool(self, x: Read, taps: Offsets, totals: list[Vec]) -> list[Vec]:
-        combine = combiner(self.kind)
-        if self.kind in ("max", "min") and self.dtype == dtypes.F32:
-            # One instruction on most chips.
-            combine = lambda a, b: a.intrinsic(elementwise.COMBINERS[self.kind], b)  # noqa: E731
+        combine = symmetric_combiner(self.kind, self.dtype)
 
         @functools.cache
         def over(first: Offsets, counts: Offsets) -> Vec:
