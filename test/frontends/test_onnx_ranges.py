@@ -307,6 +307,11 @@ def test_shapes_may_give_several_sizes_to_one_name(name):
     assert str(Ranged(negated, shapes={"x": ((1, 9), (1, 9))}).shapes) == alike
 
 
+def test_a_placeholder_that_has_one_size_is_bound_for_all_inputs():
+    added = model("y = Add(x, z)", "float[None, 3] x, float[None, 3] z")
+    assert Ranged(added, shapes={"x": (2, 3)}).shapes == [(2, 3)]
+
+
 def test_a_pair_is_named_after_its_axis():
     added = model("y = Add(x, z)", "float[n, ?] x, float[n, 1] z")
     assert str(Ranged(added, shapes={"x": ((1, 4), (2, 9))}).shapes) == "[(n, x_axis1)]"

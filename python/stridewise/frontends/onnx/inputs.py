@@ -33,15 +33,15 @@ def declare_inputs(
     require_known("input_strides", strides, "input", declared)
     require_known("dims", dims, "symbolic dimension", symbols)
 
-    declared |= {name: without_loose_names(x, shapes[name]) for name in shapes if (x := declared[name])}
-    given, named = normalized(shapes, dims, declared)
-    bound = _bind_symbols(declared, given, named)
+    tied = declared | {name: without_loose_names(x, shapes[name]) for name in shapes if (x := declared[name])}
+    given, named = normalized(shapes, dims, tied)
+    bound = _agreed_sizes(declared, given) | _bind_symbols(tied, given, named)
     bound |= derived_symbols([symbol for symbol in symbols if symbol not in bound], bound)
     _require_bound({name: sizes for name, sizes in declared.items() if name not in given}, bound)
     tensors = {}
     for value in values:
         name = value.name
-        shape = given.get(name, [bound[d] if isinstance(d, str) else d or 0 for d in declared[name] or ()])
+        shape = given.get(name, [bound[d] if isinstance(d, str) else d or 0 for d in tied[name] or ()])
         try:
             tensors[name] = graph.input(
                 name, shape, dtype_for(value.type.tensor_type.elem_type), strides.get(name)
@@ -63,6 +63,15 @@ def dimensions(value: onnx.ValueInfoProto) -> list[Dimension] | None:
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param.strip("?") or None
         for d in value.type.tensor_type.shape.dim
     ]
+
+
+def _agreed_sizes(
+    declared: Mapping[str, list[Dimension] | None], given: Mapping[str, Shape]
+) -> dict[str, Int]:
+    """Even a placeholder sizes the inputs that have no shape, if all its given axes have one size."""
+    pairs = {pair for name, shape in given.items() for pair in zip(declared[name] or (), shape)}
+    names = [name for name, _ in pairs]
+    return {name: size for name, size in pairs if isinstance(name, str) and names.count(name) == 1}
 
 
 def _bind_symbols(

@@ -111,7 +111,8 @@ class _Turns:
     """A warpgroup waits for its turn before its products, and gives it away as soon as they are issued.
 
     The turn also says that the giver's copies have arrived, and that it has left the stage before. So the
-    second warpgroup, whose turn comes later, may copy its share a step further ahead than the first.
+    second warpgroup, whose turn comes later, may copy its share a step further ahead than the first. No
+    factor may pass through registers.
     """
 
     def __init__(self, loop: MainLoop, wgmma: Wgmma, stager: ThreadStager) -> None:
