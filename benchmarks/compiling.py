@@ -9,12 +9,14 @@ from steps import Record
 import stridewise as sw
 
 
-def compile_case(name: str, precision: str, folder: Path, saved: Path, tune: bool) -> Record:
+def compile_case(
+    name: str, precision: str, folder: Path, saved: Path, tune: bool, target: str | None = None
+) -> Record:
     case = CASES[name]
     source = case.onnx_file(folder) if isinstance(case, ModelCase) else case.graph(precision)
     narrowed = precision if isinstance(case, ModelCase) and precision != "f32" else None
     started = time.perf_counter()
-    program = sw.compile(source, precision=narrowed, tune=tune)
+    program = sw.compile(source, target=target, precision=narrowed, tune=tune)
     seconds = time.perf_counter() - started
     program.save(saved)
     plan = program._plan

@@ -103,8 +103,16 @@ class Contest:
         return self._scratch / f"{self._name}-{runner}.swx"
 
     def _compile(self, runner: str) -> Record:
-        precision, folder = self._options.precision, self._options.folder
-        return in_process(compile_case, self._name, precision, folder, self._saved(runner), runner == TUNED)
+        options, saved = self._options, self._saved(runner)
+        return in_process(
+            compile_case,
+            self._name,
+            options.precision,
+            options.folder,
+            saved,
+            runner == TUNED,
+            options.target,
+        )
 
     def _bind(self, runner: str, compiled: Record) -> None:
         def bind() -> Record:
@@ -141,7 +149,7 @@ class Contest:
             config.patch(freezing=False),
             torch._dynamo.config.patch(allow_rnn=True),
         ):
-            options = {"freeze": runner == FROZEN}
+            options = {"freeze": runner == FROZEN, "target": self._options.target}
             compiled = torch.compile(self._module, backend=backend, options=options, dynamic=False)
             self._runs[runner] = partial(compiled, *self._arguments)
             self._runs[runner]()

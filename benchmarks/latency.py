@@ -121,6 +121,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("names", nargs="*", type=known, help=f"cases ({', '.join(CASES)}) or groups ({', '.join(GROUPS)})")
     add("--precision", choices=models.TOLERANCES, default="f16")
+    add("--target", metavar="CHIP", help="by default, the GPU's own")
     add("--json", type=Path, metavar="FILE", help="write the results here; with --chart, read them")
     add("--no-peers", action="store_true", help="do not time PyTorch")
     add("--no-inductor", action="store_true", help="do not time Inductor, which takes minutes to compile")
