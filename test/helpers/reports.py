@@ -3,6 +3,7 @@
 import contextlib
 
 from stridewise.cli import stages
+from stridewise.codegen.compilation.assemble import compile_calls
 from stridewise.dialects import module as modules
 from stridewise.targets.chips import find_target
 from stridewise.tools.report.kernels import report_kernels
@@ -18,3 +19,8 @@ def fused_graph(model, **options):
 def report(model, chip="gfx942", *, count_accesses=False, **options):
     with fused_graph(model, **options) as graph:
         return report_kernels(graph, find_target(chip), count_accesses=count_accesses)
+
+
+def assemblies(model, chip="gfx942"):
+    with fused_graph(model) as graph:
+        return [kernel.code.decode() for kernel in compile_calls(graph, find_target(chip), "asm")[1].values()]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, rocdl, vector
+from mlir.dialects import amdgpu, arith, rocdl, vector
 
 from stridewise.support import dtypes
 from stridewise.targets.primitives import call_intrinsic, pointer_type, register_type
@@ -15,9 +15,6 @@ _DESCRIPTOR_SPACE = 8
 # A descriptor's last word, as MLIR's `amdgpu` dialect sets it. The format is ignored, unless it is zero.
 _FORMAT = 7 << 12 | 4 << 15
 _RDNA_RAW_BOUNDS = 1 << 24 | 3 << 28
-# vmcnt(0) lgkmcnt(0). The barrier that follows needs the latter, and at the top of a loop LLVM 22 loses its
-# own wait for it by merging that into this one too early.
-_ALL_LOADS = 0x0070
 _SCOPE = '#llvm.alias_scope<id = "{}", domain = <id = "LDS">>'
 
 
@@ -74,7 +71,7 @@ def _word(number: int) -> ir.Value:
 LOADS_TO_LDS = AsyncCopy(
     start=_load_to_lds,
     commit_group=lambda: None,
-    wait_group=lambda in_flight: rocdl.SWaitcntOp(_ALL_LOADS),
+    wait_group=lambda in_flight: amdgpu.MemoryCounterWaitOp(load=0),
     most_stages=2,
     from_buffers=True,
     mark_read=_mark_read,

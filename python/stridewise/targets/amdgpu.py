@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import llvmlite.binding as llvm
 from mlir import ir
-from mlir.dialects import arith, rocdl
+from mlir.dialects import amdgpu, arith, rocdl
 from mlir.dialects import llvm as llvm_dialect
 
 from stridewise.support import zig
@@ -31,6 +31,8 @@ class AmdGpu(Backend):
     def barrier(self) -> None:
         # As `amdgpu.lds_barrier`, except that on gfx908 that one becomes inline assembly.
         _fence_lds(llvm_dialect.AtomicOrdering.release)
+        # LLVM 22 drops the fence's own wait at the top of a loop, if nothing is pending on the way in.
+        amdgpu.MemoryCounterWaitOp(ds=0)
         rocdl.SBarrierOp()
         _fence_lds(llvm_dialect.AtomicOrdering.acquire)
 

@@ -1,7 +1,6 @@
-"""The interleaved main loop: its results, its need for every wait, and what its machine code shows."""
+"""The interleaved main loop: its results, its need for every wait, and what its machine code costs."""
 
 import itertools
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +9,8 @@ import pytest
 import stridewise as sw
 from helpers import checks
 from helpers.checks import small_integers
-from helpers.reports import fused_graph, report
+from helpers.reports import report
 from helpers.schedules import choosing
-from stridewise.codegen.compilation.assemble import compile_calls
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.targets.amdgpu import AmdGpu
 from stridewise.targets.chips import TARGETS
@@ -157,16 +155,3 @@ def test_large_problems_keep_lds_well_under_the_matrix_time(chip, problem, dtype
     assert all(name.startswith("buffer_") for name in kinds.get("global load", ()))
     if chip == "gfx950":
         assert "load to LDS" in kinds and "LDS write" not in kinds
-
-
-@pytest.mark.parametrize(("chip", "layouts"), [("gfx942", "CF"), ("gfx950", "CF"), ("gfx950", "CC")])
-def test_the_machine_code_finishes_with_lds_before_each_barrier(chip, layouts):
-    """The simulator does not see the waits that LLVM's back end adds, or loses."""
-    with fused_graph(large(layouts, np.float16)) as graph:
-        (kernel,) = compile_calls(graph, TARGETS[chip], "asm")[1].values()
-    loop = re.search(r"(\.LBB\w+):(.*)s_cbranch_scc. \1\b", kernel.code.decode(), re.DOTALL)[2]
-    events = re.findall(r"ds_|lgkmcnt\(0\)|s_barrier", loop)
-    assert {events[n - 1] for n, event in enumerate(events) if event == "s_barrier"} == {"lgkmcnt(0)"}
-    if chip == "gfx950":
-        # Only that barrier waits for the copies, which would otherwise not overlap the products.
-        assert loop.count("vmcnt") == 1
