@@ -80,12 +80,17 @@ class Memory:
         descriptor = builder.once(
             self, lambda: loads.describe(self.pointer, builder.size(self._nbytes, dtypes.I64).value)
         )
-        offset = builder.emit(start).to(dtypes.I32) * self.dtype.itemsize
+        # A negative register is out of bounds whatever the instruction's immediate adds to it. So LLVM
+        # may see only a constant whose removal leaves the rest positive.
+        constant = sizes.constant_of(start.constant)
+        immediate = constant if constant > 0 and known(start.low >= constant) else 0
+        rest, added = (
+            builder.emit(x).to(dtypes.I32) * self.dtype.itemsize
+            for x in (start - immediate, as_index(immediate))
+        )
+        offset = _opaque(rest) + added
         if mask:
             offset = where(builder.holds_by_ranges(mask), offset, _PAST_ANY_BUFFER)
-        elif not all(known(part >= 0) for part in (start.constant, *start.terms.values())):
-            # LLVM would make an immediate of a constant part, and the hardware checks the rest as unsigned.
-            offset = offset.combine(arith.MinUIOp, _PAST_ANY_BUFFER)
         return descriptor, offset.value
 
     def store(self, offset: Index, value: Vec, width: int = 1, mask: Mask = ()) -> None:
@@ -158,3 +163,8 @@ def aligned_runs(offset: Index, width: int, widest: int) -> Iterator[tuple[int, 
             run //= 2
         yield position, first, run
         position += run
+
+
+def _opaque(word: Vec) -> Vec:
+    """The same i32, which LLVM cannot take apart. This emits no instruction."""
+    return word.bits_as(dtypes.F32).intrinsic("arithmetic.fence").bits_as(dtypes.I32)
