@@ -176,15 +176,10 @@ def _rates(gigahertz: float, cache_reads: int, flops: int, lanes: int) -> Rates:
     return Rates(gigahertz, cache_reads, by_type, lanes, shared_reads=128, shared_writes=128)
 
 
+_A100, _A40, _RTX_4090 = _rates(1.4, 47, 2048, 64), _rates(1.7, 24, 1024, 128), _rates(2.5, 16, 512, 128)
 CHIPS = [
-    _ampere(
-        "sm_80", compute_units=108, dynamic_shared_bytes=163 << 10, rates=_rates(1.4, 47, 2048, 64)
-    ),  # A100
-    _ampere(
-        "sm_86", compute_units=84, dynamic_shared_bytes=99 << 10, rates=_rates(1.7, 24, 1024, 128)
-    ),  # A40
-    _ampere(
-        "sm_89", compute_units=128, dynamic_shared_bytes=99 << 10, rates=_rates(2.5, 16, 512, 128)
-    ),  # RTX 4090
+    _ampere("sm_80", compute_units=108, dynamic_shared_bytes=163 << 10, rates=_A100),
+    _ampere("sm_86", compute_units=84, dynamic_shared_bytes=99 << 10, rates=_A40),
+    _ampere("sm_89", compute_units=128, dynamic_shared_bytes=99 << 10, rates=_RTX_4090),
     _hopper("sm_90", compute_units=132, dynamic_shared_bytes=227 << 10),  # H100
 ]

@@ -80,15 +80,12 @@ class Memory:
         descriptor = builder.once(
             self, lambda: loads.describe(self.pointer, builder.size(self._nbytes, dtypes.I64).value)
         )
-        # A negative register is out of bounds whatever the instruction's immediate adds to it. So LLVM
-        # may see only a constant whose removal leaves the rest positive.
+        # A negative register may count as out of bounds, whatever the instruction's immediate adds to it.
+        # So LLVM sees only a constant without which the rest cannot be negative.
         constant = sizes.constant_of(start.constant)
         immediate = constant if constant > 0 and known(start.low >= constant) else 0
-        rest, added = (
-            builder.emit(x).to(dtypes.I32) * self.dtype.itemsize
-            for x in (start - immediate, as_index(immediate))
-        )
-        offset = _opaque(rest) + added
+        rest, added = (builder.emit(as_index(x)).to(dtypes.I32) for x in (start - immediate, immediate))
+        offset = _opaque(rest * self.dtype.itemsize) + added * self.dtype.itemsize
         if mask:
             offset = where(builder.holds_by_ranges(mask), offset, _PAST_ANY_BUFFER)
         return descriptor, offset.value

@@ -23,30 +23,29 @@ from stridewise.codegen.templates.mainloop.outer_products import (
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS, SharedTile, Transfer
 from stridewise.support import dtypes
-from stridewise.support.sizes import greatest, usual
+from stridewise.support.sizes import greatest
 from stridewise.targets.primitives import compute_by_now
 
 # Elements in a row of a K tile, which so many lanes side by side cover.
 _PANEL, _LANES_ACROSS = K_TILE_VECTORS * SIDE, K_TILE_VECTORS
 _MOST_ROWS_UNROLLED = 16
-# (waves, rows for each lane, K tiles)
-_SHAPES_THAT_FILL = [(4, 8, 1), (4, 4, 1)]
-_SMALL_SHAPES: list[tuple[int, int, int]] = []
+_WAVES, _ROWS_FOR_A_LANE = 4, (8, 4)
 _REGISTERS_FOR_A_ROW, _OTHER_REGISTERS = 4, 24
 
 
-def outer_tilings(problem: AttentionProblem, fills: bool) -> Iterator[Tiling]:
-    """Larger blocks take fewer reads for each product."""
+def outer_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
+    """For a problem that fills the chip. Larger blocks take fewer reads for each product."""
     target, instruction = problem.fused.builder.target, problem.instruction
     if instruction.on_matrix_cores or instruction.operand != dtypes.F32:
         return
-    for waves, block_rows, k_tiles in _SHAPES_THAT_FILL if fills else _SMALL_SHAPES:
-        rows = waves * target.wave_size // _LANES_ACROSS * block_rows
-        tiling = Tiling(rows, problem.widths()[0], waves, 1, k_tiles, multiplier="outer")
+    threads = _WAVES * target.wave_size
+    for block_rows in _ROWS_FOR_A_LANE:
+        rows = threads // _LANES_ACROSS * block_rows
+        tiling = Tiling(rows, problem.widths()[0], _WAVES, 1, multiplier="outer")
         # A tile that is mostly padding costs more than the reads that it saves.
-        is_filled = 2 * (greatest if fills else usual)(problem.q.rows) > rows
-        spare = min(target.registers_for(instruction, waves), 255) - _registers(tiling, block_rows)
-        loads = k_tiles * (problem.k_tiles * _PANEL + tiling.columns) * _PANEL // (waves * target.wave_size)
+        is_filled = 2 * greatest(problem.q.rows) > rows
+        spare = min(target.registers_for(instruction, _WAVES), 255) - _registers(tiling, block_rows)
+        loads = (problem.k_tiles * _PANEL + tiling.columns) * _PANEL // threads
         if is_filled and _shared_bytes(problem, tiling) <= target.tile_bytes and spare >= loads // 2:
             yield replace(tiling, loads_early=spare >= loads)
 
@@ -85,13 +84,13 @@ def attend_by_outer_products(problem: AttentionProblem, tiling: Tiling) -> None:
 
 def _registers(tiling: Tiling, block_rows: int) -> int:
     """A lane's, apart from the loads: scores, sums, two sets of operands, and each row's state."""
-    scores, sums = tiling.k_tiles * SIDE, tiling.columns // _LANES_ACROSS
+    scores, sums = SIDE, tiling.columns // _LANES_ACROSS
     return block_rows * (scores + sums + _REGISTERS_FOR_A_ROW) + 2 * (block_rows + sums) + _OTHER_REGISTERS
 
 
 def _shared_bytes(problem: AttentionProblem, tiling: Tiling) -> int:
-    queries, values = problem.k_tiles * tiling.rows, tiling.k_tiles * tiling.columns
-    return (queries + tiling.k_tiles * _key_tile_rows(problem, tiling) + values) * K_TILE_BYTES
+    queries = problem.k_tiles * tiling.rows
+    return (queries + _key_tile_rows(problem, tiling) + tiling.columns) * K_TILE_BYTES
 
 
 def _key_tile_rows(problem: AttentionProblem, tiling: Tiling) -> int:

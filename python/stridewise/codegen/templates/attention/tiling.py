@@ -36,7 +36,7 @@ def _ranked_tilings(problem: AttentionProblem, fills: bool) -> list[Tiling]:
     wgmma = fused.builder.target.warpgroup_instructions.get(problem.operand)
     is_copied = wgmma and all(can_be_copied(fused, x, wgmma.operand) for x in factors)
     by_warpgroups = _warpgroup_tilings(problem, wgmma, fills) if wgmma and is_copied else ()
-    return [*by_warpgroups, *outer_tilings(problem, fills), *wave_tilings(problem, fills)]
+    return [*by_warpgroups, *(outer_tilings(problem) if fills else ()), *wave_tilings(problem, fills)]
 
 
 def _warpgroup_tilings(problem: AttentionProblem, wgmma: Wgmma, fills: bool) -> Iterator[Tiling]:
