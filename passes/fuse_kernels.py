@@ -8,6 +8,7 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.op import Anchor, Literal
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.passes.analysis.grouping import Grouping
+from stridewise.passes.analysis.norm_prologues import norm_prologues
 from stridewise.passes.analysis.positions import counted_values
 from stridewise.passes.attention_operands import simplify_attention_operands
 from stridewise.passes.cleanup import copy_for_each_reader, erase_dead_ops, erase_unused_functions
@@ -32,6 +33,7 @@ def fuse_kernels(graph: func.FuncOp) -> None:
     add_key_ranges(graph)
     simplify_attention_operands(graph)
     copy_for_each_reader(graph, counted_values(graph))
+    copy_for_each_reader(graph, norm_prologues(graph))
     erase_dead_ops(graph)
     erase_unused_functions(graph)
     place_loop_values(graph)
@@ -51,10 +53,14 @@ def fuse_kernels(graph: func.FuncOp) -> None:
         grouping.take_consumers(group)
     # Epilogues come before prologues: an epilogue computes each element once.
     for op in grouping.free_ops():
-        if isinstance(op, Anchor) and grouping.is_free(op):
+        if isinstance(op, Anchor) and grouping.is_free(op) and op.result not in grouping.norm_prologues:
             grouping.take_consumers(grouping.start(op))
     for group in grouping.groups:
         grouping.grow(group)
+    # A norm that its product had no room for must start a kernel, before a map can take its neighbours.
+    for op in grouping.free_ops():
+        if isinstance(op, Anchor) and grouping.is_free(op):
+            grouping.grow(grouping.start(op))
     for op in reversed(grouping.free_ops()):
         if grouping.is_free(op):
             grouping.grow(grouping.start(op))

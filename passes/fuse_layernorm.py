@@ -13,6 +13,10 @@ def fuse_layernorm(graph: func.FuncOp) -> None:
     raise_layernorm(graph)
     grouping = Grouping(graph)
     for op in grouping.free_ops():
-        if isinstance(op, ops.Layernorm) and grouping.is_free(op):
+        if (
+            isinstance(op, ops.Layernorm)
+            and grouping.is_free(op)
+            and op.result not in grouping.norm_prologues
+        ):
             grouping.grow(grouping.start(op))
     outline(graph, [group.members for group in grouping.groups])

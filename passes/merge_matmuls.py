@@ -9,22 +9,24 @@ from mlir.dialects import func
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.building.builder import Builder, BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build, building, value_of
+from stridewise.dialects.building.tensor import Tensor, build, value_of
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes import history
-from stridewise.passes.analysis.compile_time import compile_time_values
+from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights
 from stridewise.passes.analysis.copy_cost import is_free_in_loads
 from stridewise.passes.analysis.gates import MOST_GATES, meet
 from stridewise.passes.cleanup import erase_dead_ops, sort_topologically
+from stridewise.passes.join_columns import concatenated, join_columns
 
 
 def merge_matmuls(graph: func.FuncOp) -> None:
     """Merges matmuls of one operand by constant weights, with their biases, where no epilogue is lost."""
-    constants = compile_time_values(graph)
-    siblings: dict[tuple[ir.Value, object], list[ops.Matmul]] = {}
+    constants, decoded = compile_time_values(graph), decoded_weights(graph)
+    weights = constants | decoded
+    siblings: dict[tuple[ir.Value, object, bool], list[ops.Matmul]] = {}
     for op in modules.body(graph):
-        if isinstance(op, ops.Matmul) and op.input not in constants and op.operands[1] in constants:
-            siblings.setdefault((op.input, op.dtype), []).append(op)
+        if isinstance(op, ops.Matmul) and op.input not in weights and op.operands[1] in weights:
+            siblings.setdefault((op.input, op.dtype, op.operands[1] in decoded), []).append(op)
     for matmuls in siblings.values():
         adds = {op: _bias_add(op, constants) for op in matmuls}
         for biased in (True, False):
@@ -35,7 +37,7 @@ def merge_matmuls(graph: func.FuncOp) -> None:
                 chosen = alike
             if len(chosen) > 1:
                 g = BuilderAt(modules.terminator(graph), ir.Location.fused([op.location for op in chosen]))
-                _merge(g, chosen, constants, interleaved=are_gates)
+                _merge(g, chosen, constants, decoded, interleaved=are_gates)
     sort_topologically(graph)
     erase_dead_ops(graph)
 
@@ -77,33 +79,25 @@ def _bias_add(op: ops.Matmul, constants: set[ir.Value]) -> ops.Binary | None:
     return users[0] if is_add and any(operand in constants for operand in users[0].operands) else None
 
 
-def _merge(g: Builder, matmuls: Sequence[ops.Matmul], constants: set[ir.Value], *, interleaved: bool) -> None:
-    weights = _side_by_side(g, [op.operands[1] for op in matmuls], interleaved)
+def _merge(
+    g: Builder,
+    matmuls: Sequence[ops.Matmul],
+    constants: set[ir.Value],
+    decoded: set[ir.Value],
+    *,
+    interleaved: bool,
+) -> None:
+    weights = join_columns(g, [op.operands[1] for op in matmuls], decoded, interleaved=interleaved)
+    if weights is None:
+        return
     merged = build(g, ops.Matmul, Tensor(g, matmuls[0].input), weights, dtype=matmuls[0].dtype)
     ends = [_bias_add(op, constants) or op for op in matmuls]
     if ends[0] != matmuls[0]:
         biases = [operand for add in ends for operand in add.operands if operand in constants]
-        merged += _side_by_side(g, biases, interleaved)
+        merged += concatenated(g, biases, merged.ndim - 1, interleaved)
     bounds = itertools.accumulate((shape_of(end.result)[-1] for end in ends), initial=0)
     for n, (end, (start, stop)) in enumerate(zip(ends, itertools.pairwise(bounds))):
         history.hand_over(end, value_of(merged))
         columns = slice(n, None, len(ends)) if interleaved else slice(start, stop)
         part = g.contiguous(merged[..., columns], layout_of(end.result).strides)
         end.result.replace_all_uses_with(value_of(part))
-
-
-def _side_by_side(g: Builder, values: Sequence[ir.Value], interleaved: bool) -> Tensor:
-    """Joins along the last axis, without spelling out the broadcasts that they share."""
-    outer = shape_of(values[0])[:-1]
-    repeated = set.intersection(*(set(layout_of(value).repeated_axes) for value in values))
-    with building(g):
-        once = [views.without_repeats(value, sorted(repeated - {len(outer)})) for value in values]
-    if interleaved:
-        # Columns go first, so that each is copied in one run, and ends up as a kernel wants it.
-        *batch, rows, columns = shape_of(once[0])
-        swap = (*range(len(batch)), len(batch) + 1, len(batch))
-        turns = g.concat([g.transpose(x, swap)[..., None, :] for x in once], -2)
-        joined = g.transpose(g.reshape(turns, (*batch, columns * len(once), rows)), swap)
-    else:
-        joined = g.concat(once, -1)
-    return g.broadcast(joined, (*outer, joined.shape[-1]))

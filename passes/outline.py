@@ -11,9 +11,10 @@ from mlir.dialects import func
 
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
-from stridewise.dialects.op import SCHEDULE, Anchor, Compute, Op
+from stridewise.dialects.op import SCHEDULE, Compute, Op
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.errors import Error
+from stridewise.passes.analysis.placement import leading_first
 from stridewise.passes.cleanup import erase_dead_ops, erase_unused_functions, sort_topologically
 from stridewise.support import limits
 
@@ -31,7 +32,7 @@ def outline(graph: func.FuncOp, groups: Sequence[Sequence[Compute]]) -> None:
 
 
 def _kind(members: Sequence[Op]) -> str:
-    anchors = [op for op in members if isinstance(op, Anchor)]
+    anchors = leading_first(members)
     return anchors[0].OPERATION_NAME.removeprefix("sw.") if anchors else "map"
 
 

@@ -11,6 +11,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects.op import Compute, Map, Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of
 from stridewise.support import dtypes
+from stridewise.support.graphs import reachable
 from stridewise.support.sizes import usual
 
 # A result larger than this and than its operands is cheaper to compute than to store.
@@ -75,10 +76,32 @@ def _classify(graph: func.FuncOp) -> tuple[set[ir.Value], set[ir.Value]]:
             decoded.remove(value)
             known.add(value)
             folded += value.owner.operands
+    for scale in [x for op in body if _widens_scales(op, known, decoded) for x in _with_views(op.result)]:
+        known.remove(scale)
+        decoded.add(scale)
     readers = (op for op in body if isinstance(op, ops.Where | ops.Sort))
     for reader in (op for op in readers if op.result not in known and op.result not in decoded):
         known.difference_update(*map(_positions_behind, reader.operands))
     return known, decoded
+
+
+def _widens_scales(op: ir.OpView, known: set[ir.Value], decoded: set[ir.Value]) -> bool:
+    """In f32, the scales of blocks of 32 would add a ninth to the bytes of a 4-bit weight."""
+    if not isinstance(op, ops.Cast) or op.result not in known or layout_of(op.input).span == 1:
+        return False
+    is_widening = op.dtype == dtypes.F32 and dtype_of(op.input) in (dtypes.F16, dtypes.BF16)
+    readers = (reader for reader, _ in views.readers(op.result))
+    return (
+        is_widening
+        and all(isinstance(x, ops.Binary) and x.result in decoded for x in readers)
+        and known.issuperset(_with_views(op.result))
+    )
+
+
+def _with_views(value: ir.Value) -> set[ir.Value]:
+    return set(
+        reachable([value], lambda x: (use.owner.result for use in x.uses if isinstance(use.owner, View)))
+    )
 
 
 def _positions_behind(operand: ir.Value) -> list[ir.Value]:

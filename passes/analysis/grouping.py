@@ -21,6 +21,7 @@ from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights, widens_codes
 from stridewise.passes.analysis.copy_cost import is_free_in_loads
 from stridewise.passes.analysis.gates import Gates, gates_worth_fusing
+from stridewise.passes.analysis.norm_prologues import norm_prologues
 from stridewise.passes.analysis.placement import Placement
 from stridewise.passes.analysis.positions import table_values
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
@@ -73,6 +74,7 @@ class Grouping:
     def __init__(self, graph: func.FuncOp) -> None:
         constants = compile_time_values(graph)
         self._decoded, self._tables = decoded_weights(graph), table_values(graph)
+        self.norm_prologues = norm_prologues(graph)
         self.groups: list[Group] = []
         self._position: dict[ir.OpView, int] = {}
         self._known_reads: dict[Compute, dict[ir.OpView, list[int]]] = {}
@@ -153,9 +155,10 @@ class Grouping:
         sites = {(r, r.operands[at], 0 if isinstance(r, Pointwise) else at) for r, at in inside}
         copies = sum(group.inlined.get(reader, 1) for reader, _, _ in sites)
         in_loads = any(ops.is_factor(r, at) or r in group.feeds_contraction for r, at in inside)
-        affordable = (
-            is_free_in_loads(op) or op.result in self._decoded if in_loads else isinstance(op, Map)
-        ) and (copies <= _MOST_RECOMPUTATIONS or isinstance(op, ops.Iota) or _widens_floats(op))
+        is_expected = op.result in self._decoded or op.result in self.norm_prologues
+        affordable = (is_expected or is_free_in_loads(op) if in_loads else isinstance(op, Map)) and (
+            copies <= _MOST_RECOMPUTATIONS or isinstance(op, ops.Iota) or _widens_floats(op)
+        )
         is_shared = len({reader for reader, _ in inside}) < len(reads)
         is_table = op.result in self._tables and copies > 1 and group.seed.result not in self._tables
         if is_shared or is_table or not affordable or (not in_loads and self._is_dear(group, op)):

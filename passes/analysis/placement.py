@@ -67,23 +67,30 @@ class Placement:
         return self.reshape(shape_of(view.input)) if views.only_reshapes(view) else None
 
 
+def leading_first(members: Sequence[ir.OpView]) -> list[Anchor]:
+    """A kernel's anchors. The first decides its template: a product, if a norm is only its prologue."""
+    anchors = (op for op in members if isinstance(op, Anchor))
+    return sorted(anchors, key=lambda op: not isinstance(op, ops.Contraction))
+
+
 def find_placements(kernel: func.FuncOp, gates: GateViews) -> dict[ir.Value, Placement]:
     """Of a fused kernel's outputs and all that lines up with them. With no anchor, the first output leads."""
     outputs = modules.returned(kernel) or [check.result for check in modules.checks(kernel)]
     body = modules.body(kernel)
     placed: dict[ir.Value, Placement] = {}
     # A value that depends on an anchor exists at one point only, which following the anchor finds.
-    anchors = [op for op in body if isinstance(op, Anchor)]
+    anchors = leading_first(body)
+    anchors = [op for op in anchors if op == anchors[0] or not isinstance(anchors[0], ops.Contraction)]
     for op in body:
         known = next((placed[operand] for operand in op.operands if operand in placed), None)
-        if isinstance(op, Anchor):
+        if op in anchors:
             placed[op.result] = _own_space(op.result, per_row=isinstance(op, ops.Reduce))
         elif op in gates:
             placed[op.result] = Placement.of_gate(anchors[0], gates[op][0], op)
         elif known:
             # Fusion lets a view spread such a value only over its own row.
             placed[op.result] = (known.after(op) or _own_space(op.result)) if isinstance(op, View) else known
-    for op in body:
+    for op in anchors:
         if isinstance(op, ops.RowOp):
             placed.setdefault(op.input, _own_space(op.input))
     _spread(placed, list(placed))

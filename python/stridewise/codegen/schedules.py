@@ -10,8 +10,9 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise.dialects import module as modules
-from stridewise.dialects.op import SCHEDULE, Anchor
+from stridewise.dialects.op import SCHEDULE
 from stridewise.errors import Error
+from stridewise.passes.analysis.placement import leading_first
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ def pinned(kernel: func.FuncOp) -> ir.DictAttr | None:
 
 def pin(kernel: func.FuncOp, spelled: str | None) -> None:
     """None leaves the choice to the cost model."""
-    anchor = next(op for op in modules.body(kernel) if isinstance(op, Anchor))
+    anchor = leading_first(modules.body(kernel))[0]
     if spelled:
         anchor.attributes[SCHEDULE] = ir.Attribute.parse(spelled, kernel.context)
     elif SCHEDULE in anchor.attributes:

@@ -35,12 +35,14 @@ _amd = partial(
     shared_bytes=64 << 10,
     rates=_gcn_rates(1.6, 16, {}),
     buffer_loads=buffer_loads(is_rdna=False),
+    widens_in_fma=True,
 )
 # v_mad_mix_f32 flushes subnormals, and is no faster than widening f16 once, on its way into LDS.
 # Of the 256 registers, LLVM needs some more for itself where sums are not updated in place.
 _vega = partial(
     _amd, wave_size=64, matrix_instructions={"i8": multiply_add_24(64)}, registers=240, capacity=_GCN
 )
+_vega10 = partial(_vega, widens_in_fma=False)
 _vega20 = partial(_vega, matrix_instructions={"f16": packed_dot(64), "i8": byte_dot(64)})
 _cdna = partial(_amd, wave_size=64, registers=512, capacity=_CDNA)
 _cdna1 = partial(
@@ -101,8 +103,8 @@ _rdna4 = partial(
 
 # RDNA gives a workgroup to a pair of compute units, and HIP counts those pairs.
 CHIPS = [
-    _vega("gfx900", compute_units=64, bandwidth=484),  # RX Vega 64, MI25
-    _vega("gfx90c", compute_units=8, bandwidth=51),  # Ryzen 4000's and 5000's own graphics
+    _vega10("gfx900", compute_units=64, bandwidth=484),  # RX Vega 64, MI25
+    _vega10("gfx90c", compute_units=8, bandwidth=51),  # Ryzen 4000's and 5000's own graphics
     _vega20("gfx906", compute_units=60, bandwidth=1024),  # Radeon VII, MI50
     _cdna1("gfx908", compute_units=120, bandwidth=1229),  # MI100
     _cdna2("gfx90a", compute_units=104, bandwidth=1638),  # MI210, or half an MI250

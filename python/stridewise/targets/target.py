@@ -154,6 +154,10 @@ class Backend(abc.ABC):
         """Tells the compiler that all lanes hold this i32, where branches on it are then cheaper."""
         return word
 
+    def and_or(self, word: ir.Value, mask: ir.Value, bits: ir.Value) -> ir.Value:
+        """word & mask | bits, in one instruction."""
+        return arith.ori(arith.andi(word, mask), bits)
+
     @abc.abstractmethod
     def most_blocks(self, threads: int) -> int: ...
 
@@ -250,6 +254,8 @@ class Target:
     bandwidth: int = 0
     # Whether one instruction rounds f32 to bf16.
     rounds_to_bf16: bool = False
+    # Whether a multiply-add in f32 takes f16 factors as they are.
+    widens_in_fma: bool = False
     # How many dies, each with an L2 cache of its own, take workgroups in turn.
     chiplets: int = 1
     # Where a launch can ask for more shared memory than a kernel can declare, how much.

@@ -19,7 +19,6 @@ from stridewise.codegen.compilation.library import (
 )
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops
-from stridewise.dialects.op import Anchor
 from stridewise.runtime import devices, sizing
 from stridewise.runtime.device import Module
 from stridewise.runtime.gpu import GpuDevice
@@ -65,8 +64,7 @@ def tune_kernels(graph: func.FuncOp, target: Target) -> None:
 
 
 def _has_schedules(function: func.FuncOp) -> bool:
-    anchors = [op for op in modules.body(function) if isinstance(op, Anchor)]
-    return len(anchors) == 1 and isinstance(anchors[0], ops.Contraction)
+    return any(isinstance(op, ops.Contraction) for op in modules.body(function))
 
 
 def _key(source: KernelSource, target: Target) -> str:

@@ -32,7 +32,7 @@ from stridewise.dialects.locations import blame
 from stridewise.dialects.op import Anchor, Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.gates import gate_views
-from stridewise.passes.analysis.placement import find_placements
+from stridewise.passes.analysis.placement import find_placements, leading_first
 from stridewise.passes.mark_rounding import rounded_values
 from stridewise.support import dtypes, packing, sizes
 from stridewise.support.sizes import Point, Truth, known, usual
@@ -54,7 +54,7 @@ class FusedFunction:
         # Those that the template may use at the usual sizes, once it has offered some. It uses the first.
         self.schedules: list[Any] = []
         self.body, self.is_rare = modules.body(function), modules.RARE in function.attributes
-        self.anchors: list[Any] = [op for op in self.body if isinstance(op, Anchor)]
+        self.anchors: list[Any] = leading_first(self.body)
         self.inputs: list[ir.Value] = list(function.arguments)
         stored = modules.returned(function)
         # The template says here what an anchor's result is, at the point that it is working on.
@@ -147,9 +147,12 @@ class FusedFunction:
             value = op.input
         return self._memory[value], _offset(value, index), inside
 
-    def is_constant(self, value: ir.Value) -> bool:
+    def memory_of(self, value: ir.Value) -> Memory | None:
         found = self.place_of(value, (ZERO,) * len(shape_of(value)))
-        return found is not None and not found[0].written_by_kernels
+        return found[0] if found else None
+
+    def is_constant(self, value: ir.Value) -> bool:
+        return (memory := self.memory_of(value)) is not None and not memory.written_by_kernels
 
     @contextlib.contextmanager
     def at_point(self, anchor: ir.Value, value: Vec) -> Iterator[None]:

@@ -42,6 +42,16 @@ class Memory:
     def shared(builder: KernelBuilder, dtype: np.dtype, size: int) -> "Memory":
         return Memory(builder, builder.shared_memory(size * dtype.itemsize), dtype, size)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether no bits lie unused between its elements."""
+        return dtypes.bit_width(self.dtype) == 8 * self.dtype.itemsize
+
+    def viewed_as(self, dtype: np.dtype) -> "Memory":
+        """The same bytes, as far as they are whole elements of this type."""
+        size, is_written = self._nbytes // dtype.itemsize, self.written_by_kernels
+        return Memory(self._builder, self.pointer, dtype, size, written_by_kernels=is_written)
+
     def load(self, offset: Index, width: int = 1) -> Vec:
         """An offset outside the buffer reads some element inside it, so a load needs no branch."""
         width = width if offset.varies else 1

@@ -10,10 +10,18 @@ from stridewise.support import dtypes, packing
 class PackedMemory(Memory):
     """Read-only. Offsets count elements."""
 
+    @property
+    def is_packed(self) -> bool:
+        return True
+
+    @property
+    def _nbytes(self) -> int:
+        return packing.nbytes(self._size, self.dtype)
+
     def load(self, offset: Index, width: int = 1) -> Vec:
         width = width if offset.varies else 1
         bits, per_byte = dtypes.bit_width(self.dtype), packing.per_byte(self.dtype)
-        packed = Memory(self._builder, self.pointer, dtypes.U8, packing.nbytes(self._size, self.dtype))
+        packed = self.viewed_as(dtypes.U8)
         codes = []
         for _, start, run in aligned_runs(offset, width, width):
             count = max(run // per_byte, 1)

@@ -177,9 +177,13 @@ def _overlap(tiling: Tiling, is_interleaved: bool, resident: int) -> float:
     return max(sum(map(operator.mul, helps, _OVERLAP)), 1)
 
 
+def rates_of(target: Target) -> Rates:
+    return target.rates or _FITTED
+
+
 def _slowdowns(target: Target) -> _Rates:
     """How many times longer this chip takes than the fitted one. Trips to memory are taken to be as long."""
-    own = target.rates or _FITTED
+    own = rates_of(target)
     clock = _FITTED.gigahertz / own.gigahertz
     cache = clock * _FITTED.cache_reads / own.cache_reads
     return _Rates(1, 1, clock, clock, cache, clock * _FITTED.lanes / own.lanes, cache)

@@ -1,5 +1,7 @@
 """Matmul and implicit-GEMM convolution: chooses a schedule, and emits its kernel."""
 
+import functools
+
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.templates.gemm.cost import schedule_options
 from stridewise.codegen.templates.gemm.gated import GatedProblem
@@ -9,12 +11,15 @@ from stridewise.codegen.templates.gemm.problems import Problem, conv_order, conv
 from stridewise.codegen.templates.gemm.split import Split, emit_split
 from stridewise.codegen.templates.gemm.thin import Thin, emit_thin
 from stridewise.codegen.templates.gemm.tiled import emit_tiled
+from stridewise.codegen.templates.matvec.cost import with_matvec
+from stridewise.codegen.templates.matvec.kernel import emit_matvec
+from stridewise.codegen.templates.matvec.schedule import Matvec, VectorProduct
 from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import shape_of
 
 
 def emit_gemm(fused: FusedFunction) -> None:
-    (op,) = fused.anchors
+    op = fused.anchors[0]
     describe, shape = conv_problem if isinstance(op, ops.Conv) else matmul_problem, shape_of(op.result)
     if gates := fused.gates:
         # A thread's runs must follow the gates' axis, however the results are stored.
@@ -23,8 +28,13 @@ def emit_gemm(fused: FusedFunction) -> None:
     else:
         problem = describe(op, conv_order(fused) if isinstance(op, ops.Conv) else fused.storage_order(shape))
     operand = op.operand_name(op.input)
-    schedule = fused.choose(*schedule_options(fused, problem, operand))
-    if isinstance(schedule, Split):
+    vector = VectorProduct.of(fused, problem, operand)
+    others = functools.partial(schedule_options, fused, problem, operand)
+    schedule = fused.choose(*(with_matvec(vector, others) if vector else others()))
+    if isinstance(schedule, Matvec):
+        assert vector
+        emit_matvec(fused, vector, schedule)
+    elif isinstance(schedule, Split):
         emit_split(fused, problem, operand, schedule)
     elif isinstance(schedule, Thin):
         emit_thin(fused, problem, operand, schedule)
