@@ -10,6 +10,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.building.builder import Builder, BuilderAt
 from stridewise.dialects.building.tensor import Tensor, build, value_of
+from stridewise.dialects.op import Anchor, Compute, Pointwise
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes import history
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights
@@ -58,7 +59,20 @@ def _is_rearranged(value: ir.Value) -> bool:
     reads = list(views.readers(value))
     chains = (views.trace(reader.operands[position])[1] for reader, position in reads)
     in_parts = all(any(isinstance(view, ops.Slice) for view in chain) for chain in chains)
-    return in_parts or any(isinstance(reader, ops.Concat | ops.Layernorm) for reader, _ in reads)
+    return in_parts or any(_moves_elements(reader, reader.operands[at]) for reader, at in reads)
+
+
+def _moves_elements(reader: ir.OpView, operand: ir.Value) -> bool:
+    if isinstance(reader, ops.Cast | ops.Contiguous):
+        return any(_moves_elements(op, op.operands[at]) for op, at in views.readers(reader.result))
+    if isinstance(reader, Pointwise):
+        # A rotation reads its partners backwards, and a cache offers one step to every position.
+        slices = (view for view in views.trace(operand)[1] if isinstance(view, ops.Slice))
+        is_offered = isinstance(reader, ops.Where) and bool(layout_of(operand).repeated_axes)
+        return is_offered or any(step < 0 for view in slices for step in view.steps)
+    return isinstance(reader, ops.Layernorm) or (
+        isinstance(reader, Compute) and not isinstance(reader, Anchor)
+    )
 
 
 def _only_feeds_matmuls(value: ir.Value) -> bool:

@@ -58,12 +58,17 @@ class Layers:
         self.nodes[-1].output[1:3] = ["", ""]
         return normalized, total
 
+    def rotated(self, x, head):
+        tables = (self.floats(-1, 1, 64, head // 2) for _ in range(2))
+        return self.node("com.microsoft.RotaryEmbedding", x, self.constant(np.array([0])), *tables)
+
     def llama(self, rows, width=128, inner=352, heads=4, key_heads=2, layers=1, words=200):
         """From the embeddings to the logits. Each position attends to those of the same run."""
         head, total = width // heads, "x"
         x = self.node("SimplifiedLayerNormalization", total, self.floats(0.5, 1.5, width), epsilon=1e-5)
         for _ in range(layers):
             q, k, v = (self.product(x, width, n * head) for n in (heads, key_heads, key_heads))
+            q, k = (self.rotated(each, head) for each in (q, k))
             mixed = self.node("Attention", q, k, v, q_num_heads=heads, kv_num_heads=key_heads, is_causal=1)
             x, total = self.added_and_normalized(self.product(mixed, width, width), total, width)
             gate, up = (self.product(x, width, inner) for _ in range(2))

@@ -13,7 +13,15 @@ from mlir.dialects import llvm as llvm_dialect
 
 from stridewise.support import dtypes
 from stridewise.targets.primitives import assembly, call_intrinsic, pieces, register_type, shared_address
-from stridewise.targets.target import VECTOR_BYTES, AsyncCopy, Backend, MatrixInstruction, Rates, Target
+from stridewise.targets.target import (
+    VECTOR_BYTES,
+    AsyncCopy,
+    Backend,
+    DependentLaunch,
+    MatrixInstruction,
+    Rates,
+    Target,
+)
 from stridewise.targets.tma import Tma, with_maps_by_value
 from stridewise.targets.wgmma import Wgmma
 
@@ -41,6 +49,11 @@ class NvPtx(Backend):
     def in_any_lane(self, flag: ir.Value, wave_size: int) -> ir.Value:
         every_lane = arith.constant(register_type(dtypes.I32), -1)
         return call_intrinsic("llvm.nvvm.vote.any.sync", flag.type, every_lane, flag)
+
+    def and_or(self, word: ir.Value, mask: ir.Value, bits: ir.Value) -> ir.Value:
+        """Given two constants, ptxas would spend an instruction on each."""
+        text = f"lop3.b32 $0, $1, $2, $3, {0xF0 & 0xCC | 0xAA};"
+        return llvm_dialect.InlineAsmOp(word.type, [word, mask, bits], text, "=r,r,r,r").result
 
     def most_blocks(self, threads: int) -> int:
         return (1 << 31) - 1
@@ -166,8 +179,9 @@ _hopper = functools.partial(
         "bf16": Wgmma(dtypes.BF16),
         "i8": Wgmma(dtypes.I8, dtypes.I32),
     },
-    # Letting the next kernel start only after the wait keeps a long chain of waiting kernels off the chip.
-    dependent_launch=lambda: assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;"),
+    dependent_launch=DependentLaunch(
+        lambda: assembly("griddepcontrol.wait;"), lambda: assembly("griddepcontrol.launch_dependents;")
+    ),
 )
 
 

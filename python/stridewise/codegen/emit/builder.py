@@ -166,10 +166,11 @@ class KernelBuilder:
         for name, attribute in attributes.items():
             self._function.attributes[name] = attribute
 
-    def await_earlier_kernels(self) -> None:
+    def await_earlier_kernels(self, *, releases: bool = True) -> None:
         """Comes before any access to memory that kernels write."""
-        if self.target.dependent_launch:
-            self.once("awaited", self.target.dependent_launch)
+        if launch := self.target.dependent_launch:
+            # Letting the next kernel start only now keeps a long chain of waiting kernels off the chip.
+            self.once("awaited", lambda: (launch.wait(), releases and launch.release()))
 
     def barrier(self) -> None:
         self.target.backend.barrier()

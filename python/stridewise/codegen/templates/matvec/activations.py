@@ -1,7 +1,5 @@
 """The thin factor, in the form that a multiplier wants. Lanes read it from LDS, or else from global memory."""
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -93,7 +91,7 @@ class Activations:
         if form.has_sums:
             count = form.run // form.chunk
             runs = (loaded[first : first + count] for first in range(0, len(loaded), count))
-            sums = [functools.reduce(operator.add, map(_sum, chunks)) * UNIT for chunks in runs]
+            sums = list(map(_sum, runs))
         return Operand([piece for chunk in loaded for piece in form.pieces(chunk)], sums)
 
     def _load(self, row: Index, ks: Sequence[Index]) -> Pending:
@@ -140,11 +138,11 @@ class StagedActivations(Activations):
         builder, form = self._fused.builder, self._form
         exists = within(start, len(self._vectors) * form.weights.width)
         if form.has_sums:
-            total, sharers = _sum(chunk), form.run // form.chunk
+            total, sharers = _sum([chunk]), form.run // form.chunk
             for bit in range(sharers.bit_length() - 1):
                 total += builder.shuffle_xor(total, 1 << bit)
             is_first = within(builder.thread % sharers, 1)
-            self._sums.store(self._sum_offset(row, start), total * UNIT, 1, exists + is_first)
+            self._sums.store(self._sum_offset(row, start), total, 1, exists + is_first)
         with builder.only_where(exists):
             for n, piece in enumerate(form.pieces(chunk)):
                 self._memory.store(self._offset(row, start + n * form.piece), piece, form.piece)
@@ -158,5 +156,8 @@ class StagedActivations(Activations):
         return (row * (len(self._vectors) * self._form.weights.width) + start) // self._form.run
 
 
-def _sum(chunk: Vec) -> Vec:
-    return chunk.widened().fold(operator.add)
+def _sum(chunks: Sequence[Vec]) -> Vec:
+    total = Vec.constant(0, dtypes.F32)
+    for x in (chunk[n] for chunk in chunks for n in range(chunk.width)):
+        total = x.widened().intrinsic("fma", UNIT, total)
+    return total

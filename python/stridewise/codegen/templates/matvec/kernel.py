@@ -84,11 +84,11 @@ def emit_matvec(fused: FusedFunction, product: VectorProduct, schedule: Matvec) 
     steps = range(schedule.unrolled)
     ks = range(vectors.start * weights.width, vectors.stop * weights.width)
     sweep = Sweep.of(builder, ks, multiplier.form.chunk, schedule.rows)
+    first_weights = [issue_weights(ZERO, step) for step in steps]
     if norm:
         norm.preload(sweep)
-    first_weights = [issue_weights(ZERO, step) for step in steps]
     target.backend.scheduling_barrier()
-    builder.await_earlier_kernels()
+    builder.await_earlier_kernels(releases=trips == 1)
     schedule.partials.preload(fused, problem, (batch, top, leftmost))
     if norm:
         norm.measure(sweep)
@@ -112,6 +112,9 @@ def emit_matvec(fused: FusedFunction, product: VectorProduct, schedule: Matvec) 
 
     start = [*(x for each in first for x in each.registers()), *multiplier.start()]
     carried = builder.loop(trips - 1, start, functools.partial(run_trip, reloads=True))
+    if target.dependent_launch and trips > 1:
+        # The next kernel's first loads then follow this one's last, and keep memory busy between the two.
+        target.dependent_launch.release()
     sums = run_trip(ZERO + trips - 1, carried, reloads=False)
 
     memory = Memory.shared(builder, dtypes.F32, schedule.partials.size)

@@ -119,7 +119,9 @@ class MultiplyAdds(Multiplier):
                 add = self._adding(run)
                 for at, (xs, (row,)) in enumerate(zip(elements, rows), number * self.rows):
                     sums[at] = add(xs[n * length : (n + 1) * length], row.sums[n : n + 1], sums[at])
-        compute_by_now([total.value for total in sums])
+            # Or LLVM unpacks many columns ahead, into twice the registers.
+            compute_by_now([total.value for total in sums[number * self.rows : (number + 1) * self.rows]])
+            self.weights.fused.builder.target.backend.keep_order()
         return sums
 
     def results(self, builder: KernelBuilder, lane: Index, sums: list[Vec]) -> Iterator[Result]:

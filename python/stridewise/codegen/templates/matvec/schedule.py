@@ -16,11 +16,11 @@ from stridewise.support.sizes import greatest, is_fixed, possible
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction
 
 MOST_ROWS = 16
-_MOST_ROWS_OF_MULTIPLY_ADDS = 4
+_ROWS_OF_MULTIPLY_ADDS = 1, 2, 4
 _MOST_THREADS = 512
 _MOST_SHARED_BYTES = 44 << 10
 # For what a thread has in flight, and for the code of a trip.
-_MOST_VECTORS, _MOST_LOADING_REGISTERS, _MOST_MULTIPLY_ADDS = 8, 96, 512
+_MOST_VECTORS, _MOST_LOADING_REGISTERS, _MOST_MULTIPLY_ADDS = 8, 128, 512
 
 
 @dataclass(frozen=True)
@@ -109,10 +109,9 @@ class VectorProduct:
     def schedules(self) -> Iterator[Matvec]:
         wave_size = self.weights.fused.builder.target.wave_size
         for (rows, columns, lanes), staged in itertools.product(self._wave_tiles(wave_size), (True, False)):
-            # Without LDS, a lane of a matrix instruction would have to choose among the rows' statistics.
-            if self.has_norm and not (staged or lanes):
-                continue
             multiplier = self._multiplier(rows, columns, lanes)
+            if not (staged or self._does_without_staging(multiplier)):
+                continue
             most = self._most_unrolled(multiplier, staged)
             for column_waves, slices in itertools.product((1, 2, 4), (1, 2, 4, 8, 16)):
                 steps = -(-self.weights.vectors // (slices * multiplier.vectors_deep))
@@ -131,11 +130,18 @@ class VectorProduct:
     def _wave_tiles(self, wave_size: int) -> Iterator[tuple[int, int, int]]:
         """Rows, columns, and lanes along K."""
         rows = min(greatest(self.problem.left.rows), MOST_ROWS)
-        heights = {-(-rows // -(-rows // most)) for most in (1, _MOST_ROWS_OF_MULTIPLY_ADDS)}
-        for height, lanes, own in itertools.product(sorted(heights), (8, 16, 32), (1, 2, 4)):
+        heights = {-(-rows // -(-rows // most)) for most in _ROWS_OF_MULTIPLY_ADDS}
+        for height, lanes, own in itertools.product(sorted(heights), (8, 16, 32), (1, 2, 4, 8)):
             yield height, wave_size // lanes * own, lanes
         if self.instruction:
             yield from ((rows, self.instruction.rows * own, 0) for own in (1, 2, 4))
+
+    def _does_without_staging(self, multiplier: Multiplier) -> bool:
+        if isinstance(multiplier, MatrixCores):
+            # A lane would have to choose among the rows' statistics.
+            return not self.has_norm
+        # A lane takes the sums of its own activations, which only many columns repay.
+        return not multiplier.form.has_sums or multiplier.share[1] == _MOST_VECTORS
 
     def _most_unrolled(self, multiplier: Multiplier, staged: bool) -> int:
         rows, columns, vectors = multiplier.share
@@ -145,7 +151,8 @@ class VectorProduct:
         ]
         if isinstance(multiplier, MultiplyAdds):
             limits.append(_MOST_MULTIPLY_ADDS // (rows * columns * self.weights.width))
-        return min(limits)
+        # With one row there must be a schedule, however many registers it takes.
+        return max(min(limits), multiplier.rows == 1)
 
     def _multiplier(self, rows: int, columns: int, lanes: int) -> Multiplier:
         if lanes:

@@ -9,6 +9,13 @@ from stridewise.codegen.emit.index import Index
 _MOST_CHUNKS_IN_FLIGHT = 8
 
 
+def division(length: int, width: int, threads: int, rows: int) -> tuple[int, int]:
+    """How many trips a thread makes, and how many chunks of each row it takes in one."""
+    steps = -(-length // (width * threads))
+    trips = -(-steps // max(_MOST_CHUNKS_IN_FLIGHT // rows, 1))
+    return trips, -(-steps // trips)
+
+
 class Sweep(NamedTuple):
     builder: KernelBuilder
     first: int
@@ -18,9 +25,7 @@ class Sweep(NamedTuple):
 
     @staticmethod
     def of(builder: KernelBuilder, ks: range, width: int, rows: int) -> "Sweep":
-        steps = -(-len(ks) // (width * builder.threads))
-        trips = -(-steps // max(_MOST_CHUNKS_IN_FLIGHT // rows, 1))
-        return Sweep(builder, ks.start, width, trips, -(-steps // trips))
+        return Sweep(builder, ks.start, width, *division(len(ks), width, builder.threads, rows))
 
     def chunks(self, trip: Index) -> list[Index]:
         """Each element's k, in the chunks that this thread takes. The last ones may lie past the end."""
