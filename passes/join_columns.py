@@ -1,4 +1,4 @@
-"""Puts weights side by side. Quantised ones are joined as codes, zeros and scales, and then decoded as one."""
+"""Puts weights side by side. Quantised ones are joined as codes, zeros and scales, and decoded as one."""
 
 import math
 from collections.abc import Container, Sequence

@@ -25,7 +25,7 @@ class Layers:
     def codes(self, dtype, *shape):
         dtype = dtypes.as_dtype(dtype)
         return self.constant(
-            self.random.integers(*dtypes.integer_range(dtype), shape, endpoint=True).astype(dtype)
+            self.random.integers(*dtypes.integer_range(dtype), shape, dtypes.wider(dtype), True).astype(dtype)
         )
 
     def node(self, op_type, *inputs, outputs=1, **attributes):

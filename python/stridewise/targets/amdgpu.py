@@ -49,6 +49,11 @@ class AmdGpu(Backend):
     def uniform(self, word: ir.Value) -> ir.Value:
         return call_intrinsic("llvm.amdgcn.readfirstlane", word.type, word)
 
+    def and_or(self, word: ir.Value, mask: ir.Value, bits: ir.Value) -> ir.Value:
+        """Before RDNA it takes only one constant. Adding a count of no lanes puts one in a register."""
+        in_register = call_intrinsic("llvm.amdgcn.mbcnt.lo", bits.type, arith.constant(bits.type, 0), bits)
+        return super().and_or(word, mask, in_register)
+
     def most_blocks(self, threads: int) -> int:
         # The dispatch packet counts threads, in 32 bits.
         return ((1 << 32) - 1) // threads

@@ -5,15 +5,15 @@ import functools
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.templates.gemm.cost import schedule_options
 from stridewise.codegen.templates.gemm.gated import GatedProblem
+from stridewise.codegen.templates.gemm.matvec.cost import with_matvec
+from stridewise.codegen.templates.gemm.matvec.kernel import emit_matvec
+from stridewise.codegen.templates.gemm.matvec.schedule import Matvec, VectorProduct
 from stridewise.codegen.templates.gemm.outer import emit_outer
 from stridewise.codegen.templates.gemm.persistent import emit_persistent
 from stridewise.codegen.templates.gemm.problems import Problem, conv_order, conv_problem, matmul_problem
 from stridewise.codegen.templates.gemm.split import Split, emit_split
 from stridewise.codegen.templates.gemm.thin import Thin, emit_thin
 from stridewise.codegen.templates.gemm.tiled import emit_tiled
-from stridewise.codegen.templates.matvec.cost import with_matvec
-from stridewise.codegen.templates.matvec.kernel import emit_matvec
-from stridewise.codegen.templates.matvec.schedule import Matvec, VectorProduct
 from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import shape_of
 

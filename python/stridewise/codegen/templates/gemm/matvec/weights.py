@@ -17,10 +17,11 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices, within
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import U32, Vec
+from stridewise.codegen.templates.gemm.matvec.codes import Codes, Part
 from stridewise.codegen.templates.mainloop.tiles import Factor, load_factor
-from stridewise.codegen.templates.matvec.codes import Codes, Part
 from stridewise.dialects.tensor_type import dtype_of
 from stridewise.support import dtypes, packing
+from stridewise.support.cached import cached_property
 from stridewise.targets.primitives import register_type
 from stridewise.targets.target import VECTOR_BYTES
 
@@ -77,13 +78,13 @@ class Weights:
         """In a column."""
         return -(-self.factor.depth // self.width)
 
-    @property
+    @cached_property
     def narrow_loads(self) -> int:
         """How many scales and zeros come with a vector."""
         codes = self.codes
         return (bool(codes.scale) + (codes.uniform_zero is None)) * codes.width // codes.run if codes else 0
 
-    @functools.cached_property
+    @cached_property
     def decodes_in_pairs(self) -> bool:
         """Whether arithmetic in f16 gives exactly the weights that the graph describes."""
         if not (codes := self.codes) or self.operand != dtypes.F16:
@@ -166,7 +167,7 @@ class Weights:
             found.append(centred if run.scale is None else centred * run.scale)
         return Vec.join(found)
 
-    @functools.cached_property
+    @cached_property
     def _zero_codes(self) -> Part | None:
         return self.codes.zero.integers(self.fused) if self.codes and self.codes.zero else None
 
@@ -192,10 +193,10 @@ class Weights:
         return self.factor.locate(batch, column, k)[0]
 
     def _number(self, part: Part, index: Indices) -> Vec:
-        return self.fused.value_at(part.value, part.index(index))
+        return self.fused.value_at(part.value, part.at(index))
 
     def _place(self, part: Part, index: Indices) -> tuple[Memory, Index]:
-        place = self.fused.place_of(part.value, part.index(index))
+        place = self.fused.place_of(part.value, part.at(index))
         assert place
         return place
 

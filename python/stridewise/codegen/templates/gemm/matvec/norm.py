@@ -10,9 +10,9 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices, as_index, within
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.gemm.matvec.codes import Part
+from stridewise.codegen.templates.gemm.matvec.sweep import Sweep
 from stridewise.codegen.templates.mainloop.tiles import Factor
-from stridewise.codegen.templates.matvec.codes import Part
-from stridewise.codegen.templates.matvec.sweep import Sweep
 from stridewise.dialects import ops
 from stridewise.dialects.op import Op, View
 from stridewise.support import dtypes
@@ -59,7 +59,7 @@ class Norm:
         def add(trip: Index, totals: list[Vec]) -> list[Vec]:
             for k in sweep.chunks(trip):
                 for n, row in enumerate(self._rows):
-                    x = term(self._deviation(n, self._input.index(self._index(row, k)), width))
+                    x = term(self._deviation(n, self._input.at(self._index(row, k)), width))
                     inside = within(k, depth)
                     if any(bound.varies for bound in inside):
                         x, inside = fused.select(inside, x, 0, width), ()

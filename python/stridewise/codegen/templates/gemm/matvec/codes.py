@@ -29,7 +29,7 @@ class Part(NamedTuple):
     value: ir.Value
     path: tuple[View, ...] = ()
 
-    def index(self, in_factor: Indices) -> Indices:
+    def at(self, in_factor: Indices) -> Indices:
         return functools.reduce(lambda index, view: operand_index(view, index), self.path, in_factor)
 
     def source(self, operand: np.dtype) -> "Part":
@@ -91,11 +91,11 @@ def find_codes(fused: FusedFunction, factor: Factor, batches: int, operand: np.d
         return factor.locate(batch, row, vector * width + element_number(width))[0]
 
     def is_one_load(codes: Part, width: int) -> bool:
-        place = fused.place_of(codes.value, codes.index(anywhere(width)))
+        place = fused.place_of(codes.value, codes.at(anywhere(width)))
         return place is not None and place[0].is_one_vector(place[1], width)
 
     def are_shared(parts: list[Part | None], run: int) -> bool:
-        return not any(at.varies for part in parts if part for at in part.index(anywhere(run)))
+        return not any(at.varies for part in parts if part for at in part.at(anywhere(run)))
 
     for codes, zero, scale in _readings(fused, Part(factor.value).source(operand), operand):
         widths = [words * 32 // dtypes.bit_width(dtype_of(codes.value)) for words in (4, 2, 1)]

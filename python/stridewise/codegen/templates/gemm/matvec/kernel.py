@@ -16,12 +16,12 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import ZERO, Index, Mask, unflatten
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec
-from stridewise.codegen.templates.matvec.activations import Activations, StagedActivations
-from stridewise.codegen.templates.matvec.multipliers import Loaded, Result
-from stridewise.codegen.templates.matvec.norm import Norm
-from stridewise.codegen.templates.matvec.schedule import Matvec, VectorProduct
-from stridewise.codegen.templates.matvec.sweep import Sweep
-from stridewise.codegen.templates.matvec.weights import Pending
+from stridewise.codegen.templates.gemm.matvec.activations import Activations, StagedActivations
+from stridewise.codegen.templates.gemm.matvec.multipliers import Loaded, Result
+from stridewise.codegen.templates.gemm.matvec.norm import Norm
+from stridewise.codegen.templates.gemm.matvec.schedule import Matvec, VectorProduct
+from stridewise.codegen.templates.gemm.matvec.sweep import Sweep
+from stridewise.codegen.templates.gemm.matvec.weights import Pending
 from stridewise.support import dtypes
 
 

@@ -1,4 +1,4 @@
-"""Ranks the schedules of a matrix-vector product. Times are in nanoseconds, and none was fitted to timings."""
+"""Ranks the schedules of a matrix-vector product. Times are estimates, in nanoseconds."""
 
 import math
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from stridewise.codegen.templates.gemm import limits
 from stridewise.codegen.templates.gemm.cost import Schedule, rates_of
-from stridewise.codegen.templates.matvec.schedule import MOST_ROWS, Matvec, VectorProduct
-from stridewise.codegen.templates.matvec.sweep import division
+from stridewise.codegen.templates.gemm.matvec.schedule import MOST_ROWS, Matvec, VectorProduct
+from stridewise.codegen.templates.gemm.matvec.sweep import division
 from stridewise.codegen.variants import Option
 from stridewise.support.sizes import is_fixed, usual
 from stridewise.targets.target import Target

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stridewise.codegen.emit.fused import FusedFunction
+from stridewise.codegen.templates.gemm.matvec.codes import find_codes
+from stridewise.codegen.templates.gemm.matvec.multipliers import MatrixCores, Multiplier, MultiplyAdds
+from stridewise.codegen.templates.gemm.matvec.weights import Weights
 from stridewise.codegen.templates.gemm.partials import Partials
 from stridewise.codegen.templates.gemm.problems import Problem
-from stridewise.codegen.templates.matvec.codes import find_codes
-from stridewise.codegen.templates.matvec.multipliers import MatrixCores, Multiplier, MultiplyAdds
-from stridewise.codegen.templates.matvec.weights import Weights
 from stridewise.dialects import ops
 from stridewise.support import dtypes
 from stridewise.support.sizes import greatest, is_fixed, possible

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from stridewise.codegen.emit.builder import KernelBuilder
 from stridewise.codegen.emit.index import Index, Mask, as_index, within
 from stridewise.codegen.emit.registers import Vec
-from stridewise.codegen.templates.matvec.activations import Form, Operand
-from stridewise.codegen.templates.matvec.weights import UNIT, Run, Weights
+from stridewise.codegen.templates.gemm.matvec.activations import Form, Operand
+from stridewise.codegen.templates.gemm.matvec.weights import UNIT, Run, Weights
 from stridewise.support import dtypes
 from stridewise.targets.primitives import compute_by_now
 from stridewise.targets.target import MatrixInstruction
@@ -186,8 +186,10 @@ class MatrixCores(Multiplier):
 
     @property
     def instructions(self) -> float:
-        decoding = 0 if self.weights.codes is None else 1.8 if self.weights.decodes_in_pairs else 3.8
-        return decoding + self._fragments[1] * self.weights.operand.itemsize**2 / 16
+        weights = self.weights
+        decoding = 0 if weights.codes is None else 1.7 if weights.decodes_in_pairs else 3.7
+        for_runs = 3 * weights.narrow_loads / weights.width
+        return decoding + for_runs + self._fragments[1] * weights.operand.itemsize**2 / 16
 
     @property
     def share(self) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""The thin factor, in the form that a multiplier wants. Lanes read it from LDS, or else from global memory."""
+"""The thin factor, in the form that a multiplier wants. Lanes read it from LDS or from global memory."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,10 +8,10 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, as_index, within
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec
+from stridewise.codegen.templates.gemm.matvec.norm import Norm
+from stridewise.codegen.templates.gemm.matvec.sweep import Sweep
+from stridewise.codegen.templates.gemm.matvec.weights import UNIT, Pending, Weights
 from stridewise.codegen.templates.mainloop.tiles import Factor, load_factor
-from stridewise.codegen.templates.matvec.norm import Norm
-from stridewise.codegen.templates.matvec.sweep import Sweep
-from stridewise.codegen.templates.matvec.weights import UNIT, Pending, Weights
 from stridewise.support import dtypes
 from stridewise.targets.target import VECTOR_BYTES
 
