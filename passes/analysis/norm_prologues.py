@@ -35,9 +35,10 @@ def norm_prologues(graph: func.FuncOp) -> set[ir.Value]:
 
 
 def _has_few_rows(norm: ops.Layernorm) -> bool:
-    *outer, depth = shape = shape_of(norm.result)
-    if not is_fixed(shape) or norm.axes != (len(outer),) or dtype_of(norm.result) == dtypes.F64:
+    shape = shape_of(norm.result)
+    if not is_fixed(shape) or norm.axes != (len(shape) - 1,) or dtype_of(norm.result) == dtypes.F64:
         return False
+    *outer, depth = shape
     return 0 < math.prod(outer) <= _MOST_ROWS and depth > 0 and depth % _VECTOR == 0
 
 

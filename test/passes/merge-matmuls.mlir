@@ -1,6 +1,8 @@
 // RUN: stridewise-opt %s --merge-matmuls --eliminate-contiguous | FileCheck %s
 
 !x = tensor<4x4xf32, #sw.strides<[4, 1]>>
+!wide = tensor<64x64xf32, #sw.strides<[64, 1]>>
+!codes = tensor<64x64xi8, #sw.strides<[64, 1]>>
 
 // CHECK-LABEL: @projections_that_feed_a_matmul_with_their_biases
 // CHECK: %[[WEIGHTS:.*]] = "sw.concat"
@@ -53,4 +55,31 @@ func.func @not_weights_known_only_at_run_time(%x: !x, %a: !x, %b: !x) -> !x {
   %k = "sw.matmul"(%x, %b) : (!x, !x) -> !x
   %0 = "sw.matmul"(%q, %k) : (!x, !x) -> !x
   return %0 : !x
+}
+
+// CHECK-LABEL: @quantised_weights_are_joined_as_codes
+// CHECK: %[[CODES:.*]] = "sw.concat"{{.*}} -> !i8_64x128
+// CHECK: "sw.cast"(%[[CODES]])
+// CHECK: "sw.matmul"(%arg0, %{{.*}}) {{.*}} -> !f32_64x128
+func.func @quantised_weights_are_joined_as_codes(%x: !wide) -> !wide {
+  %a = "sw.weight"() {file = "w.bin", offset = 0} : () -> !codes
+  %b = "sw.weight"() {file = "w.bin", offset = 4096} : () -> !codes
+  %0 = "sw.cast"(%a) : (!codes) -> !wide
+  %1 = "sw.cast"(%b) : (!codes) -> !wide
+  %q = "sw.matmul"(%x, %0) : (!wide, !wide) -> !wide
+  %k = "sw.matmul"(%x, %1) : (!wide, !wide) -> !wide
+  %2 = "sw.matmul"(%q, %k) : (!wide, !wide) -> !wide
+  return %2 : !wide
+}
+
+// CHECK-LABEL: @not_weights_that_are_decoded_differently
+// CHECK-NOT: sw.concat
+func.func @not_weights_that_are_decoded_differently(%x: !wide) -> !wide {
+  %a = "sw.weight"() {file = "w.bin", offset = 0} : () -> !codes
+  %0 = "sw.cast"(%a) : (!codes) -> !wide
+  %1 = "sw.binary"(%0, %0) {kind = "multiply"} : (!wide, !wide) -> !wide
+  %q = "sw.matmul"(%x, %0) : (!wide, !wide) -> !wide
+  %k = "sw.matmul"(%x, %1) : (!wide, !wide) -> !wide
+  %2 = "sw.matmul"(%q, %k) : (!wide, !wide) -> !wide
+  return %2 : !wide
 }

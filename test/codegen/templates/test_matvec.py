@@ -155,6 +155,13 @@ def test_a_step_and_a_prompt_pack_their_weights_alike(dtype, form, block):
     assert of_prompt < of_step and len(of_step - of_prompt) == 3
 
 
+def test_scales_of_16_bits_are_stored_so():
+    layers = Layers("f16", "nbits")
+    with fused_graph(layers.model((1, 256), layers.product("x", 256, 64))) as graph:
+        (call,) = modules.calls(graph)
+        assert sum(constant_bytes(x) for x in call.operands if x not in graph.arguments) == 64 * 256 * 9 // 16
+
+
 @pytest.fixture(scope="module")
 def large_products():
     """A 7B Llama's gate with its norm, in each type of activation."""
