@@ -184,6 +184,12 @@ def _slice(op: ops.Slice, x: np.ndarray) -> np.ndarray:
 
 
 @_meaning.register
+def _update(op: ops.Update, buffer: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    before, _, after = np.split(buffer, [op.position, op.position + rows.shape[op.axis]], op.axis)
+    return np.concatenate([before, rows, after], op.axis)
+
+
+@_meaning.register
 def _cast(op: ops.Cast, x: np.ndarray) -> np.ndarray:
     x = x.astype(dtypes.wider(x.dtype), copy=False)
     if op.saturate:

@@ -50,7 +50,7 @@ def write(graph: func.FuncOp, allocations: Iterable[Allocation], arena_bytes: in
 
 
 def offset_of(result: ir.OpResult) -> int | None:
-    """None for a buffer that the graph returns."""
+    """None for a buffer that the graph returns or updates."""
     entry = result.owner.attributes[OFFSETS][result.result_number]
     return entry.value if isinstance(entry, ir.IntegerAttr) else None
 
@@ -85,7 +85,7 @@ def lifetimes(
     enclosing = {value: place.owner for value, place in loop_memory.places(body).items()}
     extent = loop_memory.extents(body)
     last_reads = _last_reads(body, calls, enclosing, extent)
-    returned = {views.storage(value) for value in modules.returned(graph)}
+    returned = {*map(views.storage, modules.returned(graph)), *graph.arguments}
     allocations: dict[ir.Value, Allocation] = {}
 
     def spent_buffer(call: func.CallOp, result: ir.Value) -> Allocation | None:

@@ -304,6 +304,17 @@ irdl.dialect @sw {
     irdl.attributes {"kind" = %kind}
   }
 
+  irdl.operation @update {
+    %buffer = irdl.base "!builtin.tensor"
+    %rows = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %axis = irdl.base "#builtin.integer"
+    %position = irdl.any
+    irdl.operands(buffer: %buffer, rows: %rows)
+    irdl.results(result: %result)
+    irdl.attributes {"axis" = %axis, "position" = %position}
+  }
+
   irdl.operation @transpose {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"

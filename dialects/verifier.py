@@ -5,7 +5,7 @@ import collections
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import loops, memory_plan, ops, ranges, score_functions
+from stridewise.dialects import loops, memory_plan, ops, ranges, score_functions, state
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.locations import blame
@@ -43,6 +43,7 @@ def verify(module: ir.Module | ir.Operation) -> None:
         with blame(function.location):
             sizes.require_one_range_each(ranges.dims_in(function))
         loops.verify(function)
+        state.verify(function)
     for op in attentions:
         with blame(op.location):
             score_functions.verify(op)

@@ -56,7 +56,7 @@ def readers(value: ir.Value) -> Iterator[tuple[ir.OpView, int]]:
 
 
 def enclosures(body: Sequence[ir.OpView]) -> dict[ir.Value, tuple[ir.Value, Int]]:
-    """For each value stored inside a concatenation: the outermost such, and its offset in elements."""
+    """For each value stored inside a concatenation or an updated input: that, and its offset in elements."""
     found: dict[ir.Value, tuple[ir.Value, Int]] = {}
     for op in reversed(body):
         if isinstance(op, ops.Concat) and op.in_place:
@@ -64,6 +64,9 @@ def enclosures(body: Sequence[ir.OpView]) -> dict[ir.Value, tuple[ir.Value, Int]
             skipped = shape_of(op.input)[op.axis] * layout_of(op.result).strides[op.axis]
             for position, operand in enumerate(op.operands):
                 found[storage(operand)] = outermost, offset + position * skipped
+        elif isinstance(op, ops.Update):
+            found[op.result] = op.input, 0
+            found[op.operands[1]] = op.input, op.position * layout_of(op.input).strides[op.axis]
     return found
 
 

@@ -32,7 +32,7 @@ def concat_in_place(graph: func.FuncOp) -> None:
             continue
         (result,) = modules.returned(kernel)
         parts = _parts(result, layout_of(result), 0, dtype_of(result))
-        if parts is None or not _can_all_move(call, parts) or _belongs_to_a_loop(call, phases):
+        if parts is None or not _can_all_move(call, parts) or _has_a_place(call, phases):
             continue
         for argument, layout, _ in parts:
             _move(call.operands[argument.arg_number], layout, call, callees)
@@ -81,9 +81,10 @@ def _can_all_move(call: func.CallOp, parts: list[Part]) -> bool:
     return aligned and only_between_kernels and distinct and not layout_of(call.result).has_negative_stride
 
 
-def _belongs_to_a_loop(call: func.CallOp, phases: loops.Phases) -> bool:
-    """Whether a loop decides where its result lies, or it joins a step's values with others."""
-    is_stored = any(isinstance(use.owner, ops.State | ops.Carry | ops.Stack) for use in call.result.uses)
+def _has_a_place(call: func.CallOp, phases: loops.Phases) -> bool:
+    """Whether a loop or an update decides where its result lies, or it joins a step's values with others."""
+    placing = ops.State | ops.Carry | ops.Stack | ops.Update
+    is_stored = any(isinstance(use.owner, placing) for use in call.result.uses)
     given = set(map(phases.of_value, call.operands))
     return is_stored or (len(given) > 1 and loops.repeats(max(given)))
 

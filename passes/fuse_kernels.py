@@ -16,6 +16,7 @@ from stridewise.passes.decompose_attention import decompose_attention
 from stridewise.passes.key_ranges import add_key_ranges
 from stridewise.passes.outline import outline
 from stridewise.passes.place_loop_values import place_loop_values
+from stridewise.passes.place_updates import place_updates
 from stridewise.passes.quantized_weights import decode_for_each_reader
 from stridewise.passes.raise_attention import raise_attention
 from stridewise.passes.rewrite import respell
@@ -37,6 +38,7 @@ def fuse_kernels(graph: func.FuncOp) -> None:
     erase_dead_ops(graph)
     erase_unused_functions(graph)
     place_loop_values(graph)
+    place_updates(graph)
     grouping = Grouping(graph)
     for op in grouping.free_ops():
         if isinstance(op, ops.Attention):

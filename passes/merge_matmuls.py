@@ -70,7 +70,7 @@ def _moves_elements(reader: ir.OpView, operand: ir.Value) -> bool:
         slices = (view for view in views.trace(operand)[1] if isinstance(view, ops.Slice))
         is_offered = isinstance(reader, ops.Where) and bool(layout_of(operand).repeated_axes)
         return is_offered or any(step < 0 for view in slices for step in view.steps)
-    return isinstance(reader, ops.Layernorm) or (
+    return isinstance(reader, ops.Layernorm | ops.Update) or (
         isinstance(reader, Compute) and not isinstance(reader, Anchor)
     )
 

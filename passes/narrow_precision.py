@@ -74,7 +74,7 @@ def _narrow_buffers(
         for position, (operand, argument) in enumerate(zip(call.operands, kernel.arguments)):
             if (
                 isinstance(operand.owner, Op)
-                and not isinstance(operand.owner, Looping)
+                and not isinstance(views.storage(operand).owner, Looping | ops.Update)
                 and dtype_of(operand) == dtypes.F32
                 and (_is_only_a_factor(argument) or _is_an_embedding_table(operand, argument))
             ):

@@ -39,6 +39,7 @@ from stridewise.passes.set_input_strides import set_input_strides
 from stridewise.passes.simplify import simplify
 from stridewise.passes.split_long_rows import split_long_rows
 from stridewise.passes.store_narrow import store_narrow
+from stridewise.passes.update_caches import update_caches
 from stridewise.passes.widen_attention import widen_attention
 
 
@@ -102,6 +103,8 @@ PASSES = {
         ),
     )
 }
+# They change what a graph returns, so only a generator runs them.
+STATE_PASSES = {each.name: each for each in [Pass(update_caches)]}
 
 
 def default_pipeline(

@@ -27,6 +27,8 @@ def relayout(graph: func.FuncOp, choose: Callable[[Compute], Layout], *, keep_re
                 _set_layout(op.result, choose(op))
             elif isinstance(op, View):
                 _rederive(op)
+            elif isinstance(op, ops.Update):
+                _set_layout(op.result, layout_of(op.input))
             elif isinstance(op, func.CallOp):
                 _conform_operands(op, callees[op.callee.value].type.inputs)
             elif isinstance(op, func.ReturnOp) and keep_results:

@@ -66,6 +66,13 @@ def on_trial(g: "Builder", *, may_assume: bool) -> Iterator[None]:
         raise
 
 
+def stretch(g: "Builder", x: Tensor, axis: int, start: Int, end: Int) -> Tensor:
+    """A slice of one axis, which is required to lie within it where another would be clamped."""
+    starts = tuple(start if each == axis else 0 for each in range(x.ndim))
+    shape = (*x.shape[:axis], end - start, *x.shape[axis + 1 :])
+    return build(g, ops.Slice, x, starts=starts, steps=(1,) * x.ndim, shape=shape)
+
+
 def fitted(g: "Builder", x: Tensor, shape: Sequence[Int | None]) -> Tensor:
     """A view that spells its changing sizes as `shape` does, which they must equal. None matches any size.
 

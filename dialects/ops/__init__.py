@@ -21,6 +21,7 @@ from stridewise.dialects.ops.maps import (
 from stridewise.dialects.ops.products import PRECISIONS, Contraction, Conv, Matmul, is_factor
 from stridewise.dialects.ops.rows import Layernorm, LogSoftmax, Pool, Reduce, RowOp, Scan, Softmax
 from stridewise.dialects.ops.sorting import LONGEST_SORTED_ROW, MERGE_LEVELS, Search, SegmentReduce, Sort
+from stridewise.dialects.ops.updating import Update
 from stridewise.dialects.ops.viewing import Broadcast, Reshape, Slice, Transpose
 
 __all__ = [
@@ -64,6 +65,7 @@ __all__ = [
     "State",
     "Transpose",
     "Unary",
+    "Update",
     "Weight",
     "Where",
     "group_size",

@@ -48,8 +48,9 @@ def _classify(graph: func.FuncOp) -> tuple[set[ir.Value], set[ir.Value]]:
     lengths: dict[ir.Value, int] = {}
     folded = []
     body = modules.body(graph)
-    # So does a loop, to a state's first value.
+    # So does a loop, to a state's first value, and an update's rows are part of an input.
     returned |= {op.input for op in body if isinstance(op, ops.State) and loop_memory.is_stored(op)}
+    returned |= {op.operands[1] for op in body if isinstance(op, ops.Update)}
     weights = folding.literal_elements(body)
     most_elements, work_left = (a + b * weights for a, b in zip(_ALLOWANCE, _ALLOWANCE_FOR_A_WEIGHT))
     for op in body:

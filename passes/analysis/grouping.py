@@ -202,7 +202,8 @@ class Grouping:
 
     def _producers(self, op: ir.OpView) -> list[ir.OpView]:
         owners = (views.storage(operand).owner for operand in op.operands)
-        return [owner for owner in owners if isinstance(owner, ir.OpView) and owner in self._position]
+        writers = (x.operands[1].owner if isinstance(x, ops.Update) else x for x in owners)
+        return [owner for owner in writers if isinstance(owner, ir.OpView) and owner in self._position]
 
 
 class _Queue:

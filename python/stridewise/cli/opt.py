@@ -20,7 +20,7 @@ from stridewise.dialects.screening import screen
 from stridewise.dialects.upgrade import upgrade
 from stridewise.errors import Error
 from stridewise.frontends.sources import weight_files
-from stridewise.passes.pipeline import PASSES, Pass, run_passes
+from stridewise.passes.pipeline import PASSES, STATE_PASSES, Pass, run_passes
 from stridewise.patterns.loading import load_pass
 from stridewise.support import lookalikes
 
@@ -40,7 +40,9 @@ _SWITCHES = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    return console.exit_status("stridewise-opt", lambda: _optimize(words, PASSES | LOWERING_PASSES))
+    return console.exit_status(
+        "stridewise-opt", lambda: _optimize(words, PASSES | STATE_PASSES | LOWERING_PASSES)
+    )
 
 
 def _optimize(words: Sequence[str], table: PassTable) -> int:

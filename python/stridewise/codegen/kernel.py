@@ -1,7 +1,7 @@
 """From one fused function to machine code: picks its template, lowers it, and runs the back end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from mlir import ir, passmanager
@@ -10,6 +10,7 @@ from mlir.dialects import func, gpu, llvm
 from stridewise.codegen import schedules, variants
 from stridewise.codegen.emit.builder import KernelBuilder
 from stridewise.codegen.emit.fused import FusedFunction
+from stridewise.codegen.emit.stored_size import StoredSize
 from stridewise.codegen.templates.attention.kernel import emit_attention
 from stridewise.codegen.templates.gemm.kernel import emit_gemm
 from stridewise.codegen.templates.pointwise import emit_pointwise
@@ -92,7 +93,10 @@ def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: C
     function.context.load_all_available_dialects()
     with function.context, ir.Location.unknown():
         name, dims = function.sym_name.value + choice.suffix, ranges.dims_in(function)
-        aligned = variants.aligned_dims(function) if dims else {}
+        # Where the host does not know the size, it can neither describe a tile map nor choose a variant.
+        stored = StoredSize.of(function)
+        target = replace(target, tma=None) if stored else target
+        aligned = variants.aligned_dims(function) if dims and not stored else {}
         alignment = [
             sizes.equal(dim % aligned[dim.name].multiple_of, 0) for dim in dims if dim.name in aligned
         ]
@@ -110,6 +114,7 @@ def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: C
                 modules.constant_arguments(function),
                 modules.overwritten_arguments(function),
                 choice.has_wide_indices,
+                stored,
             )
         with builder.body():
             fused = FusedFunction(function, builder, choice.option, rank)
@@ -118,7 +123,7 @@ def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: C
         offered = fused.schedules or schedules.choose(function, [], target.name)
 
         conditions = [*(alignment if choice.is_aligned else ()), *fused.conditions, *builder.conditions]
-        is_last = not (choice.option or choice.has_wide_indices)
+        is_last = not (choice.option or choice.has_wide_indices or stored)
         options = reversed(range(fused.option_count)) if is_last else ()
         choices = [Choice(option, choice.is_aligned) for option in options] or [choice]
         if choice == DEFAULT:

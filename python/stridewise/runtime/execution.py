@@ -103,8 +103,10 @@ class Execution:
     def _place_input(self, slot: Slot, name: str, spec: TensorSpec) -> None:
         source = self.sources[name]
         # An input that `out` overlaps is copied first, so that every output comes from its old values.
+        # So is one that kernels update, since it is the caller's.
         if (
             isinstance(source, DeviceTensor)
+            and slot[1] not in self._workspace.loaded.plan.updated_inputs
             and same_layout(source.spec, spec)
             and not any(map(source.may_overlap, _on_device(self.destinations)))
         ):

@@ -33,8 +33,8 @@ from stridewise.support.sizes import Condition, Dim, Requirement, Size, Truth
 
 Json = dict[str, Any]
 _TILE_MAPS, _NARROW_TYPES, _CHECKS, _RANGES = "tile_maps", "narrow_types", "checks", "ranges"
-_LOOPS = "loops"
-FEATURES = (_TILE_MAPS, _NARROW_TYPES, _CHECKS, _RANGES, _LOOPS)
+_LOOPS, _UPDATES = "loops", "updates"
+FEATURES = (_TILE_MAPS, _NARROW_TYPES, _CHECKS, _RANGES, _LOOPS, _UPDATES)
 # Left out where they are empty, as they are in a fixed plan.
 _OF_RANGES = ("dims", "requirements", "arena", "loops", "variants", "scalars")
 _PARAMETER_KINDS = typing.get_args(typing.get_type_hints(SizeParameter)["kind"])
@@ -66,6 +66,7 @@ def features(plan: Plan) -> list[str]:
         _NARROW_TYPES: any(dtypes.is_narrow(spec.dtype) for spec in specs),
         _CHECKS: bool(plan.checks),
         _LOOPS: bool(plan.loops),
+        _UPDATES: bool(plan.updated_inputs),
         _RANGES: bool(plan.dims) or any(launch.scalars for launch in plan.launches),
     }
     return [feature for feature, is_used in used.items() if is_used]

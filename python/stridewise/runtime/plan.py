@@ -242,6 +242,12 @@ class Plan:
     loops: tuple[Loop, ...] = ()
 
     @cached_property
+    def updated_inputs(self) -> frozenset[int]:
+        """The positions of those that kernels write."""
+        written = (each.buffer for launch in self.launches for each in launch.arguments if each.written)
+        return frozenset(buffer.position for buffer in written if buffer.space is Space.INPUT)
+
+    @cached_property
     def argument_table(self) -> ArgumentTable:
         distinct = dict.fromkeys(argument for launch in self.launches for argument in launch.arguments)
         constants = (each for each in distinct if each.buffer.space is Space.CONSTANT)

@@ -114,6 +114,15 @@ def compile_calls(
     )
 
 
+def pointer_offsets(graph: func.FuncOp) -> dict[func.CallOp, list[sizes.Int]]:
+    """How many bytes into its buffer each operand and result of a call starts."""
+    buffers = _Buffers(graph, is_ranged=False)
+    return {
+        call: [buffers.argument(value, written=False).offset for value in (*call.operands, *call.results)]
+        for call in modules.calls(graph)
+    }
+
+
 def _loops(graph: func.FuncOp, buffers: "_Buffers") -> tuple[Loop, ...]:
     body, calls = modules.body(graph), modules.calls(graph)
     phases = loops.Phases(body)
@@ -162,7 +171,7 @@ class _Buffers:
     def output(self, value: ir.Value) -> Output:
         if layout_of(value).is_empty:
             return Output(_spec(value), self._result(0), 0)
-        return Output(_spec(value), self.of[views.storage(value)], views.first_element(value))
+        return Output(_spec(value), self.of[self._owner(value)], views.first_element(value))
 
     def _stack_arena(self, graph: func.FuncOp) -> dict[ir.Value, int]:
         """Each buffer goes above those that are live with it, and lower in the plan for the usual sizes."""

@@ -27,6 +27,7 @@ from stridewise.codegen.emit.index import (
 )
 from stridewise.codegen.emit.registers import U32, Vec
 from stridewise.codegen.emit.size_parameters import SizeParameters
+from stridewise.codegen.emit.stored_size import LoadedSizes, StoredSize
 from stridewise.errors import Error
 from stridewise.runtime.plan import SizeParameter, TileMap
 from stridewise.support import dtypes, limits, sizes
@@ -36,6 +37,8 @@ from stridewise.targets.target import Target
 
 T = TypeVar("T")
 _INT32 = range(-(1 << 31), 1 << 31)
+# Stands among a `getelementptr`'s constant indices for one that is a value.
+RUN_TIME_INDEX = -(1 << 31)
 _UNSIGNED_OPS = {"//": arith.DivUIOp, "%": arith.RemUIOp, "^": arith.XOrIOp}
 
 
@@ -51,6 +54,7 @@ class KernelBuilder:
         constants: Collection[int] = (),
         overwritten: Collection[int] = (),
         wide_indices: bool = False,
+        stored_size: StoredSize | None = None,
     ) -> None:
         """Without `wide_indices`, an index whose range changes has 32 bits, on `conditions`."""
         self.has_wide_indices = wide_indices
@@ -76,13 +80,19 @@ class KernelBuilder:
         self._function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, promises)))
         self._block = self._function.add_entry_block()
         self.pointers = list(self._block.arguments)
-        self._sizes = SizeParameters(self._block)
+        self._sizes, self._stored_size = SizeParameters(self._block), stored_size
+        # Whether this workgroup has work, if the grid is for a greater size than the one that is stored.
+        self._is_needed: Vec | None = None
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
         with ir.InsertionPoint(self._block), contextlib.ExitStack() as stack:
             stack.callback(forget_results)
+            if self._stored_size:
+                self._load_size(self._stored_size)
             yield
+            if self._is_needed:
+                self._skip_unless(self._is_needed)
             gpu.ReturnOp([])
         self.parameters = self._sizes.declare()
         self._declare_arguments([ir.DictAttr.get({})] * len(self.parameters))
@@ -110,6 +120,8 @@ class KernelBuilder:
         block, thread = (
             Vec(arith.index_cast(i32, read("x")), dtypes.I32) for read in (gpu.block_id, gpu.thread_id)
         )
+        if self._stored_size and least < most:
+            self._is_needed = block < self.size(blocks, dtypes.I32)
         self.thread = self.variable(thread, threads)
         workgroup = self.variable(block, blocks)
         self.on_launch(workgroup * threads + self.thread)
@@ -303,6 +315,30 @@ class KernelBuilder:
     def fits_32_bits(self, size: Int) -> bool:
         """A size that changes may be taken to, on `conditions`."""
         return self._index_type(size) == dtypes.I32
+
+    def _load_size(self, stored: StoredSize) -> None:
+        source = self._block.add_argument(pointer_type(GLOBAL_MEMORY), ir.Location.current)
+        self._declare_arguments([ir.DictAttr.get({})])
+        self._sizes, byte = LoadedSizes(self._block, source, stored.dim), ir.IntegerType.get_signless(8)
+        for n, (pointer, shift) in enumerate(zip(self.pointers, stored.shifts)):
+            if shift != 0:
+                offset = self.size(shift, dtypes.I64).value
+                self.pointers[n] = llvm.GEPOp(
+                    pointer.type, pointer, [offset], [RUN_TIME_INDEX], byte, None
+                ).result
+
+    def _skip_unless(self, condition: Vec) -> None:
+        """Puts all that has been built since a condition under it."""
+        built = list(self._block.operations)
+        branch = scf.IfOp(condition.value, has_else=True)
+        for op in built[built.index(condition.value.owner) + 1 :]:
+            branch.then_block.append(op)
+        scf.YieldOp([], ip=ir.InsertionPoint(branch.then_block))
+        with ir.InsertionPoint(branch.else_block):
+            # The next kernel waits only for this one, so this one must not end before the last.
+            if self.target.dependent_launch:
+                self.target.dependent_launch.wait()
+            scf.YieldOp([])
 
     def _index_type(self, *ends: Int) -> np.dtype:
         if max(map(abs, sizes.usual(ends))) >> 63:

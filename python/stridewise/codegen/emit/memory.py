@@ -6,7 +6,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import arith, llvm
 
-from stridewise.codegen.emit.builder import KernelBuilder, element_number
+from stridewise.codegen.emit.builder import RUN_TIME_INDEX, KernelBuilder, element_number
 from stridewise.codegen.emit.index import Index, Mask, as_index
 from stridewise.codegen.emit.registers import Vec, where
 from stridewise.runtime.plan import POINTER_ALIGNMENT
@@ -15,7 +15,6 @@ from stridewise.support.sizes import known
 from stridewise.targets.primitives import register_type
 
 _BYTE = np.dtype(np.uint8)
-_RUN_TIME_INDEX = -(1 << 31)
 # As an unsigned offset.
 _PAST_ANY_BUFFER = -(1 << 31)
 
@@ -147,7 +146,7 @@ class Memory:
 
     def _advance(self, pointer: ir.Value, offset: Vec) -> ir.Value:
         element = register_type(self._stored)
-        return llvm.GEPOp(pointer.type, pointer, [offset.value], [_RUN_TIME_INDEX], element, None).result
+        return llvm.GEPOp(pointer.type, pointer, [offset.value], [RUN_TIME_INDEX], element, None).result
 
     def _alignment(self, run: int) -> int:
         return min(run * self._stored.itemsize, POINTER_ALIGNMENT)

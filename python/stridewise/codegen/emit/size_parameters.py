@@ -29,7 +29,7 @@ class SizeParameters:
         parts = [
             Vec.constant(wrapped(factor), dtype)
             if product == 1
-            else self._read("size", product).to(dtype) * wrapped(factor)
+            else self._product(product).to(dtype) * wrapped(factor)
             for product, factor in sizes.monomials(size) or [(1, 0)]
         ]
         return functools.reduce(operator.add, parts)
@@ -46,6 +46,9 @@ class SizeParameters:
             stand_in.replace_all_uses_with(self._entry.add_argument(stand_in.type, ir.Location.current))
             stand_in.owner.erase()
         return tuple(self._stand_ins)
+
+    def _product(self, product: Int) -> Vec:
+        return self._read("size", product)
 
     def _read(self, kind: str, size: Int) -> Vec:
         if (parameter := SizeParameter(kind, size)) not in self._stand_ins:  # type: ignore[arg-type]

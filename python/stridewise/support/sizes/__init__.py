@@ -34,6 +34,7 @@ from stridewise.support.sizes.algebra import (
 from stridewise.support.sizes.factoring import (
     doubtful_divisors,
     envelope,
+    factors,
     gcd,
     greatest_quotient,
     monomials,
@@ -62,6 +63,7 @@ __all__ = [
     "doubtful_divisors",
     "envelope",
     "equal",
+    "factors",
     "gcd",
     "greatest",
     "greatest_quotient",

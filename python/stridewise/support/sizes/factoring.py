@@ -63,9 +63,15 @@ def monomials(x: Int) -> list[tuple[Int, int]]:
     return [(from_terms({atoms: 1}), terms_of(x)[atoms]) for atoms in sorted(terms_of(x), key=rank)]
 
 
+def factors(product: Int) -> list[tuple[str, tuple[Int, ...]]]:
+    """Of one of `monomials`' products: each one's kind, and its operands."""
+    ((atoms, _),) = terms_of(product).items()
+    return [(atom.kind, atom.operands) for atom in atoms]
+
+
 def envelope(values: Iterable[Int]) -> Int:
     """One size that none of these exceeds in magnitude."""
-    factors: dict[Int, int] = {}
+    largest: dict[Int, int] = {}
     for product, factor in (term for x in values for term in monomials(x)):
-        factors[product] = max(factors.get(product, 0), abs(factor))
-    return sum(abs(product) * factor for product, factor in factors.items())
+        largest[product] = max(largest.get(product, 0), abs(factor))
+    return sum(abs(product) * factor for product, factor in largest.items())

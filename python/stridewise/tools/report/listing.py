@@ -131,7 +131,7 @@ def _record(
 
 
 def _kind(op: Op) -> str:
-    if isinstance(op, View | Looping) or (isinstance(op, ops.Concat) and op.in_place):
+    if isinstance(op, View | Looping | ops.Update) or (isinstance(op, ops.Concat) and op.in_place):
         return "view"
     if isinstance(op, ops.Constant):
         return "constant"
