@@ -13,8 +13,8 @@ from stridewise.passes.analysis import split_cost
 from stridewise.support import sizes
 
 _MOST_PIECES = 64
-# A cache of keys grows while the queries stay few, so it is judged at this length, if it can reach it.
-_GROWN_CACHE, _FEW_QUERIES = 2048, 16
+# A cache of keys grows while the queries stay few, so it is judged between these lengths, within its range.
+_GROWN_CACHE, _FEW_QUERIES = (1024, 16384), 16
 # Other sizes are judged so far along their ranges, up to so many times the usual size.
 _SHARES, _REACH = (0.1, 0.3, 0.5, 0.7, 0.9), 16
 
@@ -52,7 +52,9 @@ def _best_pieces(op: ops.Attention) -> int | None:
     def sampled(share: float) -> tuple[int, int, int]:
         point = {dim.name: sizes.part_way(dim, share, dim.usual * _REACH) for dim in sizes.dims_of(shape)}
         batch, rows, keys = (max(size, 1) for size in sizes.Point(point)(shape))
-        keys = max(sizes.usual(k[-2]), min(sizes.greatest(k[-2]), _GROWN_CACHE)) if is_cached else keys
+        if is_cached:
+            grown = round(_GROWN_CACHE[0] ** (1 - share) * _GROWN_CACHE[1] ** share)
+            keys = max(sizes.usual(k[-2]), min(sizes.greatest(k[-2]), grown))
         return batch, rows, keys if before is None or after is None else min(keys, before + after + rows)
 
     def time_at(batch: int, rows: int, keys: int, pieces: int) -> float:

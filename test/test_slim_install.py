@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from helpers import decoders
 from helpers import released_session as released
 from hip_double.harness import needs_hip_python, rocm_path
 from runtime import plans
@@ -104,11 +105,18 @@ np.save("program.npy", *sw.InferenceSession("m.swx").run(None, {"x": x}))
     np.testing.assert_array_equal(np.load(tmp_path / "program.npy"), plans.expected(plans.sample()))
 
 
+def test_a_saved_generator_runs_on_the_gpu(slim, tmp_path):
+    (tmp_path / "generator.swx").write_bytes(decoders.released())
+    printed = slim("print(list(sw.Generator('generator.swx').generate([5, 9, 30], max_new_tokens=3)))").stdout
+    assert printed.strip() == str(decoders.greedy([5, 9, 30], 3))
+
+
 def test_compiling_and_simulating_say_what_to_install(slim):
     finished = slim("""
 for attempt in (
     lambda: sw.compile("m.onnx"),
     lambda: sw.InferenceSession("m.onnx"),
+    lambda: sw.Generator("m.onnx"),
     lambda: sw.load("m.swx").run({"x": x}, device="sim"),
     lambda: migraphx.parse_onnx("m.onnx"),
 ):
@@ -118,4 +126,4 @@ for attempt in (
         print(error)
 assert main(["compile", "m.onnx"]) == opt(["m.mlir"]) == 1
 """)
-    assert (finished.stdout + finished.stderr).count("install stridewise with its dependencies") == 6
+    assert (finished.stdout + finished.stderr).count("install stridewise with its dependencies") == 7

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stridewise.dialects.building.builder import Builder
     from stridewise.dialects.building.tensor import Op, Tensor
     from stridewise.frontends.graph import Graph
+    from stridewise.generation.generator import Generator
     from stridewise.patterns.definition import Pattern, pattern
     from stridewise.sessions.session import InferenceSession
 
@@ -23,6 +24,7 @@ __all__ = [
     "Builder",
     "Dim",
     "Error",
+    "Generator",
     "Graph",
     "InferenceSession",
     "Op",
@@ -38,6 +40,7 @@ __all__ = [
 # Imported on first use, so that loading and running a program needs no MLIR.
 _COMPILER = {
     "Builder": "dialects.building.builder",
+    "Generator": "generation.generator",
     "Graph": "frontends.graph",
     "InferenceSession": "sessions.session",
     "Op": "dialects.building.tensor",

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
+from helpers import decoders
 from helpers.onnx_models import parse_model
 from stridewise.cli import main, manual, opt
 
@@ -35,6 +36,7 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STRIDEWISE_DEVICE", "sim")
     onnx.save(parse_model(MODEL), "model.onnx")
+    decoders.write_folder(tmp_path / "decoder")
     np.save("x.npy", np.ones((1, 3, 224, 224), "f"))
     for command in ("stridewise", *(f"stridewise {name}" for name in manual.COMMANDS), "stridewise-opt"):
         examples = re.findall(r"^  (stridewise.*)", output_of(f"{command} --help", capsys, monkeypatch), re.M)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from helpers import decoders
 from hip_double.harness import under_double
 from runtime.cuda_gpu import needs_cuda
 from stridewise.runtime import bundle, devices
@@ -18,9 +19,9 @@ from stridewise.support import size_text
 FOLDER = Path(__file__).parent
 
 
-def parts(path):
+def parts(file):
     """The header and the sections, read by docs/file-format.md alone."""
-    content = path.read_bytes()
+    content = file if isinstance(file, bytes) else file.read_bytes()
     (header_bytes,) = struct.unpack_from("<Q", content, 24)
     header, body = json.loads(content[32 : 32 + header_bytes]), content[(32 + header_bytes + 255) & ~255 :]
     sections = {name: body[at["offset"] :][: at["nbytes"]] for name, at in header.pop("sections").items()}
@@ -56,8 +57,20 @@ def test_loading_and_saving_loses_nothing(path, tmp_path):
 
 
 def test_every_feature_has_a_file():
-    required = {feature for path in FOLDER.glob("*.swx") for feature in parts(path)[0]["requires"]}
+    files = [*FOLDER.glob("*.swx"), decoders.released()]
+    required = {feature for file in files for feature in parts(file)[0]["requires"]}
     assert required == bundle.KNOWN_FEATURES
+
+
+def test_a_generator_runs_and_loses_nothing(tmp_path):
+    (tmp_path / "old.swx").write_bytes(decoders.released())
+    model = sw.Generator(tmp_path / "old.swx", device="sim:check")
+    assert (model.max_length, model.stop) == (32, (1,))
+    assert list(model.generate([5, 9, 30], max_new_tokens=4)) == decoders.greedy([5, 9, 30], 4)
+    assert list(model.generate([5], max_new_tokens=2, temperature=9, top_k=1)) == decoders.greedy([5], 2)
+    model.save(tmp_path / "new.swx")
+    for new, old in zip(parts(tmp_path / "new.swx"), parts(tmp_path / "old.swx")):
+        assert_keeps(new, old, {dim.name: dim for dim in model._decoder.prefill.plan.dims})
 
 
 def test_narrow_types_run():

@@ -83,9 +83,7 @@ def add_device_flags(group: argparse._ActionsContainer, chips: str = "a chip") -
     )
 
 
-def add_compile_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser)
-    group = parser.add_argument_group("compiling")
+def add_compiler_flags(group: argparse._ActionsContainer) -> None:
     add_device_flags(group, "a chip, or several with commas between,")
     group.add_argument(
         "--precision",
@@ -100,17 +98,23 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
         help="node names or operator types that --precision leaves alone",
     )
     group.add_argument(
+        "--tune",
+        action="store_true",
+        default=None,
+        help="time candidate kernels on the GPU, and remember the winners",
+    )
+
+
+def add_compile_flags(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser)
+    group = parser.add_argument_group("compiling")
+    add_compiler_flags(group)
+    group.add_argument(
         "--output-layout",
         action=_OutputLayout,
         metavar="[OUTPUT=]LAYOUT",
         help="preserve (the default) keeps the strides of NumPy's views, and dense is row-major; "
         "for one output, strides also do, as in y=4,1",
-    )
-    group.add_argument(
-        "--tune",
-        action="store_true",
-        default=None,
-        help="time candidate kernels on the GPU, and remember the winners",
     )
     group.add_argument(
         "--load",

@@ -13,6 +13,7 @@ from stridewise.cli import (
     arrays,
     console,
     flags,
+    generate,
     hardware,
     input_files,
     manual,
@@ -212,6 +213,9 @@ def _parser() -> argparse.ArgumentParser:
     add_output(report, f"where to write the page, or - for stdout (default: {reporting.DEFAULT_PAGE})")
     report.set_defaults(output=reporting.DEFAULT_PAGE)
     flags.add_compile_flags(report)
+
+    decoder = "a folder of onnxruntime-genai's or Optimum's, an ONNX file, or a saved generator (.swx)"
+    generate.add_flags(command(generate.generate, decoder))
 
     command(operators.ops).add_argument("model", metavar="MODEL", nargs="?", help="an ONNX file")
     command(hardware.targets)

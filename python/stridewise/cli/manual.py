@@ -95,6 +95,14 @@ No GPU is needed. The page is one file, which opens in a browser with no network
 
 examples:
   stridewise report model.onnx --dim batch_size=1 -o report.html""",
+    "generate": """\
+The text goes to stdout as it is made, and its speed to stderr. A prompt goes into the chat template, if the
+model has one. It needs the extra "generate".
+
+examples:
+  stridewise generate decoder --prompt "Why is the sky blue?" --max-new-tokens 8
+  stridewise generate decoder --target gfx942 --save decoder.swx
+  stridewise generate decoder.swx --tokenizer decoder --prompt Why --temperature 0.7 --max-new-tokens 8""",
     "ops": """\
 No shapes are needed. The exit status is 1 if the model needs something that is lacking.
 

@@ -1,4 +1,4 @@
-"""What a .swx file holds: one plan, one for each of several chips, or all of a session's."""
+"""What a .swx file holds: one plan, one for each of several chips, or all of a session's or a generator's."""
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stridewise.errors import Error
 from stridewise.runtime import bounds, file_header
 from stridewise.runtime.file_header import Json, count, typed
 from stridewise.runtime.plan import Plan
 from stridewise.runtime.shared_constant import SharedConstant
 
-_BUNDLE = "bundle"
+_BUNDLE, _GENERATOR = "bundle", "generator"
 # What a header's "requires" may name for this release to read the file.
-KNOWN_FEATURES = frozenset({*file_header.FEATURES, _BUNDLE})
+KNOWN_FEATURES = frozenset({*file_header.FEATURES, _BUNDLE, _GENERATOR})
 Sections = dict[str, memoryview]
 
 
@@ -31,18 +32,25 @@ class Bundle:
     """Equal bytes are stored once, and constants that are equal come back as one object."""
 
     members: Sequence[Member]
-    # Any JSON: how a session uses the members. With None, they are one program's, for a chip each.
+    # Any JSON: how one of these uses the members. With neither, they are one program's, for a chip each.
     session: Any = None
+    generator: Any = None
 
     @staticmethod
     def of(*plans: Plan) -> "Bundle":
         return Bundle([Member(plan) for plan in plans])
 
 
+def require_no_generator(bundle: Bundle, label: str) -> None:
+    if bundle.generator is not None:
+        raise Error(f"{label} holds a generator; open it with sw.Generator, or with stridewise generate")
+
+
 def encode(bundle: Bundle) -> tuple[Json, Sections]:
     plans = [member.plan for member in bundle.members]
     requires = list(dict.fromkeys(feature for plan in plans for feature in file_header.features(plan)))
-    if len(plans) == 1 and bundle.session is None and not bundle.members[0].shared:
+    generator = {} if bundle.generator is None else {_GENERATOR: bundle.generator}
+    if len(plans) == 1 and bundle.session is None and not (generator or bundle.members[0].shared):
         return {"requires": requires, **file_header.encode(plans[0])}, _sections_of(plans[0])
     pool = _Pool()
     programs = [
@@ -54,9 +62,10 @@ def encode(bundle: Bundle) -> tuple[Json, Sections]:
         for plan, shared in bundle.members
     ]
     header = {
-        "requires": [*requires, _BUNDLE],
+        "requires": [*requires, _BUNDLE, *generator],
         "programs": programs,
         "session": bundle.session,
+        **generator,
     }
     return header, pool.sections
 
@@ -83,6 +92,8 @@ def decode(header: Json, section: Callable[[str], memoryview]) -> Bundle:
         member(entry, entry["sections"], {count(at): constant(name) for at, name in entry["shared"]})
         for entry in (typed(each, dict) for each in header["programs"])
     ]
+    if _GENERATOR in header["requires"]:
+        return Bundle(members, generator=typed(header[_GENERATOR], dict))
     if header["session"] is None:
         _check_one_program(members)
     return Bundle(members, header["session"])

@@ -8,7 +8,7 @@ from typing import Any
 from stridewise.errors import Error, NeedsSession, quoted
 from stridewise.runtime import arguments, devices, file_format
 from stridewise.runtime.bound import BoundProgram
-from stridewise.runtime.bundle import Bundle
+from stridewise.runtime.bundle import Bundle, require_no_generator
 from stridewise.runtime.cubin import with_cubin
 from stridewise.runtime.device import DEFAULT_STREAM, Device, Stream
 from stridewise.runtime.executable import Executable
@@ -156,6 +156,7 @@ def saved_form(program: Program) -> Bundle:
 
 
 def from_bundle(bundle: Bundle, label: str) -> Program:
+    require_no_generator(bundle, label)
     if bundle.session is not None:
         raise NeedsSession(f"{label} holds a session, not one program; open it with InferenceSession")
     return Program([member.plan for member in bundle.members])

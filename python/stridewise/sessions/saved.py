@@ -10,7 +10,7 @@ import numpy as np
 
 from stridewise.errors import Error, quoted
 from stridewise.runtime import file_format
-from stridewise.runtime.bundle import Bundle
+from stridewise.runtime.bundle import Bundle, require_no_generator
 from stridewise.runtime.host_arrays import aligned_bytes
 from stridewise.sessions import signature_format, step_format
 from stridewise.sessions.engine import Engine
@@ -84,6 +84,7 @@ class SavedModel:
             content = aligned_bytes(len(source))
             content[:] = np.frombuffer(source, np.uint8)
             self._bundle = file_format.from_bytes(content.data.toreadonly(), self._label)
+        require_no_generator(self._bundle, self._label)
         with self.blaming_the_file():
             self._session = self._bundle.session
             if self._session is None:

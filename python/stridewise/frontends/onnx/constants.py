@@ -67,6 +67,12 @@ class Constants:
             return known
         return self._cheap_expressions(tensor)
 
+    def uniform_size(self, tensor: Tensor) -> sizes.Int | None:
+        """The integer that all of a small tensor's elements are, if the sizes alone decide it."""
+        array = self.cheap_sizes(tensor) if dtypes.is_integer(tensor.dtype) else None
+        found = set() if array is None else set(array.ravel().tolist())
+        return found.pop() if len(found) == 1 else None
+
     def progression(self, tensor: Tensor) -> Progression | None:
         """For integers that follow from the sizes, and are evenly spaced."""
         origin = self._origin(value_of(tensor))

@@ -44,8 +44,7 @@ def import_model(
         main, coding = importable_graph(proto)
         strings.require_numbers(main, coding)
         inputs = declare_inputs(graph, proto.graph, shapes or {}, dims or {}, input_strides or {})
-        importer = Importer(graph, path, Constants(inputs), operators)
-        results = _Subgraph(importer, main, Frame())(*inputs.values())
+        results = import_graph(Importer(graph, path, Constants(inputs), operators), main, inputs.values())
         for value, result in {v.name: (v, r) for v, r in zip(proto.graph.output, results)}.values():
             if not isinstance(result, Tensor):
                 raise Error(f'output "{value.name}" is {kind_of(result)}, but only tensors can be outputs')
@@ -53,6 +52,14 @@ def import_model(
             graph.output(value.name, result)
     erase_dead_ops(graph)
     return graph
+
+
+def import_graph(
+    importer: "Importer", main: ResolvedGraph, inputs: Iterable[Value], outputs: Sequence[int] | None = None
+) -> list[Value]:
+    """Gives its outputs, or those at some positions."""
+    with _refusing_malformed("the model"):
+        return _Subgraph(importer, main, Frame())(*inputs, outputs=outputs)
 
 
 def importable_graph(model: onnx.ModelProto) -> tuple[ResolvedGraph, strings.Coding]:

@@ -50,9 +50,7 @@ class SizeArithmetic:
 
     def progression(self, value: ir.Value) -> Progression | None:
         """Of integers. It follows one element whose indices are dimensions of their own."""
-        greatest = (min(sizes.bounds(size)[1], limits.ELEMENTS.most) - 1 for size in shape_of(value))
-        index = [Dim(f"(index {axis})", 0, last) if last > 0 else 0 for axis, last in enumerate(greatest)]
-        self._pending = [{}]
+        index, self._pending = _any_index(shape_of(value)), [{}]
         try:
             element = self._at(value, index)
         except Inexpressible:
@@ -167,11 +165,32 @@ class SizeArithmetic:
     def _reduced(self, op: ops.Reduce, index: Shape) -> Element:
         row, dtype = [shape_of(op.input)[axis] for axis in op.axes], dtype_of(op.input)
         if not (sizes.is_fixed(row) and 0 < math.prod(row) <= _LONGEST_REDUCTION):
-            raise Inexpressible
+            return self._sum_of_equals(op, index)
         places = (dict(zip(op.axes, place)) for place in np.ndindex(*row))
         terms = [self._at(op.input, [place.get(a, i) for a, i in enumerate(index)]) for place in places]
         kind = elementwise.COMBINERS[op.kind]
         return functools.reduce(lambda a, b: _applied(kind, [a, b], dtype, self._needs), terms)
+
+    def _sum_of_equals(self, op: ops.Reduce, index: Shape) -> Element:
+        """As of a mask of ones, which gives a decoder its length."""
+        shape, dtype = shape_of(op.input), dtype_of(op.input)
+        anywhere = _any_index(shape)
+        if op.kind != "sum" or not dtypes.is_integer(dtype):
+            raise Inexpressible
+        self._pending.append({})
+        try:
+            term = self._at(op.input, [anywhere[a] if a in op.axes else i for a, i in enumerate(index)])
+        finally:
+            conditions = self._pending.pop()
+        if conditions or isinstance(term, Size):
+            raise Inexpressible
+        return _applied("multiply", [term, math.prod(shape[axis] for axis in op.axes)], dtype, self._needs)
+
+
+def _any_index(shape: Shape) -> list[Int]:
+    """Each of its places is a dimension of its own."""
+    greatest = (min(sizes.bounds(size)[1], limits.ELEMENTS.most) - 1 for size in shape)
+    return [Dim(f"(index {axis})", 0, last) if last > 0 else 0 for axis, last in enumerate(greatest)]
 
 
 def _interpolated(table: np.ndarray, index: Shape) -> Int:

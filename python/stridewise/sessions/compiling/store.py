@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,54 +36,74 @@ class Record(NamedTuple):
     cut: tuple[int, bool, int | None] | None = None
 
 
-class Store:
-    def __init__(self, key: str | None, weights: Weights) -> None:
-        """The key covers the model and the options. Without one, nothing is kept."""
-        self._key, self._weights = key, weights
-        self._entries: weakref.WeakKeyDictionary[Version, Json] = weakref.WeakKeyDictionary()
+class ProgramStore:
+    """Programs, and the small entries that name them."""
 
-    def read(self, stage: str) -> Record | None:
-        content = self._key and cache.read(_KIND, cache.digest(self._key, stage))
-        if not content:
-            return None
-        record, versions = json.loads(content), []
-        for entry in record["versions"]:
-            # Any of its parts may have been trimmed away or damaged.
-            with contextlib.suppress(OSError, Error):
-                versions.append(version := version_format.decode(entry, self._program(entry)))
-                self._entries[version] = entry
-        return Record(record["examples"], versions, record["cut"])
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
 
-    def write(self, stage: str, record: Record) -> None:
-        if self._key is None:
-            return
-        constants = {constant for version in record.versions for constant in version.program.shared.values()}
-        if sum(constant.image.nbytes for constant in constants) > cache.most_bytes(_KIND) // 2:
-            record = record._replace(versions=[])
-        entries = [self._entries.get(each) or self._stored(each) for each in record.versions]
-        content = json.dumps({"examples": record.examples, "versions": entries, "cut": record.cut})
-        cache.write(_KIND, cache.digest(self._key, stage), content.encode())
+    def read(self, key: str) -> bytes | None:
+        return cache.read(_KIND, key)
+
+    def write(self, key: str, content: bytes) -> None:
+        cache.write(_KIND, key, content)
         cache.trim(_KIND)
 
-    def _stored(self, version: Version) -> Json:
-        program = version.program
+    def has_room_for(self, programs: Iterable[Executable]) -> bool:
+        constants = {constant for program in programs for constant in program.shared.values()}
+        return sum(constant.image.nbytes for constant in constants) <= cache.most_bytes(_KIND) // 2
+
+    def put(self, program: Executable) -> Json:
         plans = [(json.dumps(file_header.encode(plan)).encode(), plan.code_object) for plan in program.plans]
         shared = [(at, _put(self._weights.digest(x), x.image.data)) for at, x in program.shared.items()]
         named = [[_put(_name(part), memoryview(part)) for part in parts] for parts in plans]
-        entry = self._entries[version] = {**version_format.encode(version), "plans": named, "shared": shared}
-        return entry
+        return {"plans": named, "shared": shared}
 
-    def _program(self, entry: Json) -> Executable:
+    def get(self, entry: Json) -> Executable | None:
+        """None if any of its parts has been trimmed away or damaged."""
         nothing = np.zeros(0, np.uint8)
         parts = ([_checked(name).tobytes() for name in names] for names in entry["plans"])
-        plans = [file_header.decode(json.loads(header), code, nothing, b"") for header, code in parts]
-        return Executable(plans, {position: self._constant(name) for position, name in entry["shared"]})
+        with contextlib.suppress(OSError, Error):
+            plans = [file_header.decode(json.loads(header), code, nothing, b"") for header, code in parts]
+            return Executable(plans, {position: self._constant(name) for position, name in entry["shared"]})
+        return None
 
     def _constant(self, name: str) -> SharedConstant:
         constant = self._weights.find(name) or self._weights.hold(_get(name))
         if self._weights.digest(constant) != name:
             raise _damaged(name)
         return constant
+
+
+class Store:
+    def __init__(self, key: str | None, weights: Weights) -> None:
+        """The key covers the model and the options. Without one, nothing is kept."""
+        self._key, self._programs = key, ProgramStore(weights)
+        self._entries: weakref.WeakKeyDictionary[Version, Json] = weakref.WeakKeyDictionary()
+
+    def read(self, stage: str) -> Record | None:
+        content = self._key and self._programs.read(cache.digest(self._key, stage))
+        if not content:
+            return None
+        record, versions = json.loads(content), []
+        for entry in record["versions"]:
+            if program := self._programs.get(entry):
+                versions.append(version := version_format.decode(entry, program))
+                self._entries[version] = entry
+        return Record(record["examples"], versions, record["cut"])
+
+    def write(self, stage: str, record: Record) -> None:
+        if self._key is None:
+            return
+        if not self._programs.has_room_for(version.program for version in record.versions):
+            record = record._replace(versions=[])
+        entries = [self._entries.get(each) or self._stored(each) for each in record.versions]
+        content = json.dumps({"examples": record.examples, "versions": entries, "cut": record.cut})
+        self._programs.write(cache.digest(self._key, stage), content.encode())
+
+    def _stored(self, version: Version) -> Json:
+        entry = self._entries[version] = version_format.encode(version) | self._programs.put(version.program)
+        return entry
 
 
 def _name(content: bytes | np.ndarray) -> str:

@@ -9,10 +9,16 @@ from stridewise.dialects.building.tensor import Tensor
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph, Operand
-from stridewise.frontends.onnx.operators.attention import attend, join_heads, per_batch, split_heads
+from stridewise.frontends.onnx.operators.attention import (
+    after_past,
+    attend,
+    join_heads,
+    per_batch,
+    split_heads,
+)
 from stridewise.frontends.onnx.operators.fused_attention import split_projection
 from stridewise.frontends.onnx.operators.rotary import at_positions, check_positions, rotated
-from stridewise.frontends.onnx.registry import operator
+from stridewise.frontends.onnx.registry import Node, operator
 from stridewise.support import limits
 from stridewise.support.sizes import Int, equal, greatest, known, maximum, possible
 
@@ -38,6 +44,7 @@ def group_query_attention(
     k_norm_weight: Tensor | None = None,
     query_seqlens: None = None,
     *,
+    node: Node,
     num_heads: int,
     kv_num_heads: int,
     causal: Literal[0, 1] = 1,
@@ -89,7 +96,9 @@ def group_query_attention(
     # Only a first prompt's causal mask hides the keys past the total, whatever the lengths say.
     _check_lengths(g, seqlens_k, is_first, queries, total, maximum(total, capacity) if causal else total)
     lengths = g.reshape(per_batch(g, seqlens_k), (batch, 1, 1, 1)) + 1
-    earlier = _either(g, is_first, 0, lengths - queries)
+    # With no padding, the new keys simply follow the past.
+    is_full = has_keys and node.constants.uniform_size(seqlens_k) == total - 1 == capacity + queries - 1
+    earlier = capacity if is_full else _either(g, is_first, 0, lengths - queries)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise Error('"do_rotary" needs "cos_cache" and "sin_cache"')
@@ -100,7 +109,9 @@ def group_query_attention(
         angles = at_positions(g, positions, cos_cache, sin_cache)
         q = rotated(g, q, *angles, rotary_interleaved)
         k = rotated(g, k, *angles, rotary_interleaved) if has_keys else k
-    if has_keys:
+    if is_full:
+        k, v = after_past(g, past_key, k), after_past(g, past_value, v)
+    elif has_keys:
         k, v = (_cached(g, past, new, earlier, total) for past, new in ((past_key, k), (past_value, v)))
     else:
         # The past is another layer's cache, which already holds this step.
@@ -109,7 +120,7 @@ def group_query_attention(
     masks = [] if attention_bias is None else [attention_bias[..., :total]]
     # The window counts the query's own key, so one of size 0 sees nothing.
     masks += [] if local_window_size else [g.constant(False)]
-    if isinstance(is_first, Tensor):
+    if isinstance(is_first, Tensor) and not is_full:
         # The op takes the queries for the last of a sequence's keys, so a mask has to hide the padding.
         masks.append(g.iota((total,), 0, "i32") < lengths)
         lengths = earlier + queries
@@ -123,7 +134,7 @@ def group_query_attention(
         masks,
         scale=scale or None,
         softcap=softcap,
-        key_lengths=lengths[..., 0, 0],
+        key_lengths=None if is_full else lengths[..., 0, 0],
         causal=bool(causal),
         window=(max(min(local_window_size, farthest) - 1, -1), -1),
         first_position=0 if is_first is True else None,

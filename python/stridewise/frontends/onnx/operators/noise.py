@@ -32,7 +32,7 @@ class Drawn:
     seed: float = 0.0
 
     def fractions(self, g: Graph, node: Node) -> tuple[Tensor, Tensor]:
-        return _fractions(g, node, self.shape if self.like is None else self.like.shape)
+        return _fractions(g, node.random_key(), self.shape if self.like is None else self.like.shape)
 
     def typed(self, g: Graph, values: Tensor) -> Tensor:
         dtype = dtype_for(self.dtype) if self.dtype else dtypes.F32 if self.like is None else self.like.dtype
@@ -56,7 +56,7 @@ def normal(g: Graph, drawn: Drawn, *, mean: float = 0.0, scale: float = 1.0, nod
 
 @operator("Bernoulli", is_random=True, ranged=True)
 def bernoulli(g: Graph, chance: Tensor, *, dtype: int | None = None, seed: float = 0.0, node: Node) -> Tensor:
-    fraction, _ = _fractions(g, node, chance.shape)
+    fraction, _ = _fractions(g, node.random_key(), chance.shape)
     return g.cast(fraction < chance, dtype_for(dtype) if dtype else chance.dtype)
 
 
@@ -64,22 +64,26 @@ def bernoulli(g: Graph, chance: Tensor, *, dtype: int | None = None, seed: float
 def multinomial(
     g: Graph, logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float = 0.0, node: Node
 ) -> Tensor:
-    """By the Gumbel-max trick, which needs no sums, so rounding never picks a class that has no chance."""
     require(logits.ndim == 2, f"it needs a batch and classes, not shape {logits.shape}")
     require(dtype_for(dtype) in (dtypes.I32, dtypes.I64), '"dtype" must be int32 or int64')
     batch, classes = logits.shape
     assume(g, classes > 0, "there are no classes to draw from")
-    coarse, fine = _fractions(g, node, (batch, sample_size, classes))
-    # An unlikely class wins by a tiny fraction, so those need more bits. Neither 0 nor 1 has finite noise.
-    fraction = g.minimum(coarse + (fine + 2.0**-_BITS) * 2.0**-_BITS, 1 - 2.0**-_BITS)
     # Large logits would round the noise away.
     logits = widened(logits)
     greatest = g.max(logits, 1, keepdims=True)
     checks.ensure(
         g, abs(greatest) < math.inf, "a row of logits has NaN, +inf or only -inf, so it gives no chances"
     )
-    scores = (logits - greatest)[:, None] - g.log(-g.log1p(-fraction))
-    return g.cast(index_of_extreme("max", g, scores, axis=2, keepdims=False), dtype_for(dtype))
+    rows = g.broadcast((logits - greatest)[:, None], (batch, sample_size, classes))
+    return g.cast(drawn_class(g, rows, node.random_key()), dtype_for(dtype))
+
+
+def drawn_class(g: Graph, logits: Tensor, key: Tensor) -> Tensor:
+    """Along the last axis. Gumbel noise needs no sums, so rounding never picks one with no chance."""
+    coarse, fine = _fractions(g, key, logits.shape)
+    # An unlikely class wins by a tiny fraction, so those need more bits. Neither 0 nor 1 has finite noise.
+    fraction = g.minimum(coarse + (fine + 2.0**-_BITS) * 2.0**-_BITS, 1 - 2.0**-_BITS)
+    return index_of_extreme("max", g, logits - g.log(-g.log1p(-fraction)), axis=-1, keepdims=False)
 
 
 @operator("Dropout", is_random=True, ranged=True)
@@ -93,20 +97,23 @@ def dropout(
         yield g.broadcast(g.constant(1, dtypes.BOOL if node.opset >= 10 else x.dtype), x.shape)
         return
     require(0 < ratio < 1, f'"ratio" must be at least 0 and less than 1, not {ratio}')
-    fraction, _ = _fractions(g, node, x.shape)
+    fraction, _ = _fractions(g, node.random_key(), x.shape)
     kept = fraction >= ratio
     yield g.cast(widened(x) * g.cast(kept, dtypes.F32) / (1 - ratio), x.dtype)
     yield kept
 
 
-def later_key(key: Tensor, draws: int) -> Tensor:
+def later_key(key: Tensor, draws: Tensor | int) -> Tensor:
     """A key whose numbers lie further on in the same stream than those of so many tensors can reach."""
-    return key + (draws * (limits.ELEMENTS.most + 1) * _INCREMENT) % (1 << 64) if draws else key
+    stride = (limits.ELEMENTS.most + 1) * _INCREMENT % (1 << 64)
+    if isinstance(draws, Tensor):
+        return key + draws * stride
+    return key + draws * stride % (1 << 64) if draws else key
 
 
-def _fractions(g: Graph, node: Node, shape: Ints) -> tuple[Tensor, Tensor]:
+def _fractions(g: Graph, key: Tensor, shape: Ints) -> tuple[Tensor, Tensor]:
     """Two independent numbers in [0, 1) for each element."""
-    bits = g.reshape(g.iota((math.prod(shape),), 0, "u64"), shape) * _INCREMENT + node.random_key()
+    bits = g.reshape(g.iota((math.prod(shape),), 0, "u64"), shape) * _INCREMENT + key
     for shift, multiplier in _ROUNDS:
         bits = g.bitwise_xor(bits, g.right_shift(bits, shift)) * multiplier
     upper, lower = g.right_shift(bits, 64 - _BITS), g.bitwise_and(bits, (1 << _BITS) - 1)

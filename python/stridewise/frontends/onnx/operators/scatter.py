@@ -5,7 +5,7 @@ import math
 from typing import Literal
 
 from stridewise.dialects.building import arguments, checks
-from stridewise.dialects.building.assumptions import assume, shaped
+from stridewise.dialects.building.assumptions import assume, shaped, stretch
 from stridewise.dialects.building.sorting import take_along_axis
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
@@ -14,6 +14,7 @@ from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx.operators.indexing import checked_indices, flat_indices
 from stridewise.frontends.onnx.registry import Ints, Node, Sizes, operator
 from stridewise.support import dtypes
+from stridewise.support.sizes import Size
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINERS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -91,6 +92,7 @@ def tensor_scatter(
     update: Tensor,
     write_indices: Tensor | None = None,
     *,
+    node: Node,
     axis: int = -2,
     mode: Literal["linear", "circular"] = "linear",
 ) -> Tensor:
@@ -100,6 +102,13 @@ def tensor_scatter(
     misfit = f"an update of shape {update.shape} does not fit a cache of shape {cache.shape}"
     update = shaped(g, update, [None if a == axis else size for a, size in enumerate(cache.shape)], misfit)
     assume(g, update.shape[axis] <= cache.shape[axis], misfit)
+    start = None if write_indices is None else node.constants.uniform_size(write_indices)
+    if isinstance(start, Size) and mode == "linear":
+        end = start + update.shape[axis]
+        for condition in (start >= 0, end <= cache.shape[axis]):
+            assume(g, condition, f"{misfit} at {start}")
+        before, after = stretch(g, cache, axis, 0, start), stretch(g, cache, axis, end, cache.shape[axis])
+        return g.concat([before, update, after], axis)
     source = positions(g, cache.shape, axis)
     if write_indices is not None:
         if mode == "circular":

@@ -1,0 +1,1 @@
+"""`sw.Generator`: generating text from a decoder whose cache stays on the device."""

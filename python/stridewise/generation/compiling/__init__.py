@@ -1,0 +1,1 @@
+"""What a generator needs the compiler for."""
