@@ -10,6 +10,7 @@ import torch
 from steps import Record
 
 import stridewise as sw
+from stridewise.runtime.plan import Plan
 from stridewise.tools.performance import COPY_BYTES
 
 DEVICE = "cuda"
@@ -110,7 +111,7 @@ def is_repeatable(run: Run) -> bool:
     return all(map(torch.equal, first, tensors(run())))
 
 
-def profile(run: Run, program: sw.Program) -> list[Record]:
+def profile(run: Run, program: sw.Program | Plan) -> list[Record]:
     """Each kernel's time among the others, the costliest first."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(PROFILED_RUNS):
@@ -144,7 +145,8 @@ def as_graph(run: Run) -> Run:
     with torch.cuda.graph(graph, stream=stream):
         outputs = run()
 
-    def replay() -> Any:
+    # A graph does not keep alive the tensors that `run` reads.
+    def replay(_: Run = run) -> Any:
         graph.replay()
         return outputs
 
