@@ -13,15 +13,7 @@ from mlir.dialects import llvm as llvm_dialect
 
 from stridewise.support import dtypes
 from stridewise.targets.primitives import assembly, call_intrinsic, pieces, register_type, shared_address
-from stridewise.targets.target import (
-    VECTOR_BYTES,
-    AsyncCopy,
-    Backend,
-    DependentLaunch,
-    MatrixInstruction,
-    Rates,
-    Target,
-)
+from stridewise.targets.target import VECTOR_BYTES, AsyncCopy, Backend, MatrixInstruction, Rates, Target
 from stridewise.targets.tma import Tma, with_maps_by_value
 from stridewise.targets.wgmma import Wgmma
 
@@ -179,9 +171,8 @@ _hopper = functools.partial(
         "bf16": Wgmma(dtypes.BF16),
         "i8": Wgmma(dtypes.I8, dtypes.I32),
     },
-    dependent_launch=DependentLaunch(
-        lambda: assembly("griddepcontrol.wait;"), lambda: assembly("griddepcontrol.launch_dependents;")
-    ),
+    # Letting the next kernel start only after the wait keeps a long chain of waiting kernels off the chip.
+    dependent_launch=lambda: assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;"),
 )
 
 

@@ -124,16 +124,6 @@ class AsyncCopy:
     mark_read: Callable[[Any], object] | None = None
 
 
-@dataclass(frozen=True)
-class DependentLaunch:
-    """A kernel can start before the one ahead of it has ended."""
-
-    # Waits for that end.
-    wait: Callable[[], object]
-    # The next kernel may start once every workgroup has come here.
-    release: Callable[[], object]
-
-
 class Backend(abc.ABC):
     """A family of chips: how its kernels are lowered, compiled and linked."""
 
@@ -275,7 +265,8 @@ class Target:
     tma: Tma | None = None
     # By operand type.
     warpgroup_instructions: Mapping[str, Wgmma] = field(default_factory=dict)
-    dependent_launch: DependentLaunch | None = None
+    # Where a kernel can start before the one ahead of it has ended, this emits its wait for that end.
+    dependent_launch: Callable[[], object] | None = None
 
     @property
     def tile_bytes(self) -> int:

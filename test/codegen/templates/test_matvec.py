@@ -191,4 +191,4 @@ def test_weights_load_before_the_wait_for_the_earlier_kernel(large_products):
         b"griddepcontrol.wait"
     )
     assert b"ld.global.nc.v4" in early and early.count(b"ld.global") == early.count(b"ld.global.nc")
-    assert late.count(b"launch_dependents") == 1 and b"griddepcontrol.wait" not in late
+    assert b"griddepcontrol.wait" not in late

@@ -178,11 +178,10 @@ class KernelBuilder:
         for name, attribute in attributes.items():
             self._function.attributes[name] = attribute
 
-    def await_earlier_kernels(self, *, releases: bool = True) -> None:
+    def await_earlier_kernels(self) -> None:
         """Comes before any access to memory that kernels write."""
-        if launch := self.target.dependent_launch:
-            # Letting the next kernel start only now keeps a long chain of waiting kernels off the chip.
-            self.once("awaited", lambda: (launch.wait(), releases and launch.release()))
+        if self.target.dependent_launch:
+            self.once("awaited", self.target.dependent_launch)
 
     def barrier(self) -> None:
         self.target.backend.barrier()
@@ -337,7 +336,7 @@ class KernelBuilder:
         with ir.InsertionPoint(branch.else_block):
             # The next kernel waits only for this one, so this one must not end before the last.
             if self.target.dependent_launch:
-                self.target.dependent_launch.wait()
+                self.target.dependent_launch()
             scf.YieldOp([])
 
     def _index_type(self, *ends: Int) -> np.dtype:

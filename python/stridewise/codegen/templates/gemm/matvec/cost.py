@@ -21,6 +21,8 @@ _FIXED, _FOR_A_LOAD, _FOR_A_SHUFFLE, _FOR_STAGING, _FOR_A_NORM = 50, 2, 4, 1, 3
 _CLOCKS_ALONE, _SPARE_REGISTERS = 3, 16
 # What is left of the cost of a byte that the compute unit has read before.
 _REREADING = 0.3
+# On matrix cores, a wave's load takes a short run from each of many columns.
+_SHORT_RUNS = 1.15
 _SMALLEST_FLOAT_WEIGHT, _SHORTEST_FLOAT_SUM = 1 << 20, 512
 # So that tuning also tries the other templates.
 _AHEAD_OF_THE_OTHERS = 4
@@ -74,6 +76,7 @@ def _time(product: VectorProduct, schedule: Matvec, target: Target) -> float:
         limits.resident_workgroups(schedule.waves, group.registers, shared_bytes, target), per_unit
     )
     memory = tiles * group.weight_bytes / (target.bandwidth or _BANDWIDTH_OF_A_UNIT * target.compute_units)
+    memory *= 1 if schedule.lanes else _SHORT_RUNS
 
     def issuing(instructions: float, workgroups: float) -> float:
         """A wave on its own waits for each result, and several wait for each other."""

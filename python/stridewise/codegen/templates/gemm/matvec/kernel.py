@@ -88,7 +88,7 @@ def emit_matvec(fused: FusedFunction, product: VectorProduct, schedule: Matvec) 
     if norm:
         norm.preload(sweep)
     target.backend.scheduling_barrier()
-    builder.await_earlier_kernels(releases=trips == 1)
+    builder.await_earlier_kernels()
     schedule.partials.preload(fused, problem, (batch, top, leftmost))
     if norm:
         norm.measure(sweep)
@@ -112,9 +112,6 @@ def emit_matvec(fused: FusedFunction, product: VectorProduct, schedule: Matvec) 
 
     start = [*(x for each in first for x in each.registers()), *multiplier.start()]
     carried = builder.loop(trips - 1, start, functools.partial(run_trip, reloads=True))
-    if target.dependent_launch and trips > 1:
-        # The next kernel's first loads then follow this one's last, and keep memory busy between the two.
-        target.dependent_launch.release()
     sums = run_trip(ZERO + trips - 1, carried, reloads=False)
 
     memory = Memory.shared(builder, dtypes.F32, schedule.partials.size)
