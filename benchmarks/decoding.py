@@ -144,7 +144,7 @@ def main() -> int:
     parser.add_argument("--target", metavar="CHIP", help="by default, the GPU's own")
     parser.add_argument("--no-peers", action="store_true", help="do not time Inductor")
     parser.add_argument("--profile", action="store_true", help="also time each kernel of a step")
-    parser.add_argument("--deadline", type=float, default=600, metavar="SECONDS", help="for preparing")
+    parser.add_argument("--deadline", type=float, default=900, metavar="SECONDS", help="for preparing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows here")
     options = parser.parse_args()
     if unknown := set(options.names) - set(CASES):

@@ -15,25 +15,27 @@ from stridewise.dialects.building.assumptions import stretch
 from stridewise.dialects.building.tensor import build
 from stridewise.frontends.reader import read_model
 from stridewise.passes.pipeline import run_passes
-from stridewise.support import sizes
+from stridewise.support import code_object, sizes
+from stridewise.targets.chips import TARGETS
 
 ROOM = 700
 
 
-def replayed(function, *arrays):
-    """Runs `function(g, n, *inputs)` at a size, which only an input tells the program."""
-    n = sw.Dim("n", 0, ROOM - 1)
+def plan_for(function, arrays, room=ROOM, target=None):
+    """Of `function(g, n, *inputs)`, where only an input tells the kernels what n is."""
+    n = sw.Dim("n", 0, room - 1)
     g, feeds = checks.build(lambda g, *inputs: function(g, n, *inputs), *arrays)
     g.input("size", (1,), "i32")
-    module = read_model(g)
-    run_passes(module, api.pipeline())
-    plan, constants = assemble_for_replay(
-        modules.main_graph(module), api.choose_target(checks.TARGET), n, "size"
-    )
+    run_passes(module := read_model(g), api.pipeline())
+    chip = api.choose_target(target or checks.TARGET)
+    plan, constants = assemble_for_replay(modules.main_graph(module), chip, n, "size")
     assert not (constants or plan.dims or any(launch.scalars for launch in plan.launches))
-    return lambda size: (
-        sw.Program(plan).run(feeds | {"size": np.int32([size])}, device=checks.DEVICE).values()
-    )
+    return plan, feeds
+
+
+def replayed(function, *arrays):
+    plan, feeds = plan_for(function, arrays)
+    return lambda n: sw.Program(plan).run(feeds | {"size": np.int32([n])}, device=checks.DEVICE).values()
 
 
 def appended(g, n, cache, row):
@@ -55,6 +57,18 @@ def test_attention_sees_the_new_row_and_nothing_after_it():
         weights = np.exp(q @ keys.swapaxes(1, 2) / 4)
         checks.assert_close(mixed, weights / weights.sum(-1, keepdims=True) @ keys)
         np.testing.assert_array_equal(after, np.concatenate([keys, cache[:, size + 1 :]], 1))
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx1201"])
+def test_attention_over_a_long_cache_fills_the_chip(chip):
+    def function(g, n, q, keys, values):
+        return g.attention(q, *(stretch(g, x, 1, 0, n + 1) for x in (keys, values)))
+
+    arrays = [np.empty(shape, np.float16) for shape in ((32, 1, 64), (4, 8192, 64), (4, 8192, 64))]
+    plan, _ = plan_for(function, arrays, 8192, chip)
+    assert plan.launches[0].grid[0] >= 0.8 * TARGETS[chip].compute_units
+    kernels = code_object.read_metadata(plan.code_object).kernels.values()
+    assert not any(each.scratch_bytes or each.vgpr_spills for each in kernels)
 
 
 def test_kernels_work_out_sizes_grids_and_divisors():
