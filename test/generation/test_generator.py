@@ -132,12 +132,14 @@ def test_a_table_of_positions_limits_the_length():
         sw.Generator(decoders.parse(text), max_length=500, target="gfx942")
 
 
-def test_logits_that_overflow_are_an_error():
-    broken = decoders.parse(decoders.text("grouped"), head=decoders.weights()["head"] * np.float32("nan"))
-    model = sw.Generator(broken, max_length=decoders.POSITIONS, **WHERE)
+def test_logits_that_overflow_are_an_error_that_spoils_no_later_text():
+    words = decoders.weights()["words"].copy()
+    words[PROMPT[-1]] = np.nan
+    model = sw.Generator(decoders.parse(decoders.text("masked"), words=words), **WHERE)
     for temperature in 0, 1:
         with pytest.raises(sw.Error, match="after 9 tokens, the model's logits hold NaN"):
             next(model.generate(PROMPT, max_new_tokens=1, temperature=temperature))
+    assert list(model.generate(PROMPT[:3], max_new_tokens=1)) == decoders.greedy(PROMPT[:3], 1)
 
 
 @pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(3, None, None), (8, 6, 0.8)])

@@ -83,6 +83,8 @@ def _by_hand(is_masked=True):
 
 _NEW = f"{_split('k@')} {_split('v@')}"
 _APPENDED = f"{_NEW} keys@ = Concat<axis = 2>(past_k@, k@h) values@ = Concat<axis = -2>(past_v@, v@h)"
+_SCATTERED = f"""{_NEW} keys@ = TensorScatter(past_k@, k@h, write_indices)
+    values@ = TensorScatter(past_v@, v@h, write_indices)"""
 _HEADS = f"q_num_heads = {HEADS}, kv_num_heads = {KEY_HEADS}"
 _ATTENTIONS = {
     "concat": f"{_APPENDED} {_by_hand()}",
@@ -90,10 +92,10 @@ _ATTENTIONS = {
         q@, k@, v@, "", past_k@, past_v@)""",
     "grouped": f"""mixed@, keys@, values@ = com.microsoft.GroupQueryAttention<num_heads = {HEADS},
         kv_num_heads = {KEY_HEADS}>(q@, k@, v@, past_k@, past_v@, last32, total32)""",
-    "scatter": f"""{_NEW} keys@ = TensorScatter(past_k@, k@h, write_indices)
-        values@ = TensorScatter(past_v@, v@h, write_indices) {_split("q@")}
+    "scatter": f"""{_SCATTERED} {_split("q@")}
         o@ = Attention<is_causal = 1>(q@h, keys@, values@, "", "", "", nonpad_kv_seqlen)
         ot@ = Transpose<perm = [0, 2, 1, 3]>(o@) mixed@ = Reshape(ot@, joined)""",
+    "masked": f"{_SCATTERED} {_by_hand()}",
     "stacked": f"""past_k@ = Gather(past@, zero) past_v@ = Gather(past@, one) {_APPENDED} {_by_hand()}
         ks@ = Unsqueeze(keys@, first) vs@ = Unsqueeze(values@, first) both@ = Concat<axis = 0>(ks@, vs@)""",
     # The branches of a merged model. The second was traced with one token, and so lost its mask.
@@ -132,17 +134,18 @@ def _layers(form):
 
 def text(form):
     """In ONNX's syntax, from the graph's inputs on."""
-    past, whole = (POSITIONS, POSITIONS) if form == "scatter" else ("past", "total")
+    is_fixed = form in ("scatter", "masked")
+    past, whole = (POSITIONS, POSITIONS) if is_fixed else ("past", "total")
     shape = f"[{'2, ' * (form == 'stacked')}batch, {KEY_HEADS}, {{}}, {HEAD}]"
     names = {"past": "both"} if form == "stacked" else {"past_k": "keys", "past_v": "values"}
     caches = {f"{a}{n}": f"{b}{n}" for n in range(LAYERS) for a, b in names.items()}
     inputs = [
         "int64[batch, new] input_ids",
-        "int64[batch, total] attention_mask",
+        f"int64[batch, {POSITIONS if form == 'masked' else 'total'}] attention_mask",
         "int64[batch, new] position_ids",
     ]
     inputs += [f"float{shape.format(past)} {name}" for name in caches]
-    inputs += ["int64[batch] write_indices", "int64[batch] nonpad_kv_seqlen"] * (form == "scatter")
+    inputs += ["int64[batch] write_indices", "int64[batch] nonpad_kv_seqlen"] * is_fixed
     inputs += ["bool[1] use_cache_branch"] * (form == "merged")
     types = [f"float[batch, new, {VOCABULARY}]", *[f"float{shape.format(whole)}"] * len(caches)]
     inner, outer = ["scored", *caches.values()], ["logits", *(f"new_{name}" for name in caches.values())]

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stridewise.errors import Error
 from stridewise.generation.decoder import (
     DRAWN,
     KEY,
     LIKELIEST,
+    NO_TOKEN,
     PAST,
     POSITION,
     SAMPLING,
@@ -71,17 +73,22 @@ class Decoding:
         self._graphs: dict[tuple[Sequence[str], int], Enqueue] = {}
         # The tokens whose keys and values the caches hold, once the stream is idle.
         self._cached: list[int] = []
+        # A failure may leave NaN in any row, and a step that ran ahead of it writes over the last one.
+        self._is_spoilt = False
 
     def tokens(self, ids: Sequence[int], count: int, sampling: Sampling | None) -> Iterator[int]:
         """So many that follow `ids`. Only the newest of these iterators may go on."""
         self._device.synchronize(self._stream)
-        if any([status.take() for status in self._statuses]):  # noqa: C419  (each must be cleared)
-            self._cached = []
+        self._is_spoilt |= any([status.take() for status in self._statuses])  # noqa: C419  (clears each)
         try:
+            if self._is_spoilt:
+                for memory in self._caches.values():
+                    self._clear(memory)
+                self._cached, self._is_spoilt = [], False
             self._cache(ids[:-1])
             yield from self._steps(ids[-1], count, sampling)
         except Exception:
-            self._cached = []
+            self._is_spoilt = True
             raise
 
     def _cache(self, ids: Sequence[int]) -> None:
@@ -126,6 +133,11 @@ class Decoding:
                 ends.append(self._enqueue(choice, len(ends) % 2))
             self._cached.append(token)
             token, ends[number] = self._read(1 - number % 2, ends[number]), None
+            if token == NO_TOKEN:
+                raise Error(
+                    f"after {len(self._cached):,} tokens, the model's logits hold NaN or infinity; if it "
+                    'overflows in f16, export it in f32 and compile that, or use precision="bf16"'
+                )
             yield token
 
     def _start_at(self, token: int) -> None:
@@ -158,7 +170,9 @@ class Decoding:
         self._device.upload(half[name].address, image, self._stream)
 
     def _zeros(self, nbytes: int) -> Memory:
-        """A model that masks the unused part of its cache needs that to be finite."""
-        memory = self._device.allocate(nbytes)
-        self._device.upload(memory.address, np.zeros(nbytes, np.uint8), self._stream)
+        self._clear(memory := self._device.allocate(nbytes))
         return memory
+
+    def _clear(self, memory: Memory) -> None:
+        """A model that masks the unused part of its cache needs that to be finite."""
+        self._device.upload(memory.address, np.zeros(memory.nbytes, np.uint8), self._stream)

@@ -11,7 +11,7 @@ import numpy as np
 
 from stridewise.errors import Error, needing_compiler, needing_memory
 from stridewise.generation import decoder as decoders
-from stridewise.generation.decoder import NO_TOKEN, Decoder
+from stridewise.generation.decoder import Decoder
 from stridewise.generation.decoding import Decoding, Sampling
 from stridewise.runtime import devices
 from stridewise.sessions import saved
@@ -112,11 +112,6 @@ class Generator:
                     left = min(end, self._max_length) - len(text)
                     tokens = self._current = self._decoding.tokens(list(text), left, sampling)
                 token = next(tokens)
-            if token == NO_TOKEN:
-                raise Error(
-                    f"after {len(text):,} tokens, the model's logits hold NaN or infinity; if it overflows "
-                    'in f16, export it in f32 and compile that, or use precision="bf16"'
-                )
             text.append(token)
             yield token
             if token in stop:
