@@ -105,6 +105,7 @@ def test_bad_arguments_are_refused_at_once(model, given, message):
     ("keywords", "message"),
     [
         ({"max_length": 1}, "`max_length` must be an integer of 2 or more"),
+        ({"max_length": 10**10}, "can be at most 1,073,741,823"),
         ({"shapes": {}}, 'no keyword "shapes"'),
         ({"dims": {"past": (1, 4)}}, "fixed sizes"),
         ({"precision": "f12"}, "not known"),

@@ -29,7 +29,7 @@ from stridewise.runtime.executable import Executable
 from stridewise.runtime.plan import Plan
 from stridewise.sessions.compiling.store import ProgramStore
 from stridewise.sessions.compiling.weights import Weights
-from stridewise.support import cache, dtypes, sizes
+from stridewise.support import cache, dtypes, limits, sizes
 from stridewise.support.sizes import Dim, Requirement
 from stridewise.targets.target import Target
 
@@ -101,6 +101,8 @@ class _Compiler:
         length = max_length or max(
             min([settings.context_length or _USUAL_MAX_LENGTH, _USUAL_MAX_LENGTH, *whole]), 2
         )
+        if length > (most := limits.POSITIONS.most):
+            raise Error(f"`max_length` is {length:,}, but can be at most {most:,}")
         if length > min(whole, default=length):
             raise Error(
                 f"`max_length` is {length:,}, but the model's cache has room for {min(whole):,} tokens"
@@ -155,7 +157,7 @@ def _with_caches(graph: Graph, wanted: Collection[str]) -> tuple[ir.Module, dict
 
 def _longest_text(requirements: Sequence[Requirement], past: Dim, *, may_shorten: bool) -> int:
     """A step tests no requirement, so all are tested here. A text's last token takes no step."""
-    for position in range(past.greatest):
+    for position in range(past.greatest if requirements else 0):
         try:
             sizes.check(requirements, sizes.Point({past.name: position}))
         except sizes.Refused as refusal:
