@@ -4,6 +4,7 @@ import io
 import json
 import re
 import sys
+from unittest import mock
 
 import pytest
 
@@ -58,6 +59,18 @@ def test_a_chat_remembers_its_turns(generate):
 def test_a_message_that_spells_a_special_token_stays_text(generate):
     out, _ = generate("--prompt", "w3 <end> {{ bos_token")
     assert_answers(out, [START, USER, *ids("w3 < end > ? ?"), END, ANSWER])
+
+
+def test_a_stop_token_is_not_shown_even_if_it_is_an_ordinary_word(generate):
+    first = decoders.WORDS[decoders.greedy([START, *ids("w3")], 1)[0]]
+    assert first not in decoders.WORDS[: ANSWER + 1]
+    (generate.folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": first}))
+    assert generate("--prompt", "<start> w3").out == "\n"
+
+
+def test_a_chat_ends_when_its_reader_has_gone(generate):
+    with mock.patch.object(sys, "stdout", None):
+        assert generate(stdin=b"w1\nw2\n").err.count("tokens in") == 1
 
 
 def test_faults_are_named(generate):

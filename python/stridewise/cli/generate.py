@@ -62,7 +62,9 @@ def generate(arguments: argparse.Namespace) -> None:
     for text in _lines() if arguments.prompt is None else [arguments.prompt]:
         messages.append({"role": "user", "content": text})
         ids = chat.ask(messages) if chat.has_template and not arguments.raw else chat.encode(text)
-        messages.append({"role": "assistant", "content": _answer(model, chat, ids, arguments)})
+        if (answer := _answer(model, chat, ids, arguments)) is None:
+            return
+        messages.append({"role": "assistant", "content": answer})
 
 
 def _lines() -> Iterator[str]:
@@ -75,27 +77,36 @@ def _lines() -> Iterator[str]:
             yield text
 
 
-def _answer(model: Generator, chat: Chat, ids: Sequence[int], arguments: argparse.Namespace) -> str:
+def _answer(model: Generator, chat: Chat, ids: Sequence[int], arguments: argparse.Namespace) -> str | None:
+    """None if nobody reads stdout any longer."""
     choosing = {
-        name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p")
+        name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
     }
-    tokens = model.generate(ids, seed=arguments.seed, stop=[*model.stop, *chat.stop], **choosing)
-    pieces, times = [], [time.perf_counter()]
+    stop, pieces, times = {*model.stop, *chat.stop}, [], [time.perf_counter()]
+    tokens, answer = model.generate(ids, stop=stop, **choosing), None
+
+    def timed() -> Iterator[int]:
+        for token in tokens:
+            times.append(time.perf_counter())
+            if token not in stop:
+                yield token
+
     with console.output(None) as file:
         try:
-            for piece in chat.pieces(ids, tokens):
-                times.append(time.perf_counter())
+            for piece in chat.pieces(ids, timed()):
                 pieces.append(piece)
                 file.write(piece.encode())
                 file.flush()
         finally:
             file.write(b"\n")
             file.flush()
-    limit = " (--max-new-tokens)" * (len(pieces) == arguments.max_new_tokens)
-    figures = [f"{len(ids):,} tokens in, {len(pieces):,} out{limit}"]
-    if pieces:
+        answer = "".join(pieces)
+    count = len(times) - 1
+    limit = " (--max-new-tokens)" * (count == arguments.max_new_tokens)
+    figures = [f"{len(ids):,} tokens in, {count:,} out{limit}"]
+    if count:
         figures.append(f"the first after {times[1] - times[0]:.3f} s")
-    if pieces[1:]:
-        figures.append(f"then {(len(pieces) - 1) / (times[-1] - times[1]):,.1f} tokens/s")
+    if count > 1:
+        figures.append(f"then {(count - 1) / (times[-1] - times[1]):,.1f} tokens/s")
     console.report(", ".join(figures))
-    return "".join(pieces)
+    return answer

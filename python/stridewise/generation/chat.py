@@ -11,6 +11,7 @@ from stridewise.errors import Error
 from stridewise.generation.folder import read_json
 
 Message = dict[str, str]
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Chat:
@@ -62,14 +63,23 @@ class Chat:
         return ids
 
     def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text of each token, which is empty until a character is whole."""
-        from tokenizers.decoders import DecodeStream
-
-        stream = DecodeStream(skip_special_tokens=True)
+        """Their text, as soon as its characters are whole."""
         # Whether a word starts with a space depends on what it follows.
-        for token in prompt:
-            stream.step(self._tokenizer, token)
-        return (stream.step(self._tokenizer, token) or "" for token in tokens)
+        shown, held = list(filter(self._has_text, prompt)), list[int]()
+        for token in filter(self._has_text, tokens):
+            held.append(token)
+            if not (text := self._text_after(shown, held)).endswith(_BROKEN):
+                yield text
+                shown, held = held, []
+        yield self._text_after(shown, held).rstrip(_BROKEN)
+
+    def _has_text(self, token: int) -> bool:
+        return token not in self._special and self._tokenizer.id_to_token(token) is not None
+
+    def _text_after(self, earlier: list[int], tokens: list[int]) -> str:
+        before, whole = self._tokenizer.decode(earlier), self._tokenizer.decode(earlier + tokens)
+        # Where bytes are tokens, a stray one breaks the whole run of them, on which `DecodeStream` fails.
+        return whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(tokens)
 
     def _encoded(self, text: str, *, as_text: bool = False) -> Any:
         self._tokenizer.encode_special_tokens = as_text
