@@ -38,3 +38,10 @@ def spelled(content):
 )
 def test_text_streams_in_whole_characters(folder, tokens, pieces):
     assert list(filter(None, Chat(folder).pieces([START, WORD], tokens))) == pieces
+
+
+def test_a_template_has_what_transformers_gives_it(folder):
+    (folder / "chat_template.jinja").write_text(
+        "{% if tools is none and documents is none %}{{ messages[0].content | tojson }}{% endif %}<s>"
+    )
+    assert Chat(folder).ask([{"role": "user", "content": "<é"}]) == [*spelled('"<é"'.encode()), START]

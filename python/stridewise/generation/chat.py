@@ -1,6 +1,7 @@
 """From text to tokens and back, by a model folder's tokenizer and chat template."""
 
 import datetime
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -96,11 +97,15 @@ class Chat:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
+        # As in transformers. Jinja's own escapes for HTML.
+        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         # These mark the answers, for training.
         source = re.sub(r"(\{%-?\s*)(end)?generation(\s*-?%\})", _as_condition, self._template or "")
         try:
             template = environment.from_string(source)
-            return template.render(messages=messages, add_generation_prompt=True, **self._words)
+            return template.render(
+                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._words
+            )
         except Exception as error:
             raise Error(f"the chat template failed: {error}; --raw does without it") from None
 
