@@ -67,6 +67,8 @@ def _operand_axis(op: Op, axis: int) -> int | None:
         return axis
     if isinstance(op, ops.Transpose):
         return op.permutation[axis]
+    if isinstance(op, ops.Slice) and op.steps[axis] != 1:
+        return None
     old, new = shape_of(op.input), shape_of(op.result)
     if isinstance(op, ops.Reshape):
         runs = [a for a, b in regrouped(old, new) if b.start <= axis < b.stop]

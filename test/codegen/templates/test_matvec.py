@@ -119,6 +119,15 @@ def test_a_norm_that_is_also_needed_elsewhere_keeps_its_launch():
         assert [call.callee.value for call in modules.calls(graph)] == ["layernorm_0", "matmul_0"]
 
 
+def test_quantised_weights_whose_columns_are_reversed_stay_apart():
+    def product(g, x, seed):
+        stored = np.roll(codes((32, 4, 16), "u4"), seed)
+        weight = g.cast(g.constant(stored), "f32") * g.constant(normal((32, 4, 1), "f32", seed) / 64)
+        return x @ g.transpose(g.reshape(weight, (32, 64)))[:, ::-1]
+
+    checks.check(lambda g, x: g.tanh(product(g, x, 1)) * product(g, x, 2), normal((2, 64)))
+
+
 def test_an_infinite_weight_stays_in_its_column():
     weight = np.abs(normal((136, 20), "f16"))
     weight[-1, 7] = np.inf
