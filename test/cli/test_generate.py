@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import sys
 from unittest import mock
@@ -69,8 +70,15 @@ def test_a_stop_token_is_not_shown_even_if_it_is_an_ordinary_word(generate):
 
 
 def test_a_chat_ends_when_its_reader_has_gone(generate):
-    with mock.patch.object(sys, "stdout", None):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, mock.patch.object(sys, "stdout", pipe):
         assert generate(stdin=b"w1\nw2\n").err.count("tokens in") == 1
+
+
+def test_a_command_needs_no_stdout(generate):
+    with mock.patch.object(sys, "stdout", None):
+        assert "tokens in" in generate("--prompt", "w1").err
 
 
 def test_faults_are_named(generate):

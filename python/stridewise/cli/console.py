@@ -74,7 +74,9 @@ def output(path: str | None) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def _stdout() -> Iterator[BinaryIO]:
     if sys.stdout is None:
-        raise BrokenPipeError
+        with Path(os.devnull).open("wb") as file:
+            yield file
+        return
     try:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
