@@ -94,6 +94,17 @@ def test_a_changing_number_of_channels():
         checks.assert_close(program.run(feeds, device=checks.DEVICE)["y"], *checks.interpret(g, feeds), 0)
 
 
+def test_groups_of_a_changing_number_of_channels_that_lie_innermost():
+    g, c = sw.Graph(), sw.Dim("c", 0, 64, multiple_of=4)
+    x, w = g.input("x", (3, c, 8), "f32", strides=(8 * c, 1, c)), g.input("w", (2, c // 2, 3), "f32")
+    g.output("y", g.conv(x, w, groups=2))
+    program = sw.compile(g, target=checks.TARGET)
+    for count in (4, 28, 64):
+        x = channels_last(small_integers((3, count, 8)))
+        feeds = {"x": x, "w": small_integers((2, count // 2, 3), seed=1)}
+        checks.assert_close(program.run(feeds, device=checks.DEVICE)["y"], *checks.interpret(g, feeds), 0)
+
+
 @pytest.mark.parametrize(("split", "channels"), [(8, 256), (32, 200), (8, 211)])
 def test_threads_that_share_a_patch_divide_its_channels(split, channels):
     weight = small_integers((3, channels, 3, 3), "f16", seed=1)

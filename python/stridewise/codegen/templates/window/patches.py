@@ -79,7 +79,8 @@ def input_trip(problem: Problem, sides: tuple[int, ...], unrolled: tuple[int, ..
     axis, side, taps = problem.axes[inner], sides[inner], unrolled[inner]
     # All that moves a trip's first element, other than a constant, must keep it aligned.
     steps = [axis.low - sizes.constant_of(axis.low), axis.is_walked]
-    steps += [axis.offset(side, 0) or axis.stride] if axis.results != side else []
+    if axis.results != side:
+        steps.append(axis.stride if (whole := axis.offset(side, 0)) == 0 else whole)
     steps += [taps * axis.dilation] if axis.steps != taps else []
     run = sizes.gcd(problem.input.run, *steps)
     offsets = list(map(_offsets, problem.axes, sides, unrolled))
