@@ -89,3 +89,10 @@ def test_faults_are_named(generate):
     assert "the chat template failed" in generate("--prompt", "w1", status=1).err
     (generate.folder / "tokenizer.json").unlink()
     assert "--tokenizer" in generate("--prompt", "w1", status=1).err
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_saving_leaves_the_tokenizer_alone(generate, name):
+    before = (path := generate.folder / name).read_bytes()
+    assert name in generate("--save", str(path), status=1).err
+    assert path.read_bytes() == before

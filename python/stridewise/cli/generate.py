@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stridewise.cli import console, flags
+from stridewise.cli import console, flags, overwriting
 from stridewise.errors import Error
 from stridewise.generation import folder
-from stridewise.generation.chat import Chat
+from stridewise.generation.chat import Chat, tokenizer_files
 from stridewise.generation.generator import Generator
 
 _USUAL_NEW_TOKENS = 512
@@ -47,9 +47,11 @@ def generate(arguments: argparse.Namespace) -> None:
         raise console.UsageError("--system needs the chat template, which --raw leaves out")
     if not (path := Path(arguments.model)).exists():
         raise Error(f'cannot read "{path}": there is no such file or folder')
+    home = Path(arguments.tokenizer or folder.home_of(path))
+    overwriting.check(arguments.save, tokenizer_files(home))
     only_saves = arguments.save is not None and arguments.prompt is None
     # First, since compiling takes a while.
-    chat = None if only_saves else Chat(Path(arguments.tokenizer or folder.home_of(path)))
+    chat = None if only_saves else Chat(home)
     if chat and arguments.system is not None and not chat.has_template:
         raise Error("--system needs a chat template, and the tokenizer has none")
     keywords = flags.compile_keywords(arguments)

@@ -15,6 +15,12 @@ Message = dict[str, str]
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
+def tokenizer_files(home: Path) -> list[Path]:
+    """All that a chat may read."""
+    names = ("tokenizer", "tokenizer_config", "special_tokens_map", "chat_template")
+    return [*(home / f"{name}.json" for name in names), home / "chat_template.jinja"]
+
+
 class Chat:
     def __init__(self, home: Path) -> None:
         try:
