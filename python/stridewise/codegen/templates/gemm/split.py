@@ -22,6 +22,7 @@ from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 
 _SIDES = (16, 32, 64)
 _MOST_SHARED_BYTES = 36 << 10
+_MOST_SCALAR_REGISTERS = 64
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,9 @@ def splits(problem: Problem, instruction: MatrixInstruction, target: Target) -> 
             registers = 4 + 2 * width // height if height > 1 else factor.registers_per_vector(width)
             step += side // size * len(lane_rows) * len(instruction.vectors(0)) * registers
         most = min((min(target.registers_for(instruction, waves), 256) * 5 // 8 - sums) // step, 6)
+        if 1 in (problem.left.rows, problem.right.rows) and len(instruction.vectors(0)) > 1:
+            # All lanes may load the same elements, which LLVM keeps in scalar registers, up to one in each.
+            most = min(most, _MOST_SCALAR_REGISTERS // _step_depth(instruction))
         steps = -(-greatest(problem.depth) // (waves * _step_depth(instruction)))
         if most > 0 and greatest(problem.depth) >= waves * _step_depth(instruction):
             trips = -(-steps // most)
