@@ -95,6 +95,16 @@ def test_attention_does_not_spill(chip, head):
     assert (kernel.resources.scratch_bytes, kernel.resources.spills) == (0, 0)
 
 
+@pytest.mark.parametrize(("dtype", "depth", "columns"), [("f16", 576, 1536), ("f32", 768, 768)])
+def test_a_row_that_every_lane_loads_compiles_and_does_not_spill(dtype, depth, columns):
+    """LLVM takes its offsets, and its elements, for scalars."""
+    g = sw.Graph()
+    g.output("y", g.cast(g.input("x", (1, depth), dtype), "f16") @ np.ones((depth, columns), np.float16))
+    with choosing(lambda ranked: next(x for x in ranked if kind(x) == "split")):
+        (kernel,) = report(g, "gfx1103")
+    assert (kernel.resources.scratch_bytes, kernel.resources.spills) == (0, 0)
+
+
 @pytest.mark.parametrize("target", amd_chips.CHIPS, ids=lambda target: target.name)
 def test_every_chip_uses_its_own_instruction_and_no_scratch(target):
     (kernel,) = report(square_gemm(), target.name)

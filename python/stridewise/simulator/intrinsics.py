@@ -234,6 +234,7 @@ _HANDLERS: dict[str, Handler] = {
     r"amdgcn\.work(item|group)\.id\.[xyz]": _coordinate,
     r"amdgcn\.wavefrontsize": lambda module, _: Value("i32", str(module.wave_size)),
     r"amdgcn\.mbcnt\.(lo|hi)": _count_lower_lanes,
+    r"amdgcn\.softwqm\.i32": lambda _, call: call.arguments[0],
     r"amdgcn\.s\.barrier(\.wait)?": lambda module, call: module.meet(call.callee, None),
     r"amdgcn\.wave\.barrier": lambda module, call: module.meet(call.callee, "sw_wave_barrier"),
     r"amdgcn\.ds\.bpermute": _bpermute,

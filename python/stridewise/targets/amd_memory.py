@@ -32,7 +32,11 @@ def buffer_loads(*, is_rdna: bool) -> BufferLoads:
             "llvm.amdgcn.raw.ptr.buffer.load", words, descriptor, offset, _word(0), _word(0)
         )
 
-    return BufferLoads(describe, load)
+    def opaque(offset: ir.Value) -> ir.Value:
+        """Outside pixel shaders this is a copy. An arithmetic fence crashes LLVM on some uniform values."""
+        return call_intrinsic("llvm.amdgcn.softwqm", offset.type, offset)
+
+    return BufferLoads(describe, load, opaque)
 
 
 def _load_to_lds(destination: ir.Value, descriptor: ir.Value, offset: ir.Value) -> None:

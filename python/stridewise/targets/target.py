@@ -105,6 +105,8 @@ class BufferLoads:
     describe: Callable[[ir.Value, ir.Value], ir.Value]
     # Given (a type of whole words, descriptor, offset in bytes).
     load: Callable[[ir.Type, ir.Value, ir.Value], ir.Value]
+    # The same offset, from which the compiler can take no constant for the instruction's immediate.
+    opaque: Callable[[ir.Value], ir.Value]
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,8 @@ class Memory:
         constant = sizes.constant_of(start.constant)
         immediate = constant if constant > 0 and known(start.low >= constant) else 0
         rest, added = (builder.emit(as_index(x)).to(dtypes.I32) for x in (start - immediate, immediate))
-        offset = _opaque(rest * self.dtype.itemsize) + added * self.dtype.itemsize
+        register = Vec(loads.opaque((rest * self.dtype.itemsize).value), dtypes.I32, 1)
+        offset = register + added * self.dtype.itemsize
         if mask:
             offset = where(builder.holds_by_ranges(mask), offset, _PAST_ANY_BUFFER)
         return descriptor, offset.value
@@ -169,8 +170,3 @@ def aligned_runs(offset: Index, width: int, widest: int) -> Iterator[tuple[int, 
             run //= 2
         yield position, first, run
         position += run
-
-
-def _opaque(word: Vec) -> Vec:
-    """The same i32, which LLVM cannot take apart. This emits no instruction."""
-    return word.bits_as(dtypes.F32).intrinsic("arithmetic.fence").bits_as(dtypes.I32)
