@@ -103,6 +103,10 @@ def _encoder(g: Graph, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     return attention(g, y, x, x) + y
 
 
+def _decoder_step(g: Graph, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return linear(g, g.layernorm(x, scale), weight)
+
+
 def _functions(g: Any, x: Tensor, y: Tensor) -> Tensor:
     return g.tanh(x) + g.erf(y) * g.exp(x) + g.log(abs(y) + 1) / g.sqrt(x * x + 1) + g.sin(x)
 
@@ -148,6 +152,7 @@ LAYERS = {
     "gemm-i8": layer(lambda g, *xs: linear(g, *(g.cast(x, "i32") for x in xs)), "i8", (515, 144), (520, 144)),
     "gemm-split": layer(linear, "f16", (29, 4104), (72, 4104)),
     "gemm-thin": layer(Graph.matmul, "f16", (1, 1032), (1032, 2056)),
+    "gemm-matvec": layer(_decoder_step, "f16", (1, 1032), (2056, 1032), (1032,)),
     "gemm-subnormal": layer(_tiny_linear, "f16", (131, 264), (136, 264)),
     "attention-f16": layer(attention, "f16", (3, 197, 64), (3, 197, 64), (3, 197, 64)),
     "attention-causal": layer(_causal, "f16", (2, 331, 64), (2, 331, 64), (2, 331, 64)),
