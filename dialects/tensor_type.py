@@ -1,5 +1,6 @@
 """`tensor<2x4xf32, #sw.strides<[4, 1]>>`, to and from Python. One that changes has a dictionary instead."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,12 +45,17 @@ class TensorType:
         return ir.Type.parse(str(self))
 
     def __str__(self) -> str:
-        sizes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in self.shape)
-        if self.layout.is_fixed:
-            encoding = f"{_STRIDES}{list(self.layout.strides)}>"
-        else:
-            encoding = size_attributes.spell(sizes=self.shape, strides=self.layout.strides)
-        return f"tensor<{sizes}{_ELEMENT_TEXT[self.dtype]}, {encoding}>"
+        return _encode(self.dtype, self.layout)
+
+
+@functools.lru_cache(_MOST_REMEMBERED)
+def _encode(dtype: np.dtype, layout: Layout) -> str:
+    sizes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in layout.shape)
+    if layout.is_fixed:
+        encoding = f"{_STRIDES}{list(layout.strides)}>"
+    else:
+        encoding = size_attributes.spell(sizes=layout.shape, strides=layout.strides)
+    return f"tensor<{sizes}{_ELEMENT_TEXT[dtype]}, {encoding}>"
 
 
 # By their text, since a type would keep its context alive, with all of that model's constants.

@@ -132,7 +132,7 @@ def is_fixed(value: ir.Value) -> bool:
     """Whether it has the same elements of its storage at all sizes."""
     layout = layout_of(value)
     steps = [stride for size, stride in zip(layout.shape, layout.strides) if size != 1]
-    return sizes.is_fixed((layout.shape, steps, first_element(value)))
+    return sizes.is_fixed((layout.shape, steps)) and sizes.is_fixed(first_element(value))
 
 
 def depends_on_sizes(op: Op) -> bool:
