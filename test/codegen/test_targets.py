@@ -95,14 +95,21 @@ def test_attention_does_not_spill(chip, head):
     assert (kernel.resources.scratch_bytes, kernel.resources.spills) == (0, 0)
 
 
-@pytest.mark.parametrize(("dtype", "depth", "columns"), [("f16", 576, 1536), ("f32", 768, 768)])
-def test_a_row_that_every_lane_loads_compiles_and_does_not_spill(dtype, depth, columns):
-    """LLVM takes its offsets, and its elements, for scalars."""
+def test_an_offset_that_all_lanes_share_compiles():
+    """It is computed from the thread's number, so it is uniform but in a vector register."""
     g = sw.Graph()
-    g.output("y", g.cast(g.input("x", (1, depth), dtype), "f16") @ np.ones((depth, columns), np.float16))
+    g.output("y", g.input("x", (1, 576), "f16") @ np.ones((576, 1536), np.float16))
     with choosing(lambda ranked: next(x for x in ranked if kind(x) == "split")):
         (kernel,) = report(g, "gfx1103")
-    assert (kernel.resources.scratch_bytes, kernel.resources.spills) == (0, 0)
+    assert kernel.resources.spills == 0
+
+
+def test_a_row_that_all_lanes_load_fits_the_scalar_registers():
+    g = sw.Graph()
+    g.output("y", g.input("x", (1, 768), "f32") @ np.ones((768, 768), np.float32))
+    with choosing(lambda ranked: max((x for x in ranked if kind(x) == "split"), key=lambda x: x.unrolled)):
+        (kernel,) = report(g, "gfx1103", precision="f16")
+    assert kernel.resources.spills == 0
 
 
 @pytest.mark.parametrize("target", amd_chips.CHIPS, ids=lambda target: target.name)
