@@ -1,6 +1,6 @@
 """Element types: NumPy dtypes, and the short names that the API, listings and files use for them.
 
-Importing `ml_dtypes` can take a second, so it waits until one of its types is asked for.
+Importing `ml_dtypes` takes most of a second, so it waits until one of its types is asked for.
 """
 
 import functools
