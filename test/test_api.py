@@ -164,6 +164,17 @@ def test_equal_kernels_are_compiled_once_and_cached(tmp_path, monkeypatch):
     assert (len(first.launches), len(jobs), first.code_object) == (3, 1, second.code_object)
 
 
+def test_kernels_are_equal_whichever_operand_was_narrowed_first():
+    def residuals(g, w, *inputs):
+        a, b, c, d = (g.softmax(x) for x in inputs)
+        return a @ w + b, d @ w + c
+
+    g, _ = build(residuals, *[normal((64, 64))] * 5)
+    launches = sw.compile(g, target="gfx942", precision="f16").launches
+    first, second = (each.kernel for each in launches if each.kernel.startswith("matmul_add"))
+    assert first == second
+
+
 @pytest.mark.parametrize("where", ["square", "stride", "constant"])
 def test_a_dimension_that_no_axis_shows_is_refused(where):
     g, n = sw.Graph(), sw.Dim("n", 4, 8)
