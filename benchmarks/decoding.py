@@ -24,6 +24,9 @@ from llamas import InPyTorch, Llama, Weights, write_onnx
 from steps import Record, attempt, interrupted_at
 
 import stridewise as sw
+from stridewise.generation.decoder import PAST, TOKENS
+from stridewise.runtime import sizing
+from stridewise.runtime.plan import Plan
 from stridewise.tools.performance import COPY_BYTES
 
 _TIMED_TOKENS, _CHECKED_TOKENS, _PROMPTS = 64, 16, 5
@@ -73,6 +76,13 @@ def prompt_milliseconds(ours: sw.Generator, ids: list[int]) -> float:
     return statistics.median(times) * 1e3
 
 
+def prefill_plan(ours: sw.Generator, tokens: int) -> Plan:
+    assert ours._decoder.prefill
+    plan = ours._decoder.prefill.plan
+    shapes = [(tokens,) if name == TOKENS else spec.shape for name, spec in plan.inputs.items()]
+    return sizing.for_shapes(plan, shapes, {PAST: 0})
+
+
 def prepared(case: Case, options: argparse.Namespace) -> Callable[[], Record]:
     """Compiles and checks, and gives what times."""
     torch.set_grad_enabled(False)
@@ -92,16 +102,17 @@ def prepared(case: Case, options: argparse.Namespace) -> Callable[[], Record]:
         step = measuring.as_graph(lambda: compiled(tokens, past).argmax())
 
     def timed() -> Record:
-        row["ms"] = (prompt_milliseconds if case.is_prefill else token_milliseconds)(ours, ids)
+        timing = prompt_milliseconds if case.is_prefill else token_milliseconds
+        row["ms"] = timing(ours, ids)
         if not case.is_prefill:
             row["sampling_ms"] = token_milliseconds(ours, ids, temperature=1, top_p=0.9)
             copy_ms = measuring.milliseconds(measuring.copy_moving(2 * COPY_BYTES), 10)
             row["floor_ms"] = case.model.step_bytes(case.bits, case.cached) / (2 * COPY_BYTES) * copy_ms
         if step:
             row["peer_ms"] = measuring.milliseconds(step, 1 if case.is_prefill else 10)
-        if options.profile and not case.is_prefill:
-            step_plan = ours._decoder.step.plan
-            row["kernels"] = measuring.profile(lambda: token_milliseconds(ours, ids), step_plan)
+        if options.profile:
+            plan = prefill_plan(ours, case.cached - 1) if case.is_prefill else ours._decoder.step.plan
+            row["kernels"] = measuring.profile(lambda: timing(ours, ids), plan)
         return row | {"gpu": torch.cuda.get_device_name(), "shortfall": trailing}
 
     return timed
@@ -134,7 +145,7 @@ def summary(rows: list[Record]) -> str:
 
     machines = sorted({f"{row['gpu']}; times are in ms" for row in rows if "gpu" in row})
     failures = [f"FAILED {row['case']}: {row['failure']}" for row in rows if "failure" in row]
-    profiles = results.profiles(row | {"runner": "a step"} for row in rows)
+    profiles = results.profiles(row | {"runner": "ours"} for row in rows)
     return "\n".join([*profiles, *machines, *results.table(list(map(cells, rows))), *failures])
 
 
@@ -143,7 +154,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
     parser.add_argument("--target", metavar="CHIP", help="by default, the GPU's own")
     parser.add_argument("--no-peers", action="store_true", help="do not time Inductor")
-    parser.add_argument("--profile", action="store_true", help="also time each kernel of a step")
+    parser.add_argument("--profile", action="store_true", help="also time each kernel")
     parser.add_argument("--deadline", type=float, default=900, metavar="SECONDS", help="for preparing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows here")
     options = parser.parse_args()

@@ -31,6 +31,8 @@ from stridewise.runtime.program import plan_of
 
 # A size has only one first run, so its median takes several programs.
 _LOADS = 3
+# Of each kind, in turns, since a shared host's speed drifts by a third.
+_COMPILATIONS = 5
 
 
 @dataclass(frozen=True)
@@ -251,10 +253,12 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[Record]:
     for name in files if options.compile_time or options.only_compile_time else []:
         case = CASES[name]
         middle = {dim: max(math.isqrt(least * greatest), 2) for dim, (least, greatest) in case.ranges.items()}
-        times = [
-            cold_seconds(scratch, files[name], dims, options.precision) for dims in (case.ranges, middle)
+        turns = [
+            [cold_seconds(scratch, files[name], dims, options.precision) for dims in (case.ranges, middle)]
+            for _ in range(_COMPILATIONS)
         ]
-        rows.append({"model": name, "ranged_seconds": times[0], "fixed_seconds": times[1]})
+        ranged_seconds, fixed_seconds = map(statistics.median, zip(*turns))
+        rows.append({"model": name, "ranged_seconds": ranged_seconds, "fixed_seconds": fixed_seconds})
     return rows
 
 
