@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from mlir import ir
 
+from stridewise.dialects.uniqued import remembered
 from stridewise.errors import Error
 from stridewise.support import size_text, sizes
 from stridewise.support.sizes import Dim, Int
@@ -34,6 +35,7 @@ def read_dims(attribute: ir.Attribute) -> dict[str, Dim]:
     return {e.name: size_text.parse_range(e.name, entry(ranges, e.name, ir.StringAttr).value) for e in ranges}
 
 
+@remembered
 def read(attribute: ir.Attribute, name: str) -> tuple[Int, ...]:
     dims = read_dims(attribute)
 

@@ -8,15 +8,16 @@ from mlir import ir
 
 from stridewise.dialects import size_attributes
 from stridewise.dialects.layout import Layout, Shape
+from stridewise.dialects.uniqued import remembered
 from stridewise.errors import Error
 from stridewise.support import dtypes
 from stridewise.support.sizes import Int, possible
 
 _ELEMENT_TEXT = {
-    dtype: name.upper().replace("F", "f", 1) if name[0] == "f" else name.replace("u", "ui")
-    for dtype, name in dtypes.NAMES.items()
-} | {dtypes.BOOL: "i1"}
-_ELEMENT_DTYPE = {text: dtype for dtype, text in _ELEMENT_TEXT.items()}
+    name: name.upper().replace("F", "f", 1) if name[0] == "f" else name.replace("u", "ui")
+    for name in dtypes.BY_NAME
+} | {"bool": "i1"}
+_ELEMENT_NAME = {text: name for name, text in _ELEMENT_TEXT.items()}
 _STRIDES = "#sw.strides<"
 _MOST_REMEMBERED = 1 << 14
 
@@ -55,27 +56,15 @@ def _encode(dtype: np.dtype, layout: Layout) -> str:
         encoding = f"{_STRIDES}{list(layout.strides)}>"
     else:
         encoding = size_attributes.spell(sizes=layout.shape, strides=layout.strides)
-    return f"tensor<{sizes}{_ELEMENT_TEXT[dtype]}, {encoding}>"
-
-
-# By their text, since a type would keep its context alive, with all of that model's constants.
-_decoded: dict[str, TensorType] = {}
-
-
-def from_mlir(mlir_type: ir.Type) -> TensorType:
-    text = str(mlir_type)
-    if (tensor := _decoded.get(text)) is None:
-        if len(_decoded) >= _MOST_REMEMBERED:
-            _decoded.clear()
-        tensor = _decoded[text] = _decode(mlir_type)
-    return tensor
+    return f"tensor<{sizes}{_ELEMENT_TEXT[dtypes.NAMES[dtype]]}, {encoding}>"
 
 
 def element_dtype(shaped: ir.ShapedType) -> np.dtype | None:
-    return _ELEMENT_DTYPE.get(str(shaped.element_type))
+    return dtypes.BY_NAME.get(_ELEMENT_NAME.get(str(shaped.element_type), ""))
 
 
-def _decode(tensor: ir.Type) -> TensorType:
+@remembered
+def from_mlir(tensor: ir.Type) -> TensorType:
     if isinstance(tensor, ir.RankedTensorType) and isinstance(tensor.encoding, ir.DictAttr):
         return _decode_changing(tensor)
     is_static = isinstance(tensor, ir.RankedTensorType) and tensor.has_static_shape

@@ -35,7 +35,9 @@ def decompose_attention(graph: func.FuncOp) -> None:
 
 def fits_a_kernel(queries: ir.Value, values: ir.Value, *others: ir.Value) -> bool:
     """`others` are the keys and the scores."""
-    floats = dtypes.F16, dtypes.BF16, dtypes.F32
-    is_plain = all(dtype_of(x) in floats and not layout_of(x).is_empty for x in (queries, values, *others))
+    is_plain = all(
+        dtypes.computed_in(dtype_of(x)) == dtypes.F32 and not layout_of(x).is_empty
+        for x in (queries, values, *others)
+    )
     widths = shape_of(queries)[-1], shape_of(values)[-1]
     return is_plain and is_fixed(widths) and widths[0] <= _LARGEST_HEAD

@@ -36,8 +36,8 @@ _LONG_SEQUENCE = 1024
 _ROWS_IN_A_TILE = 64
 # How many scores each element of a mask must serve, to be worth reading once more.
 _LEAST_REUSE = 4
-# Two scores that are further apart than this overflow their own softmax.
-_BEYOND_ANY_SCORE = -dtypes.largest_finite(dtypes.BF16)
+# Two scores that are further apart than this overflow their own softmax. It is bf16's least number.
+_BEYOND_ANY_SCORE = -(2 - 2**-7) * 2.0**127
 
 
 def add_key_ranges(graph: func.FuncOp) -> None:

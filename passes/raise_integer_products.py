@@ -70,7 +70,7 @@ def multiply_codes(op: ops.Contraction) -> ir.Value | None:
     # An image's zero point is also what it is padded with, so it must be one number.
     summed = (tuple(range(rank)), tuple(range(1, rank))) if is_conv else ((rank - 1,), (rank - 2,))
     depth = math.prod(shape_of(op.operands[1])[axis] for axis in summed[1])
-    is_float = op.dtype in (dtypes.F32, dtypes.F16, dtypes.BF16)
+    is_float = dtypes.computed_in(op.dtype) == dtypes.F32
     if not (sizes.known(depth <= _LONGEST_SAFE_SUM) if is_float else op.dtype == dtypes.I32):
         return None
     a, b = map(_as_quantized, op.operands, summed)

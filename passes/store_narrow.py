@@ -51,14 +51,14 @@ def store_narrow(graph: func.FuncOp) -> None:
 
 def _narrowed_to(readers: list[ir.OpView]) -> np.dtype | None:
     found = {op.dtype if isinstance(op, ops.Cast) and not op.saturate else dtypes.F32 for op in readers}
-    return found.pop() if found in ({dtypes.F16}, {dtypes.BF16}) else None
+    return found.pop() if len(found) == 1 and dtypes.is_half(*found) else None
 
 
 def _widened_from(value: ir.Value) -> np.dtype | None:
     op = value.owner
     if isinstance(op, ops.Contiguous | View):
         return _widened_from(op.input)
-    is_widening = isinstance(op, ops.Cast) and dtype_of(op.input) in (dtypes.F16, dtypes.BF16)
+    is_widening = isinstance(op, ops.Cast) and dtypes.is_half(dtype_of(op.input))
     return dtype_of(op.input) if is_widening else None
 
 

@@ -18,7 +18,7 @@ from stridewise.support import dtypes, limits, packing, sizes
 
 def _written_as(dtype: np.dtype) -> np.dtype:
     """The bindings cannot pass bf16 or a narrow type through a buffer, and a wider one holds it exactly."""
-    return dtypes.F32 if dtype == dtypes.BF16 else dtypes.wider(dtype)
+    return dtypes.F32 if dtypes.is_bf16(dtype) else dtypes.wider(dtype)
 
 
 def _dense_attribute(array: np.ndarray) -> ir.Attribute:

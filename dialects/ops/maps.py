@@ -62,7 +62,10 @@ class Cast(Pointwise, name="cast"):
     def infer(x: TensorType, *, dtype: np.dtype, saturate: bool | None = None) -> TensorType:
         between_floats = dtypes.is_float(x.dtype) and dtypes.is_float(dtype)
         require(between_floats or not saturate, "only a cast between floats can saturate")
-        require(dtype != dtypes.E8M0, "there are several ways to round to f8e8m0fnu; bitcast an exponent")
+        require(
+            dtypes.NAMES[dtype] != "f8e8m0fnu",
+            "there are several ways to round to f8e8m0fnu; bitcast an exponent",
+        )
         return TensorType.dense(dtype, x.shape)
 
 

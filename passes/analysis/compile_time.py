@@ -90,7 +90,7 @@ def _widens_scales(op: ir.OpView, known: set[ir.Value], decoded: set[ir.Value]) 
     """In f32, the scales of blocks of 32 would add a ninth to the bytes of a 4-bit weight."""
     if not isinstance(op, ops.Cast) or op.result not in known or layout_of(op.input).span == 1:
         return False
-    is_widening = op.dtype == dtypes.F32 and dtype_of(op.input) in (dtypes.F16, dtypes.BF16)
+    is_widening = op.dtype == dtypes.F32 and dtypes.is_half(dtype_of(op.input))
     readers = (reader for reader, _ in views.readers(op.result))
     return (
         is_widening

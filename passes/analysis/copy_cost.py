@@ -99,7 +99,7 @@ def copy_pays(copy: ops.Contiguous) -> bool:
 
 def _narrows_an_input(cast: ops.Cast) -> bool:
     """As autocast does to each weight. Tiles that need converting cannot be copied asynchronously."""
-    narrows = dtype_of(cast.input) == dtypes.F32 and cast.dtype in (dtypes.F16, dtypes.BF16)
+    narrows = dtype_of(cast.input) == dtypes.F32 and dtypes.is_half(cast.dtype)
     is_large = usual(layout_of(cast.result).size) >= _SMALLEST_NARROWED_INPUT
     return narrows and is_large and isinstance(views.storage(cast.input), ir.BlockArgument)
 

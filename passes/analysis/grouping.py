@@ -263,11 +263,7 @@ def _is_better_stored(codes: ir.Value, cast: Compute) -> bool:
 
 
 def _widens_floats(op: ir.OpView) -> bool:
-    return (
-        isinstance(op, ops.Cast)
-        and op.dtype == dtypes.F32
-        and dtype_of(op.input) in (dtypes.F16, dtypes.BF16)
-    )
+    return isinstance(op, ops.Cast) and op.dtype == dtypes.F32 and dtypes.is_half(dtype_of(op.input))
 
 
 def _is_left_to_its_readers(group: Group, cast: Compute) -> bool:

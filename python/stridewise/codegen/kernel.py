@@ -194,8 +194,11 @@ def lower(module: ir.Module, target: Target) -> None:
     manager = passmanager.PassManager.parse(
         f"builtin.module(gpu.module({pipeline},reconcile-unrealized-casts))"
     )
+    # Once is enough to keep bad IR from the translation.
+    manager.enable_verifier(False)
     try:
         manager.run(module.operation)
+        module.operation.verify()
     except ir.MLIRError as error:
         raise modules.from_diagnostics(error) from None
     # Translating an op that was left unlowered would crash.

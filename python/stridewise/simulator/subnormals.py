@@ -3,15 +3,14 @@
 docs/simulator.md gives the source of each rule. The kernel generator keeps its own record of them.
 """
 
-import ml_dtypes
 import numpy as np
 
 from stridewise.simulator.host_module import HostModule
 from stridewise.simulator.ir_text import Value, splat, with_element
+from stridewise.support import dtypes
 
 # An instruction with factors of these types flushes them, and the f32 sums that it takes and gives.
 _FLUSHED_FACTORS = {"gfx90a": ("f16", "bf16")}
-_TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
 
 
 def flushes(chip: str, factor_type: str) -> bool:
@@ -21,7 +20,7 @@ def flushes(chip: str, factor_type: str) -> bool:
 def flush(module: HostModule, value: Value, type_name: str) -> Value:
     """Zeroes the elements of an f32 value that would be subnormal in the named type."""
     integers = with_element(value.type, "i32")
-    smallest_normal = np.float32(ml_dtypes.finfo(_TYPES[type_name]).smallest_normal).view(np.int32)
+    smallest_normal = np.float32(dtypes.float_info(dtypes.BY_NAME[type_name]).smallest_normal).view(np.int32)
     bits = module.cast("bitcast", value, integers)
     magnitude = module.compute(integers, f"and {bits}, {splat(integers, 0x7FFFFFFF)}")
     is_tiny = module.compute(

@@ -124,9 +124,19 @@ def as_dtype(spelling: Any) -> np.dtype:
     return dtype
 
 
+def is_bf16(dtype: np.dtype) -> bool:
+    """A comparison with `BF16` would import `ml_dtypes`, which most kernels' workers do without."""
+    return _name(dtype) == "bf16"
+
+
+def is_half(dtype: np.dtype) -> bool:
+    """A float of 16 bits."""
+    return _name(dtype) in ("f16", "bf16")
+
+
 def is_float(dtype: np.dtype) -> bool:
     """Of 16 bits or more."""
-    return (dtype.kind == "f" and dtype.itemsize > 1) or _name(dtype) == "bf16"
+    return (dtype.kind == "f" and dtype.itemsize > 1) or is_bf16(dtype)
 
 
 def is_integer(dtype: np.dtype) -> bool:
@@ -154,7 +164,7 @@ def wider(dtype: np.dtype) -> np.dtype:
 
 def computed_in(dtype: np.dtype) -> np.dtype:
     """Arithmetic on 16-bit floats is done in f32. Any other type is left as it is."""
-    return F32 if _name(dtype) in ("f16", "bf16") else dtype
+    return F32 if is_half(dtype) else dtype
 
 
 def bit_width(dtype: np.dtype) -> int:
@@ -162,9 +172,17 @@ def bit_width(dtype: np.dtype) -> int:
 
 
 def integer_range(dtype: np.dtype) -> tuple[int, int]:
-    limits = _ml_dtypes().iinfo(dtype)
+    limits = _home(dtype).iinfo(dtype)
     return int(limits.min), int(limits.max)
 
 
+def float_info(dtype: np.dtype) -> np.finfo:
+    return _home(dtype).finfo(dtype)
+
+
 def largest_finite(dtype: np.dtype) -> float:
-    return float(_ml_dtypes().finfo(dtype).max)
+    return float(float_info(dtype).max)
+
+
+def _home(dtype: np.dtype) -> Any:
+    return np if issubclass(np.dtype(dtype).type, np.number) else _ml_dtypes()

@@ -1,6 +1,7 @@
 """Sizes, conditions and ranges from the text of IR, files and commands. None is evaluated as Python."""
 
 import ast
+import functools
 import operator
 import re
 from collections.abc import Callable, Mapping
@@ -31,6 +32,7 @@ def spell_range(dim: Dim) -> str:
     return f"{dim.least}..{dim.greatest},usual={dim.usual}{step}"
 
 
+@functools.lru_cache
 def parse_range(name: str, text: str) -> Dim:
     """Such as "1..512", or "32..4096,usual=640,multiple_of=32"."""
     if not (match := _RANGE.fullmatch(text)):

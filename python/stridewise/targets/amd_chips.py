@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-from stridewise.support.dtypes import BF16, F16, F32, I8
 from stridewise.targets.amd_instructions import (
     byte_dot,
     flushing_f16_mfma,
@@ -18,7 +17,7 @@ from stridewise.targets.amd_memory import LOADS_TO_LDS, buffer_loads, with_trans
 from stridewise.targets.amdgpu import AmdGpu
 from stridewise.targets.target import Capacity, Rates, Target
 
-_MFMA = {"f32": mfma(F32, 4), "f16": mfma(F16, 16), "bf16": mfma(BF16, 16), "i8": mfma(I8, 16)}
+_MFMA = {"f32": mfma("f32", 4), "f16": mfma("f16", 16), "bf16": mfma("bf16", 16), "i8": mfma("i8", 16)}
 
 _GCN = Capacity(waves=10, vector_registers=256, granule=4, scalar_registers=800, shared_bytes=64 << 10)
 _CDNA = Capacity(waves=8, vector_registers=512, granule=8, scalar_registers=800, shared_bytes=64 << 10)
@@ -47,7 +46,7 @@ _vega20 = partial(_vega, matrix_instructions={"f16": packed_dot(64), "i8": byte_
 _cdna = partial(_amd, wave_size=64, registers=512, capacity=_CDNA)
 _cdna1 = partial(
     _vega,
-    matrix_instructions=_MFMA | {"bf16": mfma(BF16, 8)},
+    matrix_instructions=_MFMA | {"bf16": mfma("bf16", 8)},
     registers=256,
     capacity=replace(_GCN, sum_registers=256),
     rates=_gcn_rates(1.5, 17, {"f32": 256, "f16": 1024, "bf16": 512, "i8": 1024}),
@@ -59,7 +58,7 @@ _cdna2 = partial(
 )
 _cdna3 = partial(
     _cdna,
-    matrix_instructions=_MFMA | {"tf32": mfma(F32, 8, reduced_precision=True), "i8": mfma(I8, 32)},
+    matrix_instructions=_MFMA | {"tf32": mfma("f32", 8, reduced_precision=True), "i8": mfma("i8", 32)},
     rates=_gcn_rates(2.1, 54, {"f32": 256, "tf32": 1024, "f16": 2048, "bf16": 2048, "i8": 4096}),
     chiplets=8,
 )
@@ -67,9 +66,9 @@ _cdna4 = partial(
     _cdna,
     matrix_instructions=_MFMA
     | {
-        "f16": with_transposing_reads(mfma(F16, 32)),
-        "bf16": with_transposing_reads(mfma(BF16, 32)),
-        "i8": mfma(I8, 64),
+        "f16": with_transposing_reads(mfma("f16", 32)),
+        "bf16": with_transposing_reads(mfma("bf16", 32)),
+        "i8": mfma("i8", 64),
     },
     rates=_gcn_rates(2.4, 64, {"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192}, shared_reads=256),
     async_copy=LOADS_TO_LDS,
@@ -91,12 +90,12 @@ _rdna1 = partial(_rdna2, capacity=replace(_RDNA, waves=20, granule=8))
 _navi10 = partial(_rdna1, matrix_instructions={"f16": mixed_multiply_add(32), "i8": multiply_add_24(32)})
 _rdna3 = partial(
     _rdna2,
-    matrix_instructions={"f16": rdna3_wmma(F16), "bf16": rdna3_wmma(BF16), "i8": rdna3_wmma(I8)},
+    matrix_instructions={"f16": rdna3_wmma("f16"), "bf16": rdna3_wmma("bf16"), "i8": rdna3_wmma("i8")},
     rates=_rdna_rates(2.5, 64, {"f16": 1024, "bf16": 1024, "i8": 1024}),
 )
 _rdna4 = partial(
     _rdna2,
-    matrix_instructions={"f16": rdna4_wmma(F16), "bf16": rdna4_wmma(BF16), "i8": rdna4_wmma(I8)},
+    matrix_instructions={"f16": rdna4_wmma("f16"), "bf16": rdna4_wmma("bf16"), "i8": rdna4_wmma("i8")},
     rates=_rdna_rates(2.9, 64, {"f16": 2048, "bf16": 2048, "i8": 4096}),
     capacity=_LARGE_RDNA,
 )

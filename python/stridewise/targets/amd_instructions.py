@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from mlir import ir
 from mlir.dialects import amdgpu, arith, llvm, vector
 
@@ -13,7 +12,7 @@ from stridewise.targets.primitives import call_intrinsic, compute_by_now, pieces
 from stridewise.targets.target import Flushing, MatrixInstruction, lane_by_lane
 
 
-def mfma(operand: np.dtype, depth: int, *, reduced_precision: bool = False) -> MatrixInstruction:
+def mfma(operand: str, depth: int, *, reduced_precision: bool = False) -> MatrixInstruction:
     """CDNA's 16 × 16 × `depth`."""
     emit = functools.partial(amdgpu.mfma, reduce_precision=reduced_precision)
     return _sixteen_square("MFMA", emit, operand, depth, wave_size=64)
@@ -22,16 +21,16 @@ def mfma(operand: np.dtype, depth: int, *, reduced_precision: bool = False) -> M
 def flushing_f16_mfma() -> MatrixInstruction:
     """CDNA2's takes subnormal factors for zero, which its f32 MFMA does not."""
     flushing = Flushing(lambda a, b, total: amdgpu.mfma(16, 16, 4, b, a, total), _add_dot)
-    return dataclasses.replace(mfma(dtypes.F16, 16), flushing=flushing)
+    return dataclasses.replace(mfma("f16", 16), flushing=flushing)
 
 
-def rdna4_wmma(operand: np.dtype) -> MatrixInstruction:
+def rdna4_wmma(operand: str) -> MatrixInstruction:
     return _sixteen_square("WMMA", amdgpu.wmma, operand, 16, wave_size=32)
 
 
-def rdna3_wmma(operand: np.dtype) -> MatrixInstruction:
+def rdna3_wmma(operand: str) -> MatrixInstruction:
     """As on RDNA4, except that both halves of the wave hold all of K."""
-    vectors = range(operand.itemsize)
+    vectors = range(1 if operand == "i8" else 2)
 
     def multiply(left: Sequence[ir.Value], right: Sequence[ir.Value], total: ir.Value) -> ir.Value:
         a, b = (vector.shuffle(row[0], row[-1], list(range(16))) for row in (left, right))
@@ -110,7 +109,7 @@ def _add_dot(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
 
 
 def _sixteen_square(
-    family: str, emit: Callable[..., ir.Value], operand: np.dtype, depth: int, wave_size: int
+    family: str, emit: Callable[..., ir.Value], operand: str, depth: int, wave_size: int
 ) -> MatrixInstruction:
     """Each group of 16 lanes holds an equal share of K, and of the result's columns."""
     groups = wave_size // 16
@@ -122,8 +121,8 @@ def _sixteen_square(
 
     return MatrixInstruction(
         name=f"{family} 16x16x{depth}",
-        operand=operand,
-        accumulator=dtypes.I32 if operand == dtypes.I8 else dtypes.F32,
+        operand_name=operand,
+        accumulator=dtypes.I32 if operand == "i8" else dtypes.F32,
         rows=16,
         columns=16,
         vectors_deep=groups,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
-import numpy as np
 from mlir import ir
 from mlir.dialects import arith, gpu, vector
 from mlir.dialects import llvm as llvm_dialect
@@ -74,15 +73,15 @@ class NvPtx(Backend):
         return header + b"".join(code.partition(_END_OF_HEADER)[2] for code in objects)
 
 
-def _mma(operand: np.dtype, intrinsic: str) -> MatrixInstruction:
+def _mma(operand: str, nbytes: int, intrinsic: str) -> MatrixInstruction:
     """16 × 8, twice for each pair of vectors. Each of its operand registers is one 32-bit word."""
-    accumulator = dtypes.I32 if operand == dtypes.I8 else dtypes.F32
+    accumulator = dtypes.I32 if operand == "i8" else dtypes.F32
 
     def words(whole: ir.Value) -> list[ir.Value]:
-        if operand == dtypes.F16:
+        if operand == "f16":
             return pieces(whole, 2)
         found = pieces(vector.bitcast(register_type(dtypes.I32, 4), whole), 1)
-        if operand == dtypes.F32:
+        if operand == "f32":
             # Rounding a NaN could carry into its sign and leave a zero.
             half = arith.constant(register_type(dtypes.I32), _TF32_ROUNDING)
             numbers = (arith.cmpf(arith.CmpFPredicate.ORD, x, x) for x in pieces(whole, 1))
@@ -102,8 +101,8 @@ def _mma(operand: np.dtype, intrinsic: str) -> MatrixInstruction:
         return vector.from_elements(total.type, totals)
 
     return MatrixInstruction(
-        name=f"mma.sync 16x8x{32 // operand.itemsize}",
-        operand=operand,
+        name=f"mma.sync 16x8x{32 // nbytes}",
+        operand_name=operand,
         accumulator=accumulator,
         rows=16,
         columns=8,
@@ -115,14 +114,15 @@ def _mma(operand: np.dtype, intrinsic: str) -> MatrixInstruction:
         results_per_lane=4,
         multiply=multiply,
         read_shared=functools.partial(_ldmatrix, operand, False),
-        read_transposed=functools.partial(_ldmatrix, operand, True) if operand.itemsize == 2 else None,
+        read_transposed=functools.partial(_ldmatrix, operand, True) if nbytes == 2 else None,
     )
 
 
 def _ldmatrix(
-    operand: np.dtype, transposes: bool, pointer: Callable[[Any, Any], ir.Value], lane: Any, rows: int
+    type_name: str, transposes: bool, pointer: Callable[[Any, Any], ir.Value], lane: Any, rows: int
 ) -> list[ir.Value]:
     """It deals out words as `mma.sync` wants them, where those of whole vectors would have to be moved."""
+    operand = dtypes.BY_NAME[type_name]
     word, width, found = register_type(dtypes.I32), VECTOR_BYTES // operand.itemsize, []
     name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.b16"
     for first in range(0, 4, 32 // rows):
@@ -137,10 +137,10 @@ def _ldmatrix(
 
 
 _MMA_SYNC = {
-    "f16": _mma(dtypes.F16, "m16n8k16.row.col.f32.f32"),
-    "bf16": _mma(dtypes.BF16, "m16n8k16.row.col.bf16"),
-    "tf32": _mma(dtypes.F32, "m16n8k8.row.col.tf32"),
-    "i8": _mma(dtypes.I8, "m16n8k32.row.col.s8"),
+    "f16": _mma("f16", 2, "m16n8k16.row.col.f32.f32"),
+    "bf16": _mma("bf16", 2, "m16n8k16.row.col.bf16"),
+    "tf32": _mma("f32", 4, "m16n8k8.row.col.tf32"),
+    "i8": _mma("i8", 1, "m16n8k32.row.col.s8"),
 }
 
 _CP_ASYNC = AsyncCopy(
@@ -167,9 +167,9 @@ _hopper = functools.partial(
     _ampere,
     tma=Tma(),
     warpgroup_instructions={
-        "f16": Wgmma(dtypes.F16),
-        "bf16": Wgmma(dtypes.BF16),
-        "i8": Wgmma(dtypes.I8, dtypes.I32),
+        "f16": Wgmma("f16"),
+        "bf16": Wgmma("bf16"),
+        "i8": Wgmma("i8", dtypes.I32),
     },
     # Letting the next kernel start only after the wait keeps a long chain of waiting kernels off the chip.
     dependent_launch=lambda: assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;"),

@@ -12,17 +12,12 @@ from stridewise.support import dtypes
 GLOBAL_MEMORY = 1
 SHARED_MEMORY = 3
 
-_FLOAT_TYPES = {
-    dtypes.F16: ir.F16Type,
-    dtypes.BF16: ir.BF16Type,
-    dtypes.F32: ir.F32Type,
-    dtypes.F64: ir.F64Type,
-}
+_FLOAT_TYPES = {"f16": ir.F16Type, "bf16": ir.BF16Type, "f32": ir.F32Type, "f64": ir.F64Type}
 
 
 def register_type(dtype: np.dtype, width: int = 1) -> ir.Type:
-    if dtype in _FLOAT_TYPES:
-        scalar = _FLOAT_TYPES[dtype].get()
+    if dtypes.is_float(dtype):
+        scalar = _FLOAT_TYPES[dtypes.NAMES[dtype]].get()
     else:
         scalar = ir.IntegerType.get_signless(1 if dtype == dtypes.BOOL else 8 * dtype.itemsize)
     return scalar if width == 1 else ir.VectorType.get([width], scalar)

@@ -49,7 +49,8 @@ class MatrixInstruction:
 
     # For people to read.
     name: str
-    operand: np.dtype
+    # By name, so that a chip's record needs no `ml_dtypes`.
+    operand_name: str
     accumulator: np.dtype
     rows: int
     columns: int
@@ -71,6 +72,10 @@ class MatrixInstruction:
     read_shared: SharedRead | None = None
     # From a tile with K down its rows, in the same order of k.
     read_transposed: SharedRead | None = None
+
+    @property
+    def operand(self) -> np.dtype:
+        return dtypes.BY_NAME[self.operand_name]
 
     @property
     def left_vectors(self) -> int:
@@ -327,7 +332,7 @@ def lane_by_lane(
 
     return MatrixInstruction(
         name=name,
-        operand=operand,
+        operand_name=dtypes.NAMES[operand],
         accumulator=accumulator,
         rows=wave_size // 4,
         columns=16,

@@ -39,9 +39,13 @@ class SharedOperand(NamedTuple):
 class Wgmma:
     """Its fields mean what a `MatrixInstruction`'s do, though one wgmma spans up to 32 fragments of a row."""
 
-    operand: np.dtype
+    operand_name: str
     accumulator: np.dtype = dtypes.F32
     rows, columns, results_per_lane, run, threads = 64, 8, 4, 2, 128
+
+    @property
+    def operand(self) -> np.dtype:
+        return dtypes.BY_NAME[self.operand_name]
 
     @property
     def transposes(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -13,7 +14,13 @@ import pytest
 
 import stridewise as sw
 from helpers.checks import build, normal
+from stridewise.api import pipeline
 from stridewise.codegen.compilation import workers
+from stridewise.codegen.compilation.jobs import Job
+from stridewise.codegen.compilation.library import KernelSource
+from stridewise.dialects import module as modules
+from stridewise.frontends.reader import read_model
+from stridewise.passes.pipeline import run_passes
 
 PREAMBLE = """
 import stridewise as sw
@@ -131,3 +138,17 @@ def test_compiling_works_in_a_notebook():
         client.wait_for_ready(120)
         reply = client.execute_interactive(PREAMBLE, user_expressions={"y": "doubled(3)"}, timeout=120)
     assert reply["content"]["user_expressions"]["y"]["data"]["text/plain"] == "6"
+
+
+def test_a_kernel_of_ordinary_types_compiles_without_ml_dtypes():
+    """Importing it would take each worker longer than a dozen kernels do."""
+    g, _ = build(lambda g, x: g.cast(g.softmax(g.matmul(x, x)), "f32"), normal((64, 64), "f16"))
+    module = read_model(g)
+    run_passes(module, pipeline())
+    graph = modules.main_graph(module)
+    sources = [KernelSource.of(modules.kernels(graph)[call.callee.value]) for call in modules.calls(graph)]
+    jobs = [Job(each.name, each.text, chip, 64, 1, None) for each in sources for chip in ("gfx942", "sm_90")]
+    code = "import pickle, sys; [job.run() for job in pickle.load(sys.stdin.buffer)]; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(jobs)).split()
+    assert b"llvmlite" in imported
+    assert b"ml_dtypes" not in imported

@@ -1,6 +1,7 @@
 """One kernel to compile, and a worker's side of the work. Run as a module, it replays a saved job."""
 
 import functools
+import gc
 import json
 import os
 import pickle
@@ -51,6 +52,8 @@ def _context() -> ir.Context:
 def serve(reply_pipe: int) -> None:
     """A worker's main loop. It also ends when the parent closes the pipe, or dies."""
     replies = os.fdopen(reply_pipe, "wb")
+    # Or each full collection goes through all that was imported.
+    gc.freeze()
     while select.select([sys.stdin], [], [], IDLE_SECONDS)[0]:
         try:
             job: Job = pickle.load(sys.stdin.buffer)

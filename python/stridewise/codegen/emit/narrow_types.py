@@ -6,7 +6,6 @@ They use integer arithmetic alone, so that every chip gives the same bits as `ml
 import math
 from typing import TYPE_CHECKING
 
-import ml_dtypes
 import numpy as np
 
 from stridewise.support import dtypes
@@ -26,7 +25,7 @@ def decode(x: "Vec") -> "Vec":
     if dtype == dtypes.E8M0:
         power = code.equals(0).choose(2.0**-_F32_BIAS, (code << _F32_MANTISSA).bits_as(dtypes.F32))
         return code.equals(255).choose(math.nan, power)
-    info, sign = ml_dtypes.finfo(dtype), 1 << bits - 1
+    info, sign = dtypes.float_info(dtype), 1 << bits - 1
     size = code & sign - 1
     normal = ((size + _rebias(dtype)) << _F32_MANTISSA - info.nmant).bits_as(dtypes.F32)
     value = (size < 1 << info.nmant).choose(size.to(dtypes.F32) * float(info.smallest_subnormal), normal)
@@ -45,7 +44,7 @@ def encode(x: "Vec", dtype: np.dtype) -> "Vec":
     bits = dtypes.bit_width(dtype)
     if dtypes.is_integer_code(dtype):
         return (x & (1 << bits) - 1).bits_as(dtype)
-    info, sign = ml_dtypes.finfo(dtype), 1 << bits - 1
+    info, sign = dtypes.float_info(dtype), 1 << bits - 1
     dropped, size = _F32_MANTISSA - info.nmant, abs(x)
     word = size.bits_as(dtypes.I32)
     normal = ((word + (word >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped) - _rebias(dtype)
@@ -68,7 +67,7 @@ def rounded_to_odd(x: "Vec") -> "Vec":
 
 def _rebias(dtype: np.dtype) -> int:
     """What turns a normal number's code into the top bits of an f32."""
-    info = ml_dtypes.finfo(dtype)
+    info = dtypes.float_info(dtype)
     return int(_F32_BIAS + info.minexp - 1) << int(info.nmant)
 
 

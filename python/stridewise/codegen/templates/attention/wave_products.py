@@ -52,7 +52,7 @@ class StripMultiplier(WaveMultiplier):
 
     def _rounded(self, weights: Vec) -> Vec:
         dtype = self.instruction.operand
-        if dtype != dtypes.BF16 or self.builder.target.rounds_to_bf16:
+        if not dtypes.is_bf16(dtype) or self.builder.target.rounds_to_bf16:
             return weights.to(dtype)
         # To break ties to even and keep NaN would take four more instructions. The row's sum has any NaN.
         return ((weights.bits_as(U32) + (1 << 15)) >> 16).to(np.dtype(np.uint16)).bits_as(dtype)
