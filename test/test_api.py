@@ -166,8 +166,8 @@ def test_equal_kernels_are_compiled_once_and_cached(tmp_path, monkeypatch):
 
 def test_kernels_are_equal_whichever_operand_was_narrowed_first():
     def residuals(g, w, *inputs):
-        a, b, c, d = (g.softmax(x) for x in inputs)
-        return a @ w + b, d @ w + c
+        a, b, c, d = (g.tanh(x @ w) for x in inputs)
+        return a @ w + b, d @ w + c, g.softmax(b), g.softmax(c)
 
     g, _ = build(residuals, *[normal((64, 64))] * 5)
     launches = sw.compile(g, target="gfx942", precision="f16").launches

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import shutil
 from unittest import mock
 
@@ -13,6 +14,8 @@ import stridewise as sw
 from helpers import checks, decoders
 from hip_double.harness import under_double
 from stridewise.generation.decoding import Decoding
+from stridewise.runtime import sizing
+from stridewise.support import sizes
 
 PROMPT = [19, 42, 8, 28, 35, 40, 26, 19, 16]
 ANSWER = decoders.greedy(PROMPT, 6)
@@ -58,10 +61,28 @@ def test_tokens_are_ints_and_end_with_the_stop_token(model):
 def test_only_what_is_not_cached_is_computed(model):
     list(model.generate(PROMPT, max_new_tokens=3))
     edited = [*PROMPT[:4], 6, 7, 8]
-    for text, filled in ([*PROMPT, *ANSWER[:3], 4, 4], [ANSWER[2], 4]), (edited, [6, 7]), (edited, None):
+    for text, filled in [
+        ([*PROMPT, *ANSWER[:3], 4, 4], [ANSWER[2], 4, 4]),
+        (edited, [6, 7, 8]),
+        # In the same run, whose rounding a step would not repeat.
+        (edited, [6, 7, 8]),
+        ([*edited[:-1], 9], None),
+    ]:
         with mock.patch.object(Decoding, "_fill", autospec=True, side_effect=Decoding._fill) as fill:
             assert list(model.generate(text, max_new_tokens=2)) == decoders.greedy(text, 2)
         assert [call.args[1] for call in fill.call_args_list] == ([filled] if filled else [])
+
+
+def test_a_prompt_computes_logits_for_its_last_token_alone(model):
+    launches = sizing.at(model._decoder.prefill.plan, sizes.Point({"past": 0, "new": 100})).launches
+    shapes = [x.spec.shape for launch in launches for x in launch.arguments if x.written]
+    logits = {math.prod(shape) for shape in shapes if shape[-1:] == (model._decoder.vocabulary,)}
+    assert logits == {model._decoder.vocabulary}
+    # Nor does the last layer go on with the other tokens after its attention.
+    last = max(n for n, launch in enumerate(launches) if launch.kernel.startswith("attention"))
+    products = [launch for launch in launches[last + 1 :] if "matmul" in launch.kernel]
+    assert len(products) > 1
+    assert not any(100 in x.spec.shape for launch in products for x in launch.arguments if x.written)
 
 
 def test_texts_may_be_generated_in_turns(model):

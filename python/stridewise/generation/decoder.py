@@ -34,7 +34,7 @@ NO_TOKEN = -1
 class Decoder:
     # Takes one token, caches it, and chooses the next. It reads its position from the device.
     step: Executable
-    # Caches any number of tokens. A model that takes one at a time has none.
+    # The same for any number of tokens, though it need not choose. A model that takes one at a time has none.
     prefill: Executable | None
     max_length: int
     vocabulary: int
@@ -59,6 +59,8 @@ class Decoder:
             _check_step(plan, step.plan)
         if prefill and [_caches(x) for x in prefill.plans] != [_caches(x) for x in step.plans]:
             raise ValueError("its programs have different caches")
+        for plan in prefill.plans if prefill else ():
+            _check_prefill(plan)
         stop = [typed(token, int) for token in facts["stop"]]
         return Decoder(step, prefill, count(facts["max_length"]), count(facts["vocabulary"]), stop)
 
@@ -71,14 +73,30 @@ def _caches(plan: Plan) -> tuple[str, dict[str, TensorSpec]]:
     return plan.target, caches_of(plan)
 
 
+def chooses(plan: Plan) -> bool:
+    return LIKELIEST[0] in plan.outputs
+
+
+def _has_only_choices(plan: Plan) -> bool:
+    """Whether they are all of its results, so that nothing else needs memory."""
+    results = [plan.outputs[name].buffer for name in (*LIKELIEST, *DRAWN) if chooses(plan)]
+    is_each_one = sorted(buffer.position for buffer in results) == list(range(len(plan.result_bytes)))
+    return is_each_one and set(plan.result_bytes) <= {dtypes.I32.itemsize}
+
+
+def _check_prefill(plan: Plan) -> None:
+    others = (name for name in STEP_INPUTS if name != TOKENS and name in plan.inputs)
+    if not (_has_only_choices(plan) and all(plan.inputs[name] == STEP_INPUTS[name] for name in others)):
+        raise ValueError("its prefill takes or gives other tensors than a prefill does")
+
+
 def _check_step(plan: Plan, first: Plan) -> None:
-    results = [plan.outputs[name].buffer for name in (*LIKELIEST, *DRAWN)]
     is_sound = (
         not plan.dims
         and plan.inputs == first.inputs
         and all(plan.inputs[name] == spec for name, spec in STEP_INPUTS.items())
-        and sorted(buffer.position for buffer in results) == list(range(len(plan.result_bytes)))
-        and set(plan.result_bytes) == {dtypes.I32.itemsize}
+        and chooses(plan)
+        and _has_only_choices(plan)
     )
     if not is_sound:
         raise ValueError("its step takes or gives other tensors than a step does")

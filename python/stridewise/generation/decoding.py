@@ -18,6 +18,7 @@ from stridewise.generation.decoder import (
     TOKENS,
     Decoder,
     caches_of,
+    chooses,
 )
 from stridewise.runtime import sizing
 from stridewise.runtime.device import Device, Enqueue, GrowingMemory, Memory
@@ -28,6 +29,9 @@ from stridewise.runtime.plan import Plan, span_bytes
 from stridewise.runtime.pruning import without_outputs
 from stridewise.runtime.status import Status, raise_failures
 from stridewise.support import sizes
+
+# The outputs of one way to choose a token, or none.
+Choice = tuple[str, ...]
 
 
 class Sampling(NamedTuple):
@@ -42,6 +46,14 @@ class _Loaded:
         loaded = program.load(device)
         self.plan, self.launcher, self.arena = loaded.plan, Launcher(loaded), GrowingMemory(device)
         self.statuses = [Status(device, self.plan.checks)] if self.plan.checks else []
+        self._pruned: dict[Choice, Plan] = {}
+
+    def choosing(self, choice: Choice) -> Plan:
+        """Without the launches that only the other ways need."""
+        if choice not in self._pruned:
+            others = [name for name in (*LIKELIEST, *DRAWN) if name not in choice and chooses(self.plan)]
+            self._pruned[choice] = without_outputs(self.plan, others)
+        return self._pruned[choice]
 
     def addresses(self, plan: Plan, memories: Mapping[str, Memory]) -> list[int]:
         """`memories` has the inputs, and the outputs that are not caches."""
@@ -70,9 +82,12 @@ class Decoding:
         ]
         self._unread = [self._zeros(span_bytes(STEP_INPUTS[name])) for name in (TOKENS, POSITION)]
         self._prompt = GrowingMemory(device)
-        self._graphs: dict[tuple[Sequence[str], int], Enqueue] = {}
+        self._graphs: dict[tuple[Choice, int], Enqueue] = {}
         # The tokens whose keys and values the caches hold, once the stream is idle.
         self._cached: list[int] = []
+        # The last prompt, and where in it its last run started.
+        self._last_prompt: Sequence[int] = []
+        self._last_start = 0
         # A failure may leave NaN in any row, and a step that ran ahead of it writes over the last one.
         self._is_spoilt = False
 
@@ -85,53 +100,24 @@ class Decoding:
                 for memory in self._caches.values():
                     self._clear(memory)
                 self._cached, self._is_spoilt = [], False
-            self._cache(ids[:-1])
-            yield from self._steps(ids[-1], count, sampling)
+            yield from self._steps(ids, count, sampling)
         except Exception:
             self._is_spoilt = True
             raise
 
-    def _cache(self, ids: Sequence[int]) -> None:
-        pairs = enumerate(zip(ids, self._cached))
-        del self._cached[next((n for n, (a, b) in pairs if a != b), len(ids)) :]
-        plan = self._prefill.plan if self._prefill else None
-        resumes = plan is not None and PAST in (dim.name for dim in plan.dims)
-        # One that starts only from nothing is still quicker than many steps.
-        if plan and not resumes and len(ids) > 2 * len(self._cached):
-            self._cached = []
-        while (past := len(self._cached)) < len(ids):
-            if plan and (resumes or not past):
-                new = ids[past : past + sizes.greatest(plan.inputs[TOKENS].shape[0])]
-                self._fill(new, {PAST: past} if resumes else {})
-            else:
-                new = ids[past : past + 1]
-                self._start_at(new[0])
-                self._enqueue(LIKELIEST, 0)
-            self._cached += new
-
-    def _fill(self, new: Sequence[int], given: Mapping[str, int]) -> None:
-        assert self._prefill
-        ids, program = np.array(new, np.int32), self._prefill
-        shapes = [ids.shape if name == TOKENS else spec.shape for name, spec in program.plan.inputs.items()]
-        plan = sizing.for_shapes(program.plan, shapes, given)
-        self._device.upload(self._prompt.reserve(ids.nbytes).address, ids.view(np.uint8), self._stream)
-        addresses = program.addresses(plan, self._caches | {TOKENS: self._prompt.memory})
-        self._device.invalidate(program.arena.memory)
-        program.launcher.enqueue_each(addresses, self._stream, plan)
-
-    def _steps(self, token: int, count: int, sampling: Sampling | None) -> Iterator[int]:
-        self._start_at(token)
+    def _steps(self, ids: Sequence[int], count: int, sampling: Sampling | None) -> Iterator[int]:
         if sampling:
             for half in self._halves:
                 self._write(half, SAMPLING, [sampling.temperature, sampling.top_k, sampling.top_p])
                 self._write(half, KEY, [sampling.key])
-        choice, ends = DRAWN if sampling else LIKELIEST, list[Event | None]()
+        choice = DRAWN if sampling else LIKELIEST
+        self._read_prompt(ids, choice)
         # A GPU starts on the next token while the host takes this one.
-        ahead = int(isinstance(self._device, GpuDevice))
+        ahead, ends = int(isinstance(self._device, GpuDevice)), [self._mark()]
         for number in range(count):
             while len(ends) <= min(number + ahead, count - 1):
-                ends.append(self._enqueue(choice, len(ends) % 2))
-            self._cached.append(token)
+                self._enqueue(choice, len(ends) % 2)
+                ends.append(self._mark())
             token, ends[number] = self._read(1 - number % 2, ends[number]), None
             if token == NO_TOKEN:
                 raise Error(
@@ -139,21 +125,63 @@ class Decoding:
                     'overflows in f16, export it in f32 and compile that, or use precision="bf16"'
                 )
             yield token
+            if number + 1 < count:
+                self._cached.append(token)
 
-    def _start_at(self, token: int) -> None:
-        self._write(self._halves[0], TOKENS, [token])
-        self._write(self._halves[0], POSITION, [len(self._cached)])
+    def _read_prompt(self, ids: Sequence[int], choice: Choice) -> None:
+        """Caches what is new in it, and leaves the next token in the second half."""
+        # The two programs round differently, so the same prompt again must end in the same run.
+        kept = ids[: self._last_start if ids == self._last_prompt else -1]
+        pairs = enumerate(zip(kept, self._cached))
+        del self._cached[next((n for n, (a, b) in pairs if a != b), len(kept)) :]
+        plan = self._prefill.plan if self._prefill else None
+        resumes = plan is not None and PAST in (dim.name for dim in plan.dims)
+        # One that starts only from nothing is still quicker than many steps.
+        if plan and not resumes and len(ids) - 1 > 2 * len(self._cached):
+            self._cached = []
+        while (past := len(self._cached)) < len(ids):
+            new = ids[past : past + 1]
+            if plan and (resumes or not past):
+                most = sizes.greatest(plan.inputs[TOKENS].shape[0])
+                new = ids[past : len(ids) - (not chooses(plan))][:most] or new
+            is_last = past + len(new) == len(ids)
+            self._write(self._halves[0], POSITION, [past + len(new) - 1])
+            if len(new) > 1:
+                self._fill(new, {PAST: past} if resumes else {}, choice if is_last else ())
+            else:
+                self._write(self._halves[0], TOKENS, new)
+                self._enqueue(choice if is_last else LIKELIEST, 0)
+            self._cached += new
+            self._last_prompt, self._last_start = ids, past
 
-    def _enqueue(self, choice: Sequence[str], half: int) -> Event | None:
-        """One step, and the point at which it ends."""
+    def _fill(self, new: Sequence[int], given: Mapping[str, int], choice: Choice) -> None:
+        assert self._prefill
+        ids, program = np.array(new, np.int32), self._prefill
+        shapes = [ids.shape if name == TOKENS else spec.shape for name, spec in program.plan.inputs.items()]
+        plan = sizing.for_shapes(program.choosing(choice), shapes, given)
+        self._device.upload(self._prompt.reserve(ids.nbytes).address, ids.view(np.uint8), self._stream)
+        addresses = program.addresses(plan, self._memories(choice, 0) | {TOKENS: self._prompt.memory})
+        self._device.invalidate(program.arena.memory)
+        program.launcher.enqueue_each(addresses, self._stream, plan)
+
+    def _enqueue(self, choice: Choice, half: int) -> None:
+        """One step."""
         if (choice, half) not in self._graphs:
-            other, later = LIKELIEST if choice == DRAWN else DRAWN, self._halves[1 - half]
-            results = dict(zip((*choice, *other), (later[TOKENS], later[POSITION], *self._unread)))
-            plan = without_outputs(self._step.plan, other)
-            addresses = self._step.addresses(plan, self._caches | self._halves[half] | results)
+            plan = self._step.choosing(choice)
+            addresses = self._step.addresses(plan, self._memories(choice, half))
             self._graphs[choice, half] = self._step.launcher.record(addresses, plan)
         self._device.invalidate(self._step.arena.memory)
         self._graphs[choice, half](self._stream)
+
+    def _memories(self, choice: Choice, half: int) -> dict[str, Memory]:
+        """Of a run that reads this half."""
+        later = self._halves[1 - half]
+        results = dict(zip((*LIKELIEST, *DRAWN), self._unread * 2))
+        results |= zip(choice, (later[TOKENS], later[POSITION]))
+        return self._caches | self._halves[half] | results
+
+    def _mark(self) -> Event | None:
+        """The point at which all that is enqueued ends."""
         return Event(self._device, self._stream) if isinstance(self._device, GpuDevice) else None
 
     def _read(self, half: int, written: Event | None) -> int:

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,7 +45,7 @@ class Module(abc.ABC):
     """A plan's kernels, loaded."""
 
     @abc.abstractmethod
-    def launch(self, calls: Sequence[Call], stream: Stream) -> None: ...
+    def launch(self, calls: Iterable[Call], stream: Stream) -> None: ...
 
     def record(self, calls: Sequence[Call]) -> Enqueue:
         """A function that enqueues all the calls at once."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -177,7 +177,7 @@ class _GpuModule(Module):
         # HIP may read the image again for as long as the module is loaded.
         return self._device.own(driver.load_module(image), driver.unload_module, needs=image)
 
-    def launch(self, calls: Sequence[Call], stream: Stream) -> None:
+    def launch(self, calls: Iterable[Call], stream: Stream) -> None:
         for launch, addresses in calls:
             try:
                 self._device.driver.launch(self._kernels[launch.kernel], launch, addresses, stream.handle)

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -114,10 +114,11 @@ class Launcher:
             module.launch(self._calls(launches, addresses, plan), stream)
 
     def _record(self, launches: Sequence[Launch], addresses: Sequence[int], plan: Plan) -> Enqueue:
-        module, calls = self._loaded.module, self._calls(launches, addresses, plan)
+        module, calls = self._loaded.module, list(self._calls(launches, addresses, plan))
         return module.record(calls) if module and calls else lambda stream: None
 
-    def _calls(self, launches: Sequence[Launch], addresses: Sequence[int], plan: Plan) -> list[Call]:
+    def _calls(self, launches: Sequence[Launch], addresses: Sequence[int], plan: Plan) -> Iterator[Call]:
+        """One by one, so that the device starts on the first while the host works out the rest."""
         assert not plan.dims
         shared = self._loaded.shared
         bases = {Space.ARENA: addresses[-1], Space.CONSTANT: self._loaded.constants.address}
@@ -131,7 +132,7 @@ class Launcher:
                 return bases[buffer.space] + buffer.position
             return addresses[buffer.position + (len(plan.inputs) if buffer.space is Space.RESULT else 0)]
 
-        return [(each, [address(a.buffer) + a.offset for a in each.arguments]) for each in launches]
+        return ((each, [address(a.buffer) + a.offset for a in each.arguments]) for each in launches)
 
 
 def _position(buffer: Buffer, plan: Plan) -> int | None:

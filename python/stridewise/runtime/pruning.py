@@ -1,4 +1,4 @@
-"""Which of a fixed plan's launches a run can leave out, if it wants only some results."""
+"""Which of a plan's launches a run can leave out, if it wants only some results."""
 
 import dataclasses
 from collections.abc import Collection
@@ -8,13 +8,15 @@ from stridewise.runtime.plan import Buffer, Plan, Space
 
 def without_outputs(plan: Plan, names: Collection[str]) -> Plan:
     """These outputs' buffers are then undefined. Every check is still made."""
+    if plan.loops:
+        return plan
     others = {output.buffer for name, output in plan.outputs.items() if name not in names}
     unwanted = {plan.outputs[name].buffer for name in names} - others
     read: set[Buffer] = set()
 
     def is_wanted(buffer: Buffer) -> bool:
         # A later launch may read only a part of what this one writes, or the same bytes as another tensor.
-        is_read = any(_overlap(buffer, each) for each in read)
+        is_read = any(_overlap(buffer, each, plan) for each in read)
         return is_read or (buffer.space is not Space.ARENA and buffer not in unwanted)
 
     kept = []
@@ -30,7 +32,8 @@ def without_outputs(plan: Plan, names: Collection[str]) -> Plan:
 _WRITTEN = Space.ARENA, Space.RESULT
 
 
-def _overlap(a: Buffer, b: Buffer) -> bool:
-    if a.space is b.space is Space.ARENA:
+def _overlap(a: Buffer, b: Buffer, plan: Plan) -> bool:
+    # In a ranged plan, a position is the number of a whole buffer.
+    if a.space is b.space is Space.ARENA and not plan.dims:
         return a.position < b.position + b.nbytes and b.position < a.position + a.nbytes
     return (a.space, a.position) == (b.space, b.position)

@@ -1,7 +1,7 @@
 """The simulator as a device. Its memory is the host's, and its work is done as soon as it is enqueued."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -63,7 +63,7 @@ class _SimulatedModule(Module):
 
         self._simulator = Simulator(code_object, checked=checked)
 
-    def launch(self, calls: Sequence[Call], stream: Stream) -> None:
+    def launch(self, calls: Iterable[Call], stream: Stream) -> None:
         for launch, addresses in calls:
             buffers = [
                 (address, a.buffer.nbytes - a.offset) for address, a in zip(addresses, launch.arguments)

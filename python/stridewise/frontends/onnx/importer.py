@@ -54,12 +54,9 @@ def import_model(
     return graph
 
 
-def import_graph(
-    importer: "Importer", main: ResolvedGraph, inputs: Iterable[Value], outputs: Sequence[int] | None = None
-) -> list[Value]:
-    """Gives its outputs, or those at some positions."""
+def import_graph(importer: "Importer", main: ResolvedGraph, inputs: Iterable[Value]) -> list[Value]:
     with _refusing_malformed("the model"):
-        return _Subgraph(importer, main, Frame())(*inputs, outputs=outputs)
+        return _Subgraph(importer, main, Frame())(*inputs)
 
 
 def importable_graph(model: onnx.ModelProto) -> tuple[ResolvedGraph, strings.Coding]:

@@ -1,12 +1,24 @@
 """Choosing the next token from the logits, in kernels."""
 
 import math
+from collections.abc import Mapping
 
 from stridewise.dialects.building.tensor import Tensor
 from stridewise.frontends.compositions import position_of
 from stridewise.frontends.graph import Graph
-from stridewise.frontends.onnx.operators.noise import drawn_class
-from stridewise.generation.decoder import NO_TOKEN
+from stridewise.frontends.onnx.operators.noise import drawn_class, later_key
+from stridewise.generation.decoder import DRAWN, KEY, LIKELIEST, NO_TOKEN, POSITION, SAMPLING
+
+
+def output_choices(g: Graph, logits: Tensor, given: Mapping[str, Tensor]) -> None:
+    """Both ways, from one position's logits and a step's inputs."""
+    logits = g.cast(g.reshape(logits, (-1,)), "f32")
+    key = later_key(given[KEY], g.cast(given[POSITION], "u64"))
+    tokens = likeliest(g, logits), drawn(g, logits, given[SAMPLING], key)
+    for (token_name, position_name), token in zip((LIKELIEST, DRAWN), tokens):
+        g.output(token_name, token)
+        # It follows from the token, and so comes from its kernel: neither way needs the other's launches.
+        g.output(position_name, given[POSITION] + g.cast(g.not_equal(token, NO_TOKEN), "i32"))
 
 
 def likeliest(g: Graph, logits: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -13,19 +13,13 @@ from stridewise.dialects.building.tensor import Tensor, build
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx import importer, ordering, snapshot
 from stridewise.frontends.onnx.constants import Constants
-from stridewise.frontends.onnx.operators.noise import later_key
 from stridewise.generation.compiling import choosing
 from stridewise.generation.compiling.caches import unstacked
 from stridewise.generation.compiling.inputs import Inputs, Lengths, no_cache, no_decoder
+from stridewise.generation.compiling.last_row import last_row
 from stridewise.generation.decoder import (
-    DRAWN,
-    KEY,
-    LIKELIEST,
     NEW,
-    NO_TOKEN,
     PAST,
-    POSITION,
-    SAMPLING,
     STEP_INPUTS,
     TOKENS,
 )
@@ -53,34 +47,29 @@ class Graphs:
     def step(self) -> tuple[Graph, int]:
         """With the vocabulary's size. It returns all else that the model does, for the caches among it."""
         g = Graph()
-        given = {name: g.input(name, spec.shape, spec.dtype) for name, spec in STEP_INPUTS.items()}
-        _, outputs = self._import(g, given[TOKENS], Lengths(self.past, 1), self._outputs)
+        given = _step_inputs(g, 1)
+        _, outputs = self._import(g, given[TOKENS], Lengths(self.past, 1))
         logits = outputs.pop(self._logits, None)
         shape = () if logits is None else logits.shape
         is_a_row = shape and sizes.is_fixed(shape) and math.prod(shape[:-1]) == 1 < shape[-1]
         if logits is None or not is_a_row or not dtypes.is_float(logits.dtype):
             raise no_decoder(f'output "{self._logits}" is not the logits of one token')
-        logits = g.cast(g.reshape(logits, (-1,)), "f32")
-        key = later_key(given[KEY], g.cast(given[POSITION], "u64"))
-        tokens = choosing.likeliest(g, logits), choosing.drawn(g, logits, given[SAMPLING], key)
-        for (token_name, position_name), token in zip((LIKELIEST, DRAWN), tokens):
-            g.output(token_name, token)
-            # It follows from the token, and so comes from its kernel: neither way needs the other's launches.
-            g.output(position_name, given[POSITION] + g.cast(g.not_equal(token, NO_TOKEN), "i32"))
+        choosing.output_choices(g, logits, given)
         for name, value in outputs.items():
             g.output(name, value)
         return g, shape[-1]
 
     def prefill(self, returned: Mapping[str, str]) -> Graph:
-        """`returned` has the output that each buffer is. The last token is left to a step, as are logits."""
+        """`returned` has the output that each buffer is."""
         g, is_merged = Graph(), self._inputs.is_merged
         most = self._max_length if is_merged else min(self._max_length, _MOST_AT_ONCE)
         at = Lengths(
             0 if is_merged else Dim(PAST, 0, self._max_length - 1, usual=1),
             Dim(NEW, 1, most, usual=min(_USUAL_PROMPT, most)),
         )
-        wanted = [name for name in self._outputs if name != self._logits]
-        buffers, outputs = self._import(g, g.input(TOKENS, (at.new,), "i32"), at, wanted)
+        given = _step_inputs(g, at.new)
+        buffers, outputs = self._import(g, given[TOKENS], at)
+        logits, cached = outputs[self._logits], []
         for cache in self._inputs.caches.values():
             for name in cache.parts:
                 if (value := outputs.get(returned[name])) is None or (is_merged and cache.axis is None):
@@ -88,25 +77,33 @@ class Graphs:
                 if is_merged and cache.axis:
                     value = _written(g, buffers[name], value, cache.axis % value.ndim, at.new)
                 g.output(returned[name], value)
+                cached.append(value)
+        for axis in (axis for axis, size in enumerate(logits.shape[:-1]) if size != 1):
+            logits = last_row(g, logits, axis, cached)
+        choosing.output_choices(g, logits, given)
         return g
 
-    def _import(
-        self, g: Graph, tokens: Tensor, at: Lengths, wanted: Collection[str]
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The buffers, and the wanted outputs."""
+    def _import(self, g: Graph, tokens: Tensor, at: Lengths) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The buffers, and the outputs."""
         buffers: dict[str, Tensor] = {}
         for cache in self._inputs.caches.values():
             buffers |= cache.buffers(g, self._max_length, self._narrow)
         walker = importer.Importer(g, self._model.path, Constants({"the tokens": tokens, **buffers}))
-        positions = [position for position, name in enumerate(self._outputs) if name in wanted]
         inputs = self._inputs.values(g, tokens, buffers, at).values()
-        results = zip(positions, importer.import_graph(walker, self._main, inputs, positions))
+        results = enumerate(importer.import_graph(walker, self._main, inputs))
         return buffers, {
             name: g.contiguous(value[index]) if index else value
             for position, value in results
             if isinstance(value, Tensor)
             for name, index in unstacked(self._outputs[position], value.shape).items()
         }
+
+
+def _step_inputs(g: Graph, tokens: sizes.Int) -> dict[str, Tensor]:
+    return {
+        name: g.input(name, (tokens,) if name == TOKENS else spec.shape, spec.dtype)
+        for name, spec in STEP_INPUTS.items()
+    }
 
 
 def _with_whole_caches(model: onnx.ModelProto) -> onnx.ModelProto:
