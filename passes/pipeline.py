@@ -20,7 +20,7 @@ from stridewise.passes.fuse_kernels import fuse_kernels
 from stridewise.passes.fuse_layernorm import fuse_layernorm
 from stridewise.passes.hoist_slices import hoist_slices
 from stridewise.passes.isolate_checks import isolate_checks
-from stridewise.passes.mark_rare_kernels import mark_rare_kernels
+from stridewise.passes.mark_frequency import mark_frequency
 from stridewise.passes.mark_rounding import mark_rounding
 from stridewise.passes.merge_matmuls import merge_matmuls
 from stridewise.passes.narrow_precision import narrow_precision
@@ -98,7 +98,7 @@ PASSES = {
             attach_checks,
             mark_rounding,
             hoist_slices,
-            mark_rare_kernels,
+            mark_frequency,
             plan_memory,
         ),
     )

@@ -165,11 +165,13 @@ def test_equal_kernels_are_compiled_once_and_cached(tmp_path, monkeypatch):
 
 
 def test_kernels_are_equal_whichever_operand_was_narrowed_first():
-    def residuals(g, w, *inputs):
-        a, b, c, d = (g.tanh(x @ w) for x in inputs)
-        return a @ w + b, d @ w + c, g.softmax(b), g.softmax(c)
+    def residuals(g, x, w, v):
+        a = g.tanh(x @ w)
+        b = g.tanh(a @ w) @ w + a
+        # As in a shortcut with a product of its own, this sum's other term comes after its factor.
+        return (g.tanh(b @ w) @ w + b @ v) @ w
 
-    g, _ = build(residuals, *[normal((64, 64))] * 5)
+    g, _ = build(residuals, *[normal((64, 64))] * 3)
     launches = sw.compile(g, target="gfx942", precision="f16").launches
     first, second = (each.kernel for each in launches if each.kernel.startswith("matmul_add"))
     assert first == second

@@ -32,7 +32,8 @@ class _Standard(NamedTuple):
     worst_gain: float = 0.3
 
 
-_FOR_COMMON_KERNELS, _FOR_RARE_KERNELS = _Standard(4, 0.08, 0.5, 0.025), _Standard(3, 0.2, 0.8, 0.05)
+_USUAL_STANDARD = _Standard(4, 0.08, 0.5, 0.025)
+_BY_FREQUENCY = {"rare": _Standard(3, 0.2, 0.8, 0.05), "frequent": _Standard(7, 0.02, 0.08, 0.002, 0.04)}
 _SAMPLES_IN_AN_OCTAVE = 2
 # No tensor of a sampled size has more elements than this, or than the usual sizes give it.
 _MOST_SAMPLED_ELEMENTS = 1 << 27
@@ -73,8 +74,7 @@ def by_work(
     costs: Callable[[Point], Sequence[float]],
     work: Int,
     elements: Int,
-    *,
-    is_rare: bool = False,
+    frequency: str = "",
 ) -> list[Option[T]]:
     """Cuts the range of `work` into a few stretches, each with the candidate that suits it best.
 
@@ -88,7 +88,7 @@ def by_work(
     def lost(stretches: list[tuple[int, int]]) -> np.ndarray:
         return np.concatenate([losses[a:b, (sums[b] - sums[a]).argmin()] for a, b in stretches])
 
-    standard = _FOR_RARE_KERNELS if is_rare else _FOR_COMMON_KERNELS
+    standard = _BY_FREQUENCY.get(frequency, _USUAL_STANDARD)
     chosen, *others = itertools.islice(_best_stretches(sums), standard.most_schedules)
     for finer in others:
         old, new = lost(chosen), lost(finer)

@@ -53,7 +53,8 @@ class FusedFunction:
         self._function = function
         # Those that the template may use at the usual sizes, once it has offered some. It uses the first.
         self.schedules: list[Any] = []
-        self.body, self.is_rare = modules.body(function), modules.RARE in function.attributes
+        self.body, marks = modules.body(function), function.attributes
+        self.frequency = str(marks[modules.FREQUENCY]).strip('"') if modules.FREQUENCY in marks else ""
         self.anchors: list[Any] = leading_first(self.body)
         self.inputs: list[ir.Value] = list(function.arguments)
         stored = modules.returned(function)

@@ -132,7 +132,7 @@ def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> li
 
     rows, columns, depth = problem.left.rows, problem.right.rows, problem.depth
     elements = problem.batch * (rows * columns + (rows + columns) * depth)
-    return by_work(schedules, costs, problem.batch * rows * columns * depth, elements, is_rare=fused.is_rare)
+    return by_work(schedules, costs, problem.batch * rows * columns * depth, elements, fused.frequency)
 
 
 def _times(

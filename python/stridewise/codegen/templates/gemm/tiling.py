@@ -46,7 +46,7 @@ _MOST_ASYNC_STAGES, _MOST_TMA_STAGES = 12, 8
 # So short a sum leaves nothing to overlap within a workgroup. Only its neighbours can hide its waits.
 _SHORT_SUM_STEPS, _LARGEST_SHORT_SUM_TILE = 2, 64 * 128
 # One consumer warpgroup's rows and columns.
-_TMA_SHAPES = ((64, 256), (128, 128), (64, 192), (64, 128), (128, 64))
+_TMA_SHAPES = ((64, 256), (128, 128), (64, 192), (64, 160), (64, 128), (128, 64))
 # A shorter sum is bound by memory, where many small workgroups do better.
 _LEAST_TMA_DEPTH = 200
 

@@ -3,13 +3,14 @@
 // DEFINE: %{chain} = python -c "import functools, stridewise as sw; g = sw.Graph(); \
 // DEFINE:   x = g.input('x', (sw.Dim('n', 1, 64), 4)); w, last = g.input('w', (4, 4)), g.input('last', (4, 8)); \
 // DEFINE:   g.output('y', functools.reduce(g.matmul, [w] * %{count}, x) @ last); print(g)" \
-// DEFINE:   | stridewise-opt --fuse-kernels --mark-rare-kernels
+// DEFINE:   | stridewise-opt --fuse-kernels --mark-frequency
 
 // REDEFINE: %{count} = 31
-// RUN: %{chain} | FileCheck %s --implicit-check-not=sw.rare
-// CHECK: func.func private @{{.*}}_4x8{{.*}} attributes {sw.rare}
+// RUN: %{chain} | FileCheck %s --implicit-check-not=sw.frequency
+// CHECK-COUNT-31: attributes {sw.frequency = "frequent"}
+// CHECK: func.func private @{{.*}}_4x8{{.*}} attributes {sw.frequency = "rare"}
 
 // In a short program, every kernel counts.
 // REDEFINE: %{count} = 30
-// RUN: %{chain} | FileCheck %s --check-prefix=SHORT --implicit-check-not=sw.rare
+// RUN: %{chain} | FileCheck %s --check-prefix=SHORT --implicit-check-not=sw.frequency
 // SHORT: func.func @main

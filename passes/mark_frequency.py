@@ -1,4 +1,4 @@
-"""Each variant of a kernel costs time to compile, which a small part of a long program does not repay."""
+"""Each variant of a kernel costs time to compile, which only a large part of a long program repays."""
 
 import collections
 from collections.abc import Hashable
@@ -9,11 +9,11 @@ from mlir.dialects import func
 from stridewise.dialects import loop_memory, loops, ops, ranges
 from stridewise.dialects import module as modules
 
-_LAUNCHES_OF_A_LONG_PROGRAM = 32
+_LAUNCHES_OF_A_LONG_PROGRAM, _LAUNCHES_OF_A_FREQUENT_KERNEL = 32, 15
 
 
-def mark_rare_kernels(graph: func.FuncOp) -> None:
-    """Marks the products over changing sizes that a long program launches only once."""
+def mark_frequency(graph: func.FuncOp) -> None:
+    """Marks the products over changing sizes that a long program launches only once, or very often."""
     body, calls, callees = modules.body(graph), modules.calls(graph), modules.kernels(graph)
     if len(calls) < _LAUNCHES_OF_A_LONG_PROGRAM:
         return
@@ -23,7 +23,8 @@ def mark_rare_kernels(graph: func.FuncOp) -> None:
         inside = modules.body(kernel := callees[call.callee.value])
         if any(isinstance(op, ops.Matmul | ops.Conv) for op in inside):
             alike[kernel.type, *(op.name for op in inside)].append(position)
-    for position, *others in alike.values():
-        kernel = callees[calls[position].callee.value]
-        if not others and position not in repeated and ranges.dims_in(kernel):
-            kernel.attributes[modules.RARE] = ir.UnitAttr.get()
+    for positions in alike.values():
+        is_rare = len(positions) == 1 and positions[0] not in repeated
+        for kernel in (callees[calls[position].callee.value] for position in positions):
+            if (is_rare or len(positions) >= _LAUNCHES_OF_A_FREQUENT_KERNEL) and ranges.dims_in(kernel):
+                kernel.attributes[modules.FREQUENCY] = ir.StringAttr.get("rare" if is_rare else "frequent")
