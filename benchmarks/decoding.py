@@ -29,7 +29,7 @@ from stridewise.runtime import sizing
 from stridewise.runtime.plan import Plan
 from stridewise.tools.performance import COPY_BYTES
 
-_TIMED_TOKENS, _CHECKED_TOKENS, _PROMPTS = 64, 16, 5
+_TIMED_TOKENS, _CHECKED_TOKENS, _PROMPTS = 64, 16, 25
 # By how many of the logits' standard deviations one of our tokens may trail PyTorch's choice.
 _MOST_SHORTFALL = 0.05
 

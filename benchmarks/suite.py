@@ -50,7 +50,6 @@ def _recurrent(cell: str, *state: str) -> Model:
 
 
 _TABLE_ROWS = [(20000, 7420, 3, 1543, 63, 976, 12973)[n % 7] for n in range(26)]
-_CACHE = [f"{layer}.{kind}" for layer in range(30) for kind in ("key", "value")]
 
 
 def _clicks(batch: int = 256, bag: int = 3) -> Feeds:
@@ -58,12 +57,16 @@ def _clicks(batch: int = 256, bag: int = 3) -> Feeds:
     return {**normal(dense=(batch, 13)), "sparse": rows}
 
 
-def _next_token(past: int = 127, padding: int = 5) -> Feeds:
+def _caches(prefix: str, layers: int) -> list[str]:
+    return [f"{prefix}.{layer}.{kind}" for layer in range(layers) for kind in ("key", "value")]
+
+
+def _next_token(layers: int, heads: int, head: int, past: int = 127, padding: int = 5) -> Feeds:
     return {
         "input_ids": words(1, 1),
         "attention_mask": (np.arange(past + 1)[None] >= padding).astype(np.int64),
         "position_ids": np.array([[past - padding]]),
-        **normal(**{f"past.{name}": (1, 3, past, 64) for name in _CACHE}),
+        **normal(**dict.fromkeys(_caches("past", layers), (1, heads, past, head))),
     }
 
 
@@ -95,8 +98,17 @@ _LLAMA = Model(
         num_key_value_heads=3,
         tie_word_embeddings=True,
     ),
-    _next_token,
-    ("logits", *(f"present.{name}" for name in _CACHE)),
+    partial(_next_token, 30, 3, 64),
+    ("logits", *_caches("present", 30)),
+    adapter="WithCache",
+)
+# All 32 layers are alike, and would take 27 GB in f32. decoding.py runs them all.
+_VICUNA = Model(
+    None,
+    "LlamaForCausalLM",
+    lambda t: t.LlamaConfig(num_hidden_layers=2),
+    partial(_next_token, 2, 32, 128),
+    ("logits", *_caches("present", 2)),
     adapter="WithCache",
 )
 _WHISPER_ENCODER = Model(
@@ -154,6 +166,7 @@ SUITE = {
     "bert-large": Entry("BERT-large 1×384", _BERT_LARGE, large=True),
     "distilgpt2": Entry("DistilGPT-2 1×128", _DISTILGPT2),
     "llama": Entry("Llama (SmolLM2-135M), 127 cached", _LLAMA, has_cache=True),
+    "vicuna": Entry("Vicuna-7B's shape, 2 layers, 127 cached", _VICUNA, large=True, has_cache=True),
     "whisper-encoder": Entry("Whisper-tiny encoder", _WHISPER_ENCODER),
     "whisper-decoder": Entry("Whisper-tiny decoder, 32 tokens", _WHISPER_DECODER),
 }

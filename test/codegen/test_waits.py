@@ -62,3 +62,13 @@ def test_the_interleaved_loop_finishes_with_lds_before_each_barrier(chip, transp
     if chip == "gfx950":
         # Only that barrier waits for the copies, which would otherwise not overlap the products.
         assert loop.count("vmcnt") == 1
+
+
+@pytest.mark.parametrize(("chip", "wait"), [("gfx950", r"vmcnt\(0\)"), ("sm_80", r"cp\.async\.wait_group 0")])
+def test_no_copy_outlasts_the_interleaved_loop(chip, wait):
+    """Those for a step past the last could land in shared memory that is by then another workgroup's."""
+    g = sw.Graph()
+    a, b = (g.input(x, (4096, 4096), "f16") for x in "ab")
+    g.output("y", a @ g.transpose(b))
+    (assembly,) = assemblies(g, chip)
+    assert re.search(wait, re.split(r"buffer_load.* lds\n|cp\.async\.cg", assembly)[-1])

@@ -78,7 +78,7 @@ class Generator:
         text, vocabulary = _tokens(ids, "ids"), self._decoder.vocabulary
         if not text:
             raise Error("`ids` is empty; a text starts with one token at least, such as the model's first")
-        if strays := [token for token in text if not 0 <= token < vocabulary]:
+        if strays := [token for token in (min(text), max(text)) if not 0 <= token < vocabulary]:
             raise Error(f"`ids` holds {strays[0]}, but the model's tokens are from 0 to {vocabulary - 1}")
         count = _integer(max_new_tokens, "max_new_tokens", 0)
         if len(text) + bool(count) > self._max_length:
