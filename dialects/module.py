@@ -22,7 +22,7 @@ CONSTANTS = "sw.constants"
 OVERWRITTEN = "sw.overwritten"
 # On a kernel: the positions of the results on whose way every op must round, since they lead to a jump.
 ROUNDED = "sw.rounded"
-# On a kernel: "rare" if its part in its program is so small that it gets fewer variants, or "frequent".
+# On a kernel: "rare" if its program launches it so seldom that it gets fewer variants, "frequent" for more.
 FREQUENCY = "sw.frequency"
 # On a fused function whose code has been generated: the `gpu.func` that took the place of its body.
 KERNEL = "sw.kernel"

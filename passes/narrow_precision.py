@@ -194,7 +194,7 @@ def narrow_on_exit(kernel: func.FuncOp, position: int, dtype: np.dtype, *, for_e
 def widen_on_entry(kernel: func.FuncOp, argument: ir.Value, dtype: np.dtype) -> None:
     layout = layout_of(argument)
     argument.set_type(TensorType(dtype, layout).to_mlir())
-    # In the order of the arguments, or kernels that are alike would be compiled apart.
+    # Last argument first, whatever the order of the calls, or kernels that are alike would be compiled apart.
     later = list(kernel.arguments)[list(kernel.arguments).index(argument) + 1 :]
     others = (op for op in kernel.entry_block if not (isinstance(op, ops.Cast) and op.input in later))
     with ir.InsertionPoint(next(others)):

@@ -13,6 +13,7 @@ import pytest
 import stridewise as sw
 from helpers import checks, decoders
 from hip_double.harness import under_double
+from stridewise.generation.compiling import graphs
 from stridewise.generation.decoding import Decoding
 from stridewise.runtime import sizing
 from stridewise.support import sizes
@@ -64,8 +65,7 @@ def test_only_what_is_not_cached_is_computed(model):
     for text, filled in [
         ([*PROMPT, *ANSWER[:3], 4, 4], [ANSWER[2], 4, 4]),
         (edited, [6, 7, 8]),
-        # In the same run, whose rounding a step would not repeat.
-        (edited, [6, 7, 8]),
+        (edited, None),
         ([*edited[:-1], 9], None),
     ]:
         with mock.patch.object(Decoding, "_fill", autospec=True, side_effect=Decoding._fill) as fill:
@@ -83,6 +83,45 @@ def test_a_prompt_computes_logits_for_its_last_token_alone(model):
     products = [launch for launch in launches[last + 1 :] if "matmul" in launch.kernel]
     assert len(products) > 1
     assert not any(100 in x.spec.shape for launch in products for x in launch.arguments if x.written)
+
+
+def test_the_same_question_again_starts_with_no_run(model):
+    """A step would round its last token otherwise than the prefill did."""
+    for options, steps in [({}, 2), ({"temperature": 1e-9, "seed": 1}, 3)]:
+        list(model.generate(PROMPT, max_new_tokens=5))
+        with mock.patch.object(Decoding, "_enqueue", autospec=True, side_effect=Decoding._enqueue) as step:
+            assert list(model.generate(PROMPT, max_new_tokens=3, **options)) == ANSWER[:3]
+        assert step.call_count == steps
+
+
+def test_an_interrupted_step_is_not_taken_for_cached(model):
+    tokens = model.generate([16, 17], max_new_tokens=4)
+    text = [16, 17, next(tokens), 7]
+    with (
+        mock.patch.object(Decoding, "_enqueue", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        list(tokens)
+    assert list(model.generate(text, max_new_tokens=3)) == decoders.greedy(text, 3)
+
+
+@pytest.mark.parametrize("head", ["Flatten<axis = 1>(each)", "Reshape(each, one_row)"])
+def test_a_head_for_one_token_is_left_to_the_step(head, monkeypatch):
+    monkeypatch.setattr(graphs, "_MOST_AT_ONCE", 3)
+    text = decoders.text("grouped").replace(
+        "scored = MatMul(x2, head)", f"each = MatMul(x2, head) scored = {head}"
+    )
+    graph = text.replace("float[batch, new, 48] logits", "float[batch, n] logits")
+    model = sw.Generator(decoders.parse(graph, one_row=[1, 48]), max_length=16, **WHERE)
+    assert list(model.generate(PROMPT, max_new_tokens=2)) == ANSWER[:2]
+
+
+def test_a_long_prompt_is_read_in_parts(tmp_path):
+    (tmp_path / "m.swx").write_bytes(decoders.released("generator-choosing"))
+    model = sw.Generator(tmp_path / "m.swx", device="sim:check")
+    # The file's prefill takes eight tokens at a time.
+    for text in (PROMPT, PROMPT[::-1] * 2):
+        assert list(model.generate(text, max_new_tokens=2)) == decoders.greedy(text, 2)
 
 
 def test_texts_may_be_generated_in_turns(model):

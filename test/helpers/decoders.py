@@ -171,9 +171,9 @@ def parse(graph, **replaced):
     return model
 
 
-def released():
+def released(name="generator"):
     """The grouped form as a release saved it, for gfx942 and 32 tokens. So the weights must never change."""
-    return lzma.decompress((Path(__file__).parents[1] / "runtime/generator.swx.xz").read_bytes())
+    return lzma.decompress((Path(__file__).parents[1] / f"runtime/{name}.swx.xz").read_bytes())
 
 
 def write_folder(folder, form="grouped"):

@@ -56,14 +56,18 @@ def test_loading_and_saving_loses_nothing(path, tmp_path):
         assert_keeps(new, old, dims)
 
 
+GENERATORS = "generator", "generator-choosing"
+
+
 def test_every_feature_has_a_file():
-    files = [*FOLDER.glob("*.swx"), decoders.released()]
+    files = [*FOLDER.glob("*.swx"), *map(decoders.released, GENERATORS)]
     required = {feature for file in files for feature in parts(file)[0]["requires"]}
     assert required == bundle.KNOWN_FEATURES
 
 
-def test_a_generator_runs_and_loses_nothing(tmp_path):
-    (tmp_path / "old.swx").write_bytes(decoders.released())
+@pytest.mark.parametrize("name", GENERATORS)
+def test_a_generator_runs_and_loses_nothing(tmp_path, name):
+    (tmp_path / "old.swx").write_bytes(decoders.released(name))
     model = sw.Generator(tmp_path / "old.swx", device="sim:check")
     assert (model.max_length, model.stop) == (32, (1,))
     assert list(model.generate([5, 9, 30], max_new_tokens=4)) == decoders.greedy([5, 9, 30], 4)

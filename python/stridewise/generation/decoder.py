@@ -7,7 +7,7 @@ from typing import Any
 
 from stridewise.errors import Error, quoted
 from stridewise.runtime import file_format
-from stridewise.runtime.bundle import Bundle, Member
+from stridewise.runtime.bundle import CHOOSING_PREFILL, Bundle, Member
 from stridewise.runtime.cubin import with_cubin
 from stridewise.runtime.executable import Executable
 from stridewise.runtime.file_header import Json, count, typed
@@ -34,7 +34,8 @@ NO_TOKEN = -1
 class Decoder:
     # Takes one token, caches it, and chooses the next. It reads its position from the device.
     step: Executable
-    # The same for any number of tokens, though it need not choose. A model that takes one at a time has none.
+    # The same for any number of tokens. It only caches them if the model's head takes one token at a time,
+    # and there is none if the whole model does.
     prefill: Executable | None
     max_length: int
     vocabulary: int
@@ -46,7 +47,8 @@ class Decoder:
 
     @property
     def facts(self) -> Json:
-        return {"max_length": self.max_length, "vocabulary": self.vocabulary, "stop": list(self.stop)}
+        facts = {"max_length": self.max_length, "vocabulary": self.vocabulary, "stop": list(self.stop)}
+        return facts | ({CHOOSING_PREFILL: True} if self.prefill and chooses(self.prefill.plan) else {})
 
     @staticmethod
     def of(programs: Sequence[Executable], facts: Json) -> "Decoder":

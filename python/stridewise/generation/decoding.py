@@ -85,9 +85,9 @@ class Decoding:
         self._graphs: dict[tuple[Choice, int], Enqueue] = {}
         # The tokens whose keys and values the caches hold, once the stream is idle.
         self._cached: list[int] = []
-        # The last prompt, and where in it its last run started.
-        self._last_prompt: Sequence[int] = []
-        self._last_start = 0
+        # The last prompt with its sampling, and the token that followed.
+        self._last_asked: tuple[Sequence[int], Sampling | None] | None = None
+        self._last_answer = NO_TOKEN
         # A failure may leave NaN in any row, and a step that ran ahead of it writes over the last one.
         self._is_spoilt = False
 
@@ -99,7 +99,7 @@ class Decoding:
             if self._is_spoilt:
                 for memory in self._caches.values():
                     self._clear(memory)
-                self._cached, self._is_spoilt = [], False
+                self._cached, self._last_asked, self._is_spoilt = [], None, False
             yield from self._steps(ids, count, sampling)
         except Exception:
             self._is_spoilt = True
@@ -111,29 +111,37 @@ class Decoding:
                 self._write(half, SAMPLING, [sampling.temperature, sampling.top_k, sampling.top_p])
                 self._write(half, KEY, [sampling.key])
         choice = DRAWN if sampling else LIKELIEST
-        self._read_prompt(ids, choice)
+        if self._last_asked == (ids, sampling):
+            # A step rounds otherwise than a prefill, and might choose another token.
+            del self._cached[len(ids) :]
+            self._write(self._halves[1], TOKENS, [self._last_answer])
+            self._write(self._halves[1], POSITION, [len(ids)])
+        else:
+            self._last_asked = None
+            self._read_prompt(ids, choice)
         # A GPU starts on the next token while the host takes this one.
         ahead, ends = int(isinstance(self._device, GpuDevice)), [self._mark()]
+        token = NO_TOKEN
         for number in range(count):
             while len(ends) <= min(number + ahead, count - 1):
                 self._enqueue(choice, len(ends) % 2)
                 ends.append(self._mark())
+            if number:
+                self._cached.append(token)
             token, ends[number] = self._read(1 - number % 2, ends[number]), None
             if token == NO_TOKEN:
                 raise Error(
                     f"after {len(self._cached):,} tokens, the model's logits hold NaN or infinity; if it "
                     'overflows in f16, export it in f32 and compile that, or use precision="bf16"'
                 )
+            if not number:
+                self._last_asked, self._last_answer = (ids, sampling), token
             yield token
-            if number + 1 < count:
-                self._cached.append(token)
 
     def _read_prompt(self, ids: Sequence[int], choice: Choice) -> None:
         """Caches what is new in it, and leaves the next token in the second half."""
-        # The two programs round differently, so the same prompt again must end in the same run.
-        kept = ids[: self._last_start if ids == self._last_prompt else -1]
-        pairs = enumerate(zip(kept, self._cached))
-        del self._cached[next((n for n, (a, b) in pairs if a != b), len(kept)) :]
+        pairs = enumerate(zip(ids[:-1], self._cached))
+        del self._cached[next((n for n, (a, b) in pairs if a != b), len(ids) - 1) :]
         plan = self._prefill.plan if self._prefill else None
         resumes = plan is not None and PAST in (dim.name for dim in plan.dims)
         # One that starts only from nothing is still quicker than many steps.
@@ -152,7 +160,6 @@ class Decoding:
                 self._write(self._halves[0], TOKENS, new)
                 self._enqueue(choice if is_last else LIKELIEST, 0)
             self._cached += new
-            self._last_prompt, self._last_start = ids, past
 
     def _fill(self, new: Sequence[int], given: Mapping[str, int], choice: Choice) -> None:
         assert self._prefill

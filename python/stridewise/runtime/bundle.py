@@ -14,9 +14,9 @@ from stridewise.runtime.file_header import Json, count, typed
 from stridewise.runtime.plan import Plan
 from stridewise.runtime.shared_constant import SharedConstant
 
-_BUNDLE, _GENERATOR = "bundle", "generator"
+_BUNDLE, _GENERATOR, CHOOSING_PREFILL = "bundle", "generator", "choosing_prefill"
 # What a header's "requires" may name for this release to read the file.
-KNOWN_FEATURES = frozenset({*file_header.FEATURES, _BUNDLE, _GENERATOR})
+KNOWN_FEATURES = frozenset({*file_header.FEATURES, _BUNDLE, _GENERATOR, CHOOSING_PREFILL})
 Sections = dict[str, memoryview]
 
 
@@ -52,6 +52,7 @@ def encode(bundle: Bundle) -> tuple[Json, Sections]:
     generator = {} if bundle.generator is None else {_GENERATOR: bundle.generator}
     if len(plans) == 1 and bundle.session is None and not (generator or bundle.members[0].shared):
         return {"requires": requires, **file_header.encode(plans[0])}, _sections_of(plans[0])
+    requires += [CHOOSING_PREFILL] * (CHOOSING_PREFILL in (bundle.generator or ()))
     pool = _Pool()
     programs = [
         {

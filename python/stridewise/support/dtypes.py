@@ -176,7 +176,8 @@ def integer_range(dtype: np.dtype) -> tuple[int, int]:
     return int(limits.min), int(limits.max)
 
 
-def float_info(dtype: np.dtype) -> np.finfo:
+def float_info(dtype: np.dtype) -> Any:
+    """As `np.finfo`, for the narrow types and bf16 too."""
     return _home(dtype).finfo(dtype)
 
 

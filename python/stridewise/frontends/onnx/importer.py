@@ -54,9 +54,12 @@ def import_model(
     return graph
 
 
-def import_graph(importer: "Importer", main: ResolvedGraph, inputs: Iterable[Value]) -> list[Value]:
+def import_graph(
+    importer: "Importer", main: ResolvedGraph, inputs: Iterable[Value], outputs: Sequence[int] | None = None
+) -> list[Value]:
+    """Gives its outputs, or those at some positions."""
     with _refusing_malformed("the model"):
-        return _Subgraph(importer, main, Frame())(*inputs)
+        return _Subgraph(importer, main, Frame())(*inputs, outputs=outputs)
 
 
 def importable_graph(model: onnx.ModelProto) -> tuple[ResolvedGraph, strings.Coding]:

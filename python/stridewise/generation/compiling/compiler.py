@@ -1,5 +1,6 @@
 """From a model to a `Decoder`, whose two programs share their weights."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,7 +23,7 @@ from stridewise.frontends.onnx import importer, model_file, snapshot
 from stridewise.generation import folder
 from stridewise.generation.compiling.graphs import Graphs
 from stridewise.generation.compiling.inputs import Inputs, no_cache
-from stridewise.generation.decoder import DRAWN, LIKELIEST, POSITION, Decoder
+from stridewise.generation.decoder import DRAWN, LIKELIEST, NEW, PAST, POSITION, Decoder
 from stridewise.passes.cleanup import erase_dead_ops
 from stridewise.passes.pipeline import PASSES, STATE_PASSES, run_passes
 from stridewise.runtime.executable import Executable
@@ -121,8 +122,7 @@ class _Compiler:
         step = self._program(module, partial(assemble_for_replay, dim=graphs.past, source=POSITION))
         prefill = None
         if not inputs.takes_one_token:
-            module, _ = _with_caches(graphs.prefill(returned), buffers)
-            prefill = self._program(module, assemble_without_constants)
+            prefill = self._program(_prefill(graphs, returned, vocabulary), assemble_without_constants)
         return Decoder(step, prefill, length, vocabulary, settings.stop)
 
     def _program(self, module: ir.Module, assemble: _Assemble) -> Executable:
@@ -134,6 +134,15 @@ class _Compiler:
             shared = self._weights.share(constants) if shared is None else shared
             plans.append(plan)
         return Executable(plans, shared)
+
+
+def _prefill(graphs: Graphs, returned: Mapping[str, str], vocabulary: int) -> ir.Module:
+    """A head that was traced for one token is left to the step."""
+    with contextlib.suppress(Error):
+        module, _ = _with_caches(graphs.prefill(returned, vocabulary), returned)
+        sizes.check(ranges.requirements(modules.main_graph(module)), sizes.Point({PAST: 0, NEW: 2}))
+        return module
+    return _with_caches(graphs.prefill(returned, None), returned)[0]
 
 
 def _with_caches(graph: Graph, wanted: Collection[str]) -> tuple[ir.Module, dict[str, str]]:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx
@@ -48,7 +48,7 @@ class Graphs:
         """With the vocabulary's size. It returns all else that the model does, for the caches among it."""
         g = Graph()
         given = _step_inputs(g, 1)
-        _, outputs = self._import(g, given[TOKENS], Lengths(self.past, 1))
+        _, outputs = self._import(g, given[TOKENS], Lengths(self.past, 1), self._outputs)
         logits = outputs.pop(self._logits, None)
         shape = () if logits is None else logits.shape
         is_a_row = shape and sizes.is_fixed(shape) and math.prod(shape[:-1]) == 1 < shape[-1]
@@ -59,17 +59,17 @@ class Graphs:
             g.output(name, value)
         return g, shape[-1]
 
-    def prefill(self, returned: Mapping[str, str]) -> Graph:
-        """`returned` has the output that each buffer is."""
+    def prefill(self, returned: Mapping[str, str], vocabulary: int | None) -> Graph:
+        """`returned` has the output that each buffer is. With no vocabulary, it computes no logits."""
         g, is_merged = Graph(), self._inputs.is_merged
         most = self._max_length if is_merged else min(self._max_length, _MOST_AT_ONCE)
         at = Lengths(
             0 if is_merged else Dim(PAST, 0, self._max_length - 1, usual=1),
             Dim(NEW, 1, most, usual=min(_USUAL_PROMPT, most)),
         )
-        given = _step_inputs(g, at.new)
-        buffers, outputs = self._import(g, given[TOKENS], at)
-        logits, cached = outputs[self._logits], []
+        given = _step_inputs(g, at.new) if vocabulary else {TOKENS: g.input(TOKENS, (at.new,), "i32")}
+        wanted = [name for name in self._outputs if vocabulary or name != self._logits]
+        (buffers, outputs), cached = self._import(g, given[TOKENS], at, wanted), []
         for cache in self._inputs.caches.values():
             for name in cache.parts:
                 if (value := outputs.get(returned[name])) is None or (is_merged and cache.axis is None):
@@ -78,19 +78,26 @@ class Graphs:
                     value = _written(g, buffers[name], value, cache.axis % value.ndim, at.new)
                 g.output(returned[name], value)
                 cached.append(value)
-        for axis in (axis for axis, size in enumerate(logits.shape[:-1]) if size != 1):
-            logits = last_row(g, logits, axis, cached)
-        choosing.output_choices(g, logits, given)
+        if vocabulary:
+            logits = outputs[self._logits]
+            if len(axes := [axis for axis, size in enumerate(logits.shape[:-1]) if size != 1]) == 1:
+                logits = last_row(g, logits, axes[0], cached)
+            if math.prod(logits.shape) != vocabulary:
+                raise no_decoder(f'output "{self._logits}" has no row for each token')
+            choosing.output_choices(g, logits, given)
         return g
 
-    def _import(self, g: Graph, tokens: Tensor, at: Lengths) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The buffers, and the outputs."""
+    def _import(
+        self, g: Graph, tokens: Tensor, at: Lengths, wanted: Collection[str]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The buffers, and the wanted outputs."""
         buffers: dict[str, Tensor] = {}
         for cache in self._inputs.caches.values():
             buffers |= cache.buffers(g, self._max_length, self._narrow)
         walker = importer.Importer(g, self._model.path, Constants({"the tokens": tokens, **buffers}))
         inputs = self._inputs.values(g, tokens, buffers, at).values()
-        results = enumerate(importer.import_graph(walker, self._main, inputs))
+        positions = [position for position, name in enumerate(self._outputs) if name in wanted]
+        results = zip(positions, importer.import_graph(walker, self._main, inputs, positions))
         return buffers, {
             name: g.contiguous(value[index]) if index else value
             for position, value in results

@@ -31,8 +31,9 @@ def last_row(g: Builder, x: Tensor, axis: int, others: Collection[Tensor]) -> Te
         return list(zip(value.owner.operands, _operand_axes(value.owner, along)))
 
     rows: dict[_Wanted, ir.Value] = {}
+    root: _Wanted = value_of(x), axis
     end = value_of(x).owner.operation.block.operations[-1]
-    for wanted in postorder([(value_of(x), axis)], operands):
+    for wanted in postorder([root], operands):
         value, along = wanted
         if along is None:
             rows[wanted] = value
@@ -41,7 +42,7 @@ def last_row(g: Builder, x: Tensor, axis: int, others: Collection[Tensor]) -> Te
         else:
             at, size = BuilderAt(end, value.location), shape_of(value)[along]
             rows[wanted] = value_of(stretch(at, Tensor(at, value), along, size - 1, size))
-    return Tensor(g, rows[value_of(x), axis])
+    return Tensor(g, rows[root])
 
 
 def _operand_axes(op: Op, axis: int) -> Sequence[int | None]:
