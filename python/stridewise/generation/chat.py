@@ -12,13 +12,14 @@ from stridewise.errors import Error
 from stridewise.generation.folder import read_json
 
 Message = dict[str, str]
+_TOKENIZER, _CONFIG, _SPECIAL_TOKENS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+_TEMPLATE, _TEMPLATE_IN_JSON = "chat_template.jinja", "chat_template.json"
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 def tokenizer_files(home: Path) -> list[Path]:
     """All that a chat may read."""
-    names = ("tokenizer", "tokenizer_config", "special_tokens_map", "chat_template")
-    return [*(home / f"{name}.json" for name in names), home / "chat_template.jinja"]
+    return [home / name for name in (_TOKENIZER, _CONFIG, _SPECIAL_TOKENS, _TEMPLATE, _TEMPLATE_IN_JSON)]
 
 
 class Chat:
@@ -27,7 +28,7 @@ class Chat:
             import tokenizers
         except ModuleNotFoundError as error:
             raise _lacking(error) from None
-        if not (path := home / "tokenizer.json").is_file():
+        if not (path := home / _TOKENIZER).is_file():
             raise Error(f'there is no "{path}"; name the folder that has the tokenizer with --tokenizer')
         content = json.dumps(read_json(path))
         try:
@@ -38,7 +39,7 @@ class Chat:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {number: token.content for number, token in added.items() if token.special}
-        config = read_json(home / "special_tokens_map.json") | read_json(home / "tokenizer_config.json")
+        config = read_json(home / _SPECIAL_TOKENS) | read_json(home / _CONFIG)
         spelled = {key: x.get("content") if isinstance(x, dict) else x for key, x in config.items()}
         self._words = {key: x for key, x in spelled.items() if key.endswith("_token") and isinstance(x, str)}
         self._template = _template(home, config)
@@ -117,13 +118,13 @@ class Chat:
 
 
 def _template(home: Path, config: dict[str, Any]) -> str | None:
-    path = home / "chat_template.jinja"
+    path = home / _TEMPLATE
     try:
         if path.exists():
             return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise Error(f'cannot read "{path}": {error}') from None
-    found = (read_json(home / "chat_template.json") or config).get("chat_template")
+    found = (read_json(home / _TEMPLATE_IN_JSON) or config).get("chat_template")
     if isinstance(found, list):
         found = next(
             (x.get("template") for x in found if isinstance(x, dict) and x.get("name") == "default"), None
