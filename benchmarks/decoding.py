@@ -111,7 +111,7 @@ def prepared(case: Case, options: argparse.Namespace) -> Callable[[], Record]:
         if step:
             row["peer_ms"] = measuring.milliseconds(step, 1 if case.is_prefill else 10)
         if options.profile:
-            plan = prefill_plan(ours, case.cached - 1) if case.is_prefill else ours._decoder.step.plan
+            plan = prefill_plan(ours, case.cached) if case.is_prefill else ours._decoder.step.plan
             row["kernels"] = measuring.profile(lambda: timing(ours, ids), plan)
         return row | {"gpu": torch.cuda.get_device_name(), "shortfall": trailing}
 
