@@ -50,6 +50,12 @@ class Layout(Strided):
         return tuple(axis for axis, (size, stride) in enumerate(self._axes()) if moves(size) and stride == 0)
 
     @property
+    def distinct_size(self) -> Int:
+        """How many addresses its elements have, or more if windows of a changing size overlap."""
+        count = math.prod(size for axis, size in enumerate(self.shape) if axis not in self.repeated_axes)
+        return min(count, self.span) if self.is_fixed else count
+
+    @property
     def has_negative_stride(self) -> bool:
         return self.origin != 0
 

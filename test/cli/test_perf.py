@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import sys
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,7 @@ import stridewise as sw
 from hip_double.harness import under_double
 from stridewise.cli import main
 from stridewise.runtime import stopwatch
+from stridewise.runtime.program import plan_of
 from stridewise.support import progress
 from stridewise.tools import performance
 from stridewise.tools import roofline as arithmetic
@@ -74,6 +76,28 @@ def test_the_simulator_gives_work_and_no_times(stridewise, model):
     found = json.loads(stridewise("perf", model, "--json").out)
     assert (found["simulated"], found["latency_ms"], found["runs_per_second"]) == (True, None, None)
     assert [kernel["time_us"] for kernel in found["kernels"]] == [None, None]
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_gather_counts_the_rows_that_it_takes_at_each_size(stridewise, is_saved):
+    g = sw.Graph()
+    g.output(
+        "y", g.gather(g.input("table", (100, 64)), g.input("rows", (sw.Dim("n", 1, 500),), "i64"), axis=0)
+    )
+    Path("m.mlir").write_text(str(g))
+    if is_saved:
+        stridewise("compile", "m.mlir", "-o", "m.swx")
+    found = json.loads(stridewise("perf", "m.swx" if is_saved else "m.mlir", "--at", "n=3,500", "--json").out)
+    assert [each["kernels"][0]["bytes"] for each in found] == [
+        3 * (8 + 256 + 256),
+        500 * (8 + 256) + 100 * 256,
+    ]
+
+
+def test_a_launch_that_does_not_say_what_it_touches_counts_its_arguments(model):
+    plan = plan_of(sw.compile(model))
+    silent = replace(plan, launches=tuple(replace(each, touched_bytes=0) for each in plan.launches))
+    assert performance.count_work(silent, None, {})[0].bytes == MATMUL_BYTES
 
 
 def test_an_input_must_fit_the_saved_program(stridewise, model):

@@ -15,6 +15,7 @@ from hip_double.harness import under_double
 from runtime.cuda_gpu import needs_cuda
 from stridewise.runtime import bundle, devices
 from stridewise.support import size_text
+from stridewise.support.sizes import Point
 
 FOLDER = Path(__file__).parent
 
@@ -124,6 +125,12 @@ def test_ranges_run():
         np.testing.assert_array_equal(y, (x + x[:, 1:2] * len(x)).T.cumsum()[::-1] + 1)
     with pytest.raises(sw.Error, match="needs 'the m' >= 2"):
         program.run({"x": np.zeros((3, 1), np.int32)}, device="sim:check")
+
+
+def test_touched_bytes_reach_the_launch():
+    """y = table[rows], for n rows of a table of 100×4."""
+    (launch,) = sw.load(FOLDER / "touched-bytes.swx").launches
+    assert [Point({"n": n})(launch.touched_bytes) for n in (3, 500)] == [3 * 40, 500 * 24 + 1600]
 
 
 def test_tile_maps_reach_the_launch():

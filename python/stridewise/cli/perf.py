@@ -56,7 +56,7 @@ def _measure(
     values: Values,
     earlier: Performance | None,
 ) -> Performance:
-    plan, work = performance.at_sizes(plan_of(program), products, values)
+    plan = performance.at_sizes(plan_of(program), values)
     arrays.check_inputs(plan.inputs, given)
     if isinstance(device, GpuDevice):
         return arrays.run_on_inputs(
@@ -64,7 +64,7 @@ def _measure(
             plan.inputs,
             given,
         )[1]
-    kernels = performance.count_work(plan, work)
+    kernels = performance.count_work(plan_of(program), products, values)
     return Performance(device.name, "the simulator, on the CPU", plan.target, True, kernels, sizes=values)
 
 

@@ -194,6 +194,7 @@ class _Reader:
             starts_early=typed(entry.get("starts_early", False), bool),
             scalars=tuple(count(each, bits=64) for each in entry.get("scalars", ())),
             variants=tuple(map(self.variant, entry.get("variants", ()) if self._is_ranged else ())),
+            touched_bytes=self.size(entry.get("touched_bytes", 0)),
             **self._kernel_fields(entry),
         )
 

@@ -6,7 +6,7 @@ The rest of the runtime sees only fixed plans, so the fields are typed for those
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -165,6 +165,8 @@ class Launch:
     scalars: tuple[int, ...] = ()
     # In a ranged plan, the first that serves a run's sizes is launched. The fields above then only show one.
     variants: tuple[Variant, ...] = ()
+    # What it reads and writes of its arguments, for `perf`. Zero if that is not known, as in a sized plan.
+    touched_bytes: Int = field(default=0, compare=False)
 
     @property
     def every_variant(self) -> tuple[Variant, ...]:

@@ -49,12 +49,6 @@ def seconds_per_run(gpu: GpuDevice, enqueue: Callable[[], object], batch: float 
     return statistics.median(batch_seconds(gpu, enqueue, runs) for _ in range(_BATCHES)) / runs
 
 
-def bytes_moved(launch: Launch) -> int:
-    """Each distinct argument, once. A view counts its elements, or its span if they overlap."""
-    specs = (argument.spec for argument in dict.fromkeys(launch.arguments))
-    return sum(min(s.span, s.size) * s.dtype.itemsize for s in specs)
-
-
 class Operands:
     """Random values for a launch's arguments, on which to time it apart from its program.
 

@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.runtime import sizing, stopwatch
 from stridewise.runtime.gpu import GpuDevice
 from stridewise.runtime.gpu_array import GpuArray
-from stridewise.runtime.plan import Plan
+from stridewise.runtime.plan import Launch, Plan
 from stridewise.runtime.program import Program, executable_of, plan_of
 from stridewise.runtime.stopwatch import STREAM, Operands
 from stridewise.support.progress import with_progress
@@ -55,24 +55,30 @@ class Performance:
     sizes: dict[str, int] = field(default_factory=dict)
 
 
-def at_sizes(plan: Plan, products: Products | None, sizes: Mapping[str, int]) -> tuple[Plan, Products | None]:
-    """The launches of one run, and their products."""
-    point = Point(sizes)
-    sized = products and {name: (operand, point(flops)) for name, (operand, flops) in products.items()}
-    return sizing.at(plan, point) if plan.dims else plan, sized
+def at_sizes(plan: Plan, sizes: Mapping[str, int]) -> Plan:
+    """With the launches of one run."""
+    return sizing.at(plan, Point(sizes)) if plan.dims else plan
 
 
-def count_work(plan: Plan, products: Products | None) -> list[KernelFigures]:
-    counts = collections.Counter(launch.kernel for launch in plan.launches)
+def count_work(plan: Plan, products: Products | None, sizes: Mapping[str, int]) -> list[KernelFigures]:
+    point, launches = Point(sizes), at_sizes(plan, sizes).launches
+    touched = {each.kernel: launch.touched_bytes for launch in plan.launches for each in launch.every_variant}
+    counts = collections.Counter(launch.kernel for launch in launches)
     return [
         KernelFigures(
             name,
             counts[name],
-            stopwatch.bytes_moved(launch),
-            None if products is None else products[name][1] if name in products else 0,
+            max(point(touched[name]), 0) or _argument_bytes(launch),
+            None if products is None else point(products[name][1]) if name in products else 0,
         )
-        for name, launch in {launch.kernel: launch for launch in plan.launches}.items()
+        for name, launch in {launch.kernel: launch for launch in launches}.items()
     ]
+
+
+def _argument_bytes(launch: Launch) -> int:
+    """For a file that does not say what its launches touch."""
+    specs = (argument.spec for argument in dict.fromkeys(launch.arguments))
+    return sum(min(spec.span, spec.size) * spec.dtype.itemsize for spec in specs)
 
 
 def measure(
@@ -84,8 +90,8 @@ def measure(
     earlier: Performance | None = None,
 ) -> Performance:
     """The program has one target. The ceilings are taken from an `earlier` measurement, if there is one."""
-    plan, products = at_sizes(plan_of(program), products, sizes)
-    kernels = count_work(plan, products)
+    plan = at_sizes(plan_of(program), sizes)
+    kernels = count_work(plan_of(program), products, sizes)
     found = Performance(gpu.name, gpu.driver.product(gpu.index), plan.target, False, kernels, sizes=sizes)
     with gpu.current():
         _time_whole(found, program, stopwatch.upload(gpu, feeds, plan.inputs), gpu)
@@ -106,9 +112,9 @@ def measure(
             launch = launches[kernel.name]
             kernel.time_us = Operands(gpu, launch).seconds(module, launch) * 1e6
             floors = {"memory": kernel.bytes / bandwidth}
-            if products and kernel.name in products:
-                operand, flops = products[kernel.name]
-                floors["compute"] = flops / found.gemm_flops_per_second[operand]
+            if products and kernel.flops:
+                operand, _ = products[kernel.name]
+                floors["compute"] = kernel.flops / found.gemm_flops_per_second[operand]
             kernel.bound = max(floors, key=floors.__getitem__)
             kernel.roofline_us = floors[kernel.bound] * 1e6
     kernels.sort(key=lambda kernel: -kernel.launches * (kernel.time_us or 0))

@@ -1,4 +1,4 @@
-"""The arithmetic side of a roofline, which needs the compiler."""
+"""The work in a roofline, which needs the compiler."""
 
 import math
 
@@ -7,7 +7,7 @@ from mlir.dialects import func
 
 from stridewise import api
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops
+from stridewise.dialects import ops, traffic
 from stridewise.dialects.op import Anchor
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.frontends.graph import Graph
@@ -16,6 +16,7 @@ from stridewise.runtime.plan import Plan
 from stridewise.runtime.program import plan_of
 from stridewise.runtime.stopwatch import Operands
 from stridewise.support import dtypes
+from stridewise.support.sizes import usual
 
 GEMM_SIZE = 4096
 
@@ -31,6 +32,12 @@ def flops_of(op: ir.OpView) -> int:
     if isinstance(op, ops.Sort):
         return math.prod(shape_of(op.operands[1]))
     return math.prod(shape_of(op.operands[0])) if isinstance(op, ops.Elementwise | Anchor) else 0
+
+
+def usual_bytes(kernel: func.FuncOp) -> tuple[list[int], int]:
+    """What it reads of each argument, and what it writes, at the usual sizes."""
+    reads = [max(usual(count), 0) for count in traffic.bytes_read(kernel)]
+    return reads, max(usual(traffic.bytes_written(kernel)), 0)
 
 
 def products(graph: func.FuncOp, plan: Plan) -> dict[str, tuple[str, int]]:

@@ -8,7 +8,7 @@ from mlir.dialects import func
 
 from stridewise.codegen.compilation.library import KernelSource, compile_variants, link, variants_of
 from stridewise.codegen.kernel import CompiledKernel
-from stridewise.dialects import interpreter, loop_memory, loops, memory_plan, ranges, views
+from stridewise.dialects import interpreter, loop_memory, loops, memory_plan, ranges, traffic, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.locations import blame, nodes_of
@@ -55,6 +55,8 @@ def assemble_without_constants(graph: func.FuncOp, target: Target) -> tuple[Plan
     dims = {dim.name: dim for function in used for dim in ranges.dims_in(function)}
     buffers = _Buffers(graph, is_ranged=bool(dims))
     variants = {source: variants_of(source, kernels, dims) for source in set(sources.values())}
+    distinct = {source: callees[call.callee.value] for call, source in sources.items()}
+    touched = {source: traffic.bytes_touched(kernel) for source, kernel in distinct.items()}
     launches = []
     checks: list[Check] = []
     for call, source in sources.items():
@@ -67,6 +69,7 @@ def assemble_without_constants(graph: func.FuncOp, target: Target) -> tuple[Plan
         launch = Launch(
             "", (0, 0, 0), (0, 0, 0), tuple(arguments), 0, nodes, target.dependent_launch is not None
         )
+        launch = dataclasses.replace(launch, touched_bytes=touched[source])
         launches.append(with_variants(launch, variants[source]))
     repeated = _loops(graph, buffers)
     outputs = dict(zip(modules.output_names(graph), map(buffers.output, modules.returned(graph))))

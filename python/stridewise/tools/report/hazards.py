@@ -5,17 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mlir import ir
 from mlir.dialects import func
 
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops
-from stridewise.dialects.op import Anchor
-from stridewise.dialects.tensor_type import dtype_of, layout_of
 from stridewise.support.sizes import usual
 from stridewise.targets.target import Target
 from stridewise.tools.report.assembly import access_bytes, by_kind, instructions, main_loop, read_resources
-from stridewise.tools.roofline import flops_of
+from stridewise.tools.roofline import flops_of, usual_bytes
 
 # Roughly the most that a compute unit does in a cycle.
 _BYTES_PER_CYCLE, _FLOPS_PER_CYCLE, _MATRIX_FLOPS_PER_CYCLE = 64, 256, 1024
@@ -34,8 +30,8 @@ class Hazard(NamedTuple):
 
 def hazards(kernel: func.FuncOp, workgroups: int, assembly: str, target: Target) -> Iterator[Hazard]:
     """Of one launch of a fused function, at the usual sizes."""
-    read = _bytes_read(kernel)
-    written = sum(_elements(x) * dtype_of(x).itemsize for x in modules.returned(kernel))
+    reads, written = usual_bytes(kernel)
+    read = sum(reads)
     flops = usual(sum(map(flops_of, modules.body(kernel))))
     whole, loop = by_kind(instructions(assembly)), by_kind(main_loop(assembly))
     rate = _MATRIX_FLOPS_PER_CYCLE if "matrix" in whole else _FLOPS_PER_CYCLE
@@ -54,21 +50,6 @@ def hazards(kernel: func.FuncOp, workgroups: int, assembly: str, target: Target)
 
 def _accesses(kinds: dict[str, dict[str, int]], access: str) -> dict[str, int]:
     return kinds.get(f"global {access}", {}) | kinds.get(f"{access} to LDS", {})
-
-
-def _elements(value: ir.Value) -> int:
-    layout = layout_of(value)
-    return max(min(usual(layout.size), usual(layout.span)), 0)
-
-
-def _bytes_read(kernel: func.FuncOp) -> int:
-    """A slice, a gather or a sort of some positions may take only a few of an argument's elements."""
-    taken = collections.Counter({x: usual(layout_of(x).size) for x in modules.returned(kernel)})
-    for op in reversed(modules.body(kernel)):
-        for x in op.operands:
-            covered = op.operands[1] if isinstance(op, ops.Sort) else x
-            taken[x] += usual(layout_of(covered).size) if isinstance(op, Anchor) else taken[op.result]
-    return sum(min(taken[x], _elements(x)) * dtype_of(x).itemsize for x in kernel.arguments)
 
 
 def _usual_width(counts: dict[str, int]) -> float:

@@ -19,7 +19,7 @@ from stridewise.tools.report.assembly import Resources, main_loop, read_resource
 from stridewise.tools.report.hazards import Hazard, hazards
 from stridewise.tools.report.loop_times import LoopTimes, loop_times
 from stridewise.tools.report.variants import variants_by_call
-from stridewise.tools.roofline import flops_of
+from stridewise.tools.roofline import flops_of, usual_bytes
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,11 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
     def report(variant: Variant, call: func.CallOp) -> KernelReport:
         assembly = assembled[variant.kernel].code.decode()
         resources, loop = read_resources(assembly), main_loop(assembly)
-        read, written = (
-            [max(usual(type_of(x).nbytes), 0) for x in values] for values in (call.operands, call.results)
-        )
         kernel = functions[call.callee.value]
+        reads, written = usual_bytes(kernel)
         checks = modules.checks(kernel)
-        sizes = read + written + ([len(checks) * CHECK_BYTES] if checks else [])
+        sizes = [max(usual(type_of(x).nbytes), 0) for x in (*call.operands, *call.results)]
+        sizes += [len(checks) * CHECK_BYTES] if checks else []
         is_run = (
             variant == variants[call].usual
             and usual(variant.grid[0]) > 0
@@ -76,8 +75,8 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
             serves=variants[call].serves(variant),
             resources=resources,
             occupancy=resources.occupancy(target),
-            bytes_read=sum(read),
-            bytes_written=sum(written),
+            bytes_read=sum(reads),
+            bytes_written=written,
             flops=usual(sum(map(flops_of, modules.body(kernel)))),
             main_loop=loop,
             times=loop_times(loop, target),
