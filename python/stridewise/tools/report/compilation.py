@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.codegen.compilation.assemble import compile_calls
+from stridewise.codegen.compilation.assemble import compile_calls, constant_bytes
 from stridewise.codegen.compilation.tuning import tune_kernels
 from stridewise.codegen.kernel import CompiledKernel
-from stridewise.dialects import memory_plan, ranges
+from stridewise.dialects import memory_plan, ranges, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.locations import Node
+from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.history import RECORDING, History
 from stridewise.passes.outline import inline_kernels
 from stridewise.passes.pipeline import Pass, run_passes
@@ -29,7 +30,7 @@ from stridewise.tools.report.assembly import main_loop, read_resources
 from stridewise.tools.report.listing import Listing, Record, Tables, plain
 from stridewise.tools.report.text import instruction_mix
 from stridewise.tools.report.variants import variants_by_call
-from stridewise.tools.roofline import flops_of
+from stridewise.tools.roofline import flops_of, usual_bytes
 
 
 def gather(module: ir.Module, passes: Sequence[Pass], target: Target, *, tune: bool = False) -> Record:
@@ -57,6 +58,7 @@ def gather(module: ir.Module, passes: Sequence[Pass], target: Target, *, tune: b
         "kernels": kernels,
         "copies": copies,
         "arena": graph.attributes[memory_plan.ARENA_BYTES].value,
+        "weights": _weight_bytes(graph),
         "buffers": _buffers(graph, after),
         "nodes": _nodes(before, after, tables),
         "types": tables.type_records(),
@@ -84,10 +86,15 @@ def _kernels(graph: func.FuncOp, after: Listing, target: Target) -> list[Record]
     for launch, call in zip(after.launches, sources, strict=True):
         launch["kernel"] = numbers[variants[call].usual.kernel]
         launch["variants"] = [numbers[each.kernel] for each in variants[call].every]
-        flops = usual(sum(map(flops_of, modules.body(functions[call.callee.value]))))
+        function = functions[call.callee.value]
+        reads, writes = usual_bytes(function)
+        work = {"flops": usual(sum(map(flops_of, modules.body(function)))), "reads": reads, "writes": writes}
         for each in variants[call].every:
-            facts = {"blocks": plain(each.grid[0]), "flops": flops, "serves": variants[call].serves(each)}
-            records[each.kernel] = facts
+            records[each.kernel] = {
+                "blocks": plain(each.grid[0]),
+                "serves": variants[call].serves(each),
+                **work,
+            }
     return [
         {
             "name": name,
@@ -144,6 +151,11 @@ def _copies(after: Listing, tables: Tables) -> list[Record]:
         }
         for copy in tables.history.copies
     ]
+
+
+def _weight_bytes(graph: func.FuncOp) -> int:
+    read = {views.storage(operand) for call in modules.calls(graph) for operand in call.operands}
+    return sum(map(constant_bytes, read.intersection(compile_time_values(graph))))
 
 
 def _buffers(graph: func.FuncOp, after: Listing) -> list[Record]:

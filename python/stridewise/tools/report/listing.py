@@ -50,7 +50,7 @@ class Tables:
                 "shape": list(map(plain, tensor.shape)),
                 "strides": list(map(plain, tensor.layout.strides)),
                 "layout": tensor.layout.kind,
-                "bytes": max(sizes.usual(tensor.nbytes), 0),
+                "bytes": max(sizes.usual(tensor.layout.distinct_size), 0) * tensor.dtype.itemsize,
             }
             for tensor in self.types
         ]

@@ -12,7 +12,7 @@ from typing import Any
 
 _ASSETS = resources.files("stridewise.tools.report") / "assets"
 # One scope, in which each may use those before it.
-_SCRIPTS = ("data", "elements", "list", "graph", "copies", "memory", "kernels", "overview", "main")
+_SCRIPTS = ("data", "elements", "search", "list", "graph", "copies", "memory", "kernels", "overview", "main")
 
 
 def render(data: dict[str, Any]) -> str:

@@ -33,7 +33,7 @@ const copiesView = () =>
         Object.entries(COPY_FATES).map(([fate, { label }]) => [label, (copy) => copy.fate === fate]),
       ),
     },
-    orders: { Cost: (copy) => -Object.keys(COPY_FATES).indexOf(copy.fate), Size: copyBytes },
+    names: (copy) => copyNodes(copy).map((node) => node.name),
     words: (copy) => [
       COPY_FATES[copy.fate].label,
       copy.reason,
@@ -44,10 +44,15 @@ const copiesView = () =>
       typeText(data.types[copy.result]),
     ],
     columns: [
-      { title: "Fate", width: "0 0 104px", cell: copyTag },
+      {
+        title: "Fate",
+        width: "0 0 104px",
+        cell: copyTag,
+        measure: (copy) => -Object.keys(COPY_FATES).indexOf(copy.fate),
+      },
       { title: "Node", width: "2 1 0", cell: (copy) => nodeCell(copyNodes(copy)) },
-      { title: "Size", width: "0 0 64px", number: true, cell: (copy) => size(copyBytes(copy)) },
-      { title: "Why", width: "4 1 0", cell: (copy) => copy.reason },
+      { title: "Size", ...figureColumn(64, copyBytes, size) },
+      { title: "Why", width: "4 1 0", from: 560, cell: (copy) => copy.reason },
     ],
     details: (copy) => [
       h("h2", `Copy of ${size(copyBytes(copy))} `, copyTag(copy)),

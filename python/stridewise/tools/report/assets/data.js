@@ -6,8 +6,10 @@ for (const table of [data.nodes, data.copies, data.kernels, data.buffers]) {
   table.forEach((item, id) => Object.assign(item, { id }));
 }
 for (const item of [...data.nodes, ...data.copies]) Object.assign(item, { before: [], after: [] });
-for (const kernel of data.kernels)
-  Object.assign(kernel, { launches: [], stem: kernel.name.replace(/_[0-9a-f]{12}(?=_|$)/, "") });
+for (const kernel of data.kernels) {
+  const [ops, variant] = kernel.name.split(/_[0-9a-f]{12}(?:_|$)/);
+  Object.assign(kernel, { launches: [], ops, variant, stem: variant ? `${ops}_${variant}` : ops });
+}
 for (const node of data.nodes) node.copies = [];
 for (const copy of data.copies) for (const node of copy.nodes) data.nodes[node].copies.push(copy);
 
@@ -56,4 +58,12 @@ for (const buffer of data.buffers) {
 
 const sum = (items, measure) => items.reduce((total, item) => total + measure(item), 0);
 const largest = (items, measure) => items.reduce((most, item) => Math.max(most, measure(item)), 0);
-const bytesOf = (values) => sum(values, (value) => value.type.bytes);
+
+// The ops that take these values' elements. A view only passes them on.
+function readersOf(values) {
+  const reached = new Set(values.flatMap((value) => value.users));
+  for (const op of reached) {
+    if (op.kind === "view") for (const user of op.results[0].users) reached.add(user);
+  }
+  return [...reached].filter((op) => op.kind !== "view").sort((a, b) => a.id - b.id);
+}

@@ -69,7 +69,7 @@ const lines = (items) =>
   );
 const nodeLines = (nodes) =>
   lines(nodes.map((node) => [nodeLink(node), " ", !node.name.includes(node.op) && muted(node.op)]));
-const launchLines = (ops) => lines(ops.map((op) => [opLink(op), " ", muted(h("bdi", op.nodes[0]?.name))]));
+const opLines = (ops) => lines(ops.map((op) => [opLink(op), " ", muted(h("bdi", op.nodes[0]?.name))]));
 
 const facts = (entries) =>
   h(

@@ -46,7 +46,8 @@ function toneOf(op) {
   return op.body.some((inner) => data.copies[inner.copy]?.fate === "launched") ? "copy" : "map";
 }
 
-const valueOf = (op) => op.results[0] ?? op.operands[0];
+// An output has no result, and a launch that only checks may have no operand either.
+const valueOf = (op) => op.results[0] ?? op.operands[0] ?? op.body.at(-1).results[0];
 const names = (values) => values.map((value) => value.name).join(", ");
 
 function valueCard(value, ...more) {
@@ -71,16 +72,24 @@ function opDetails(op) {
     isLaunch && h("p", muted("Kernel "), kernelLink(op.kernel)),
     section(
       "Reads",
-      op.operands.map((value) => valueCard(value, muted("from "), opLink(value.producer))),
+      op.operands.map((value, n) =>
+        valueCard(
+          value,
+          isLaunch && muted(`${size(op.kernel.reads[n])} `),
+          muted("from "),
+          opLink(value.producer),
+        ),
+      ),
     ),
     section(
       "Gives",
       op.results.map((value) => valueCard(value, homeOf(value))),
     ),
     section("Used by", lines(users.map(opLink))),
+    users.some((user) => user.kind === "view") && section("Read by", opLines(readersOf(op.results))),
     section("ONNX nodes", nodeLines(op.nodes)),
     op.view === "before" &&
-      section("Ends up in", launchLines([...new Set(op.nodes.flatMap((node) => node.launches))])),
+      section("Ends up in", opLines([...new Set(op.nodes.flatMap((node) => node.launches))])),
     section("Copies", lines(copies.map(copyLine))),
     isLaunch && section("Fused ops", op.body.map(bodyLine)),
   ];
@@ -107,6 +116,7 @@ function graphView(graph, title, about) {
     op.nodes.map(nodeText),
     (op.body ?? []).map((inner) => inner.word),
     op.results.map((value) => [value.name, typeText(value.type)]),
+    typeText(valueOf(op).type),
   ];
   return new ListView({
     name: graph.name,
@@ -114,6 +124,12 @@ function graphView(graph, title, about) {
     about,
     items: graph.ops,
     words,
+    names: (op) => [
+      op.text,
+      ...op.results.map((value) => value.name),
+      ...(op.kind === "launch" ? [`#${op.position}`, op.kernel.name] : []),
+      ...op.nodes.map((node) => node.name),
+    ],
     details: opDetails,
     choices: {
       "No constants": (op) => op.kind !== "constant",
@@ -123,7 +139,7 @@ function graphView(graph, title, about) {
     },
     arranged(view) {
       // Between scattered rows, edges would suggest links that are not there.
-      lanes = assignLanes(view.shown, !view.terms.length && view.choice !== "Not dense");
+      lanes = assignLanes(view.shown, !query.terms.length && view.settings.choice !== "Not dense");
       const count = largest(lanes, (row) => row.width);
       pitch = LANE_WIDTH * Math.min(MOST_LANES_AT_FULL_WIDTH / count, 1);
       width = Math.ceil(14 + (count - 1) * pitch);
@@ -131,7 +147,7 @@ function graphView(graph, title, about) {
     },
     columns: [
       edges,
-      { title: "Value", width: "0 0 46px", cell: (op) => code(muted(op.results[0]?.name)) },
+      { title: "Value", width: "0 0 46px", from: 480, cell: (op) => code(muted(op.results[0]?.name)) },
       {
         title: "Op",
         width: graph.name === "after" ? "5 1 0" : "3 1 0",
@@ -141,11 +157,11 @@ function graphView(graph, title, about) {
       {
         title: "Strides",
         width: "0 0 180px",
-        wide: true,
+        from: 860,
         cell: (op) => code(muted(stridesText(valueOf(op).type))),
       },
-      { title: "Layout", width: "0 0 96px", cell: (op) => layoutTag(valueOf(op).type) },
-      { title: "Node", width: "3 1 0", cell: (op) => nodeCell(op.nodes) },
+      { title: "Layout", width: "0 0 96px", from: 700, cell: (op) => layoutTag(valueOf(op).type) },
+      { title: "Node", width: "3 1 0", from: 560, cell: (op) => nodeCell(op.nodes) },
     ],
   });
 }
@@ -173,17 +189,23 @@ const nodesView = () =>
       All: () => true,
       ...Object.fromEntries(Object.keys(NODE_FATES).map((fate) => [fate, (node) => node.fate === fate])),
     },
-    words: (node) => [nodeText(node), node.fate, node.launches.map((launch) => launch.kernel.name)],
+    words: (node) => [
+      nodeText(node),
+      node.fate,
+      node.launches.map((launch) => [opTitle(launch), launch.kernel.name]),
+      node.before.filter((op) => op.kind !== "constant").map((op) => typeText(valueOf(op).type)),
+    ],
+    names: (node) => [node.name],
     columns: [
       { title: "Node", width: "3 1 0", cell: (node) => nodeCell([node]) },
-      { title: "Operator", width: "0 0 150px", cell: (node) => node.op },
+      { title: "Operator", width: "0 1 150px", from: 480, cell: (node) => node.op },
       { title: "Fate", width: "0 0 84px", cell: nodeTag },
-      { title: "Launches", width: "3 1 0", cell: (node) => node.launches.map(opTitle).join(", ") },
+      { title: "Launches", width: "3 1 0", from: 640, cell: (node) => node.launches.map(opTitle).join(", ") },
     ],
     details: (node) => [
       h("h2", h("bdi", node.name)),
       h("p", tag(node.op), " ", nodeTag(node), " ", NODE_FATES[node.fate][1](node)),
-      section("Launches", launchLines(node.launches)),
+      section("Launches", opLines(node.launches)),
       section("Kernels", lines([...new Set(node.launches.map((launch) => launch.kernel))].map(kernelLink))),
       section("Copies", lines(node.copies.map(copyLine))),
       section(

@@ -14,6 +14,22 @@ const LINE_TONES = [
 // At the usual sizes, a launch runs only one of its variants.
 const runsOf = (kernel) => kernel.launches.filter((launch) => launch.kernel === kernel).length;
 const totalFlops = (kernel) => kernel.flops * runsOf(kernel);
+const bytesRead = (kernel) => sum(kernel.reads, (bytes) => bytes);
+
+// A name has only ops and a digest, so the sizes say which of the many kernels with those ops this is.
+function sizesOf({ launches: [launch] }) {
+  const product = launch.body.find((op) => op.word === "conv" || op.word === "matmul");
+  if (!product) return launch.results[0]?.type.shape.join("×") ?? "";
+  const [[input, weight], [result]] = [product.operands, product.results].map((values) =>
+    values.map((value) => value.type.shape),
+  );
+  if (product.word === "matmul") return `${input.join("×")} → ${result.at(-1)}`;
+  return `${weight.slice(2).join("×")}, ${input[1]} → ${result.slice(1).join("×")}`;
+}
+
+// No two kernels have the same first launch and variant.
+const kernelTitle = (kernel) => `#${kernel.launches[0].position} ${kernel.ops}`;
+const kernelTraits = (kernel) => [kernel.variant, sizesOf(kernel)].filter(Boolean).join(", ");
 
 async function unpack(base64) {
   const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
@@ -63,7 +79,10 @@ function assemblyViewer(kernel) {
 function kernelDetails(kernel) {
   const [launch] = kernel.launches;
   const resources = facts([
-    ["Grid", `${typeof kernel.blocks === "number" ? number(kernel.blocks) : kernel.blocks} × ${kernel.threads} threads`],
+    [
+      "Grid",
+      `${typeof kernel.blocks === "number" ? number(kernel.blocks) : kernel.blocks} × ${kernel.threads} threads`,
+    ],
     [SHARED_MEMORY, size(kernel.shared)],
     [
       "Registers",
@@ -72,8 +91,8 @@ function kernelDetails(kernel) {
     ["Scratch", isAmd && `${size(kernel.scratch)}, ${counted(kernel.spills, "spill")}`],
     ["Occupancy", isAmd && `${counted(kernel.occupancy, "wave")} per SIMD`],
     ["FLOPs", number(kernel.flops)],
-    ["Reads", size(bytesOf(launch.operands))],
-    ["Writes", size(bytesOf(launch.results))],
+    ["Reads", size(bytesRead(kernel))],
+    ["Writes", size(kernel.writes)],
   ]);
   resources.classList.add("paired");
   const mix = Object.entries(kernel.mainLoop ?? {});
@@ -95,52 +114,51 @@ function kernelDetails(kernel) {
 }
 
 function kernelsView() {
-  const figure = (title, width, cell, wide = false) => ({
-    title,
-    width: `0 0 ${width}px`,
-    number: true,
-    cell,
-    wide,
-  });
+  const registers = (kernel) => (kernel.spills ? tag(String(kernel.registers), "copy") : kernel.registers);
   return new ListView({
     name: "kernels",
     title: "Kernels",
     items: data.kernels,
     details: kernelDetails,
-    about: `Equal launches share a kernel. Figures are for one launch${data.dims.length ? ", at the usual sizes" : ""}.`,
+    about: `Equal launches share a kernel, which has the first one's number. FLOPs and bytes are for one launch${data.dims.length ? ", at the usual sizes" : ""}.`,
     empty: "The outputs are views of the inputs, so nothing is launched.",
-    orders: {
-      "First launch": null,
-      "FLOPs in all": totalFlops,
-      Launches: runsOf,
-      [SHARED_MEMORY]: (kernel) => kernel.shared,
-      ...(isAmd && { Registers: (kernel) => kernel.registers }),
-    },
+    unsorted: "First launch",
     words: (kernel) => [
       kernel.name,
+      kernelTraits(kernel),
+      kernel.launches.map(opTitle),
       kernel.launches.map((launch) => launch.nodes.map(nodeText)),
       kernel.launches[0].body.map((op) => op.word),
+      kernel.launches[0].results.map((value) => typeText(value.type)),
+    ],
+    names: (kernel) => [
+      kernel.name,
+      kernel.ops,
+      ...kernel.launches.flatMap((launch) => [
+        `#${launch.position}`,
+        ...launch.nodes.map((node) => node.name),
+      ]),
     ],
     columns: [
       {
         title: "Kernel",
         width: "1 1 0",
-        cell: (kernel) => h(`b.${toneOf(kernel.launches[0])}`, kernel.stem),
+        cell: (kernel) =>
+          h(
+            "span.label",
+            h(`b.${toneOf(kernel.launches[0])}`, kernelTitle(kernel)),
+            " ",
+            muted(kernelTraits(kernel)),
+          ),
       },
-      {
-        title: "Result",
-        width: "0 0 132px",
-        wide: true,
-        cell: (kernel) => code(shapeText(kernel.launches[0].results[0].type)),
-      },
-      figure("Runs", 34, (kernel) => number(runsOf(kernel))),
-      figure("FLOPs", 52, (kernel) => flops(kernel.flops)),
-      figure(SHARED_MEMORY, 60, (kernel) => size(kernel.shared)),
+      { title: "Launches", ...figureColumn(66, runsOf), from: 540 },
+      { title: "FLOPs", ...figureColumn(52, (kernel) => kernel.flops, flops), from: 800 },
+      { title: "Total FLOPs", ...figureColumn(80, totalFlops, flops), from: 440 },
+      { title: "Bytes", ...figureColumn(60, (kernel) => bytesRead(kernel) + kernel.writes, size), from: 620 },
+      { title: SHARED_MEMORY, ...figureColumn(60, (kernel) => kernel.shared, size), from: 740 },
       isAmd
-        ? figure("VGPRs", 44, (kernel) =>
-            kernel.spills ? tag(String(kernel.registers), "copy") : kernel.registers,
-          )
-        : figure("Threads", 56, (kernel) => kernel.threads),
+        ? { title: "VGPRs", ...figureColumn(52, (kernel) => kernel.registers), cell: registers, from: 680 }
+        : { title: "Threads", ...figureColumn(60, (kernel) => kernel.threads), from: 680 },
     ],
   });
 }

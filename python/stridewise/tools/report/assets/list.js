@@ -3,49 +3,67 @@
 const ROW_HEIGHT = 28;
 const SPARE_ROWS = 10;
 
+// The rest of a column that shows a figure, and sorts by it.
+const figureColumn = (width, measure, spell = number) => ({
+  width: `0 0 ${width}px`,
+  number: true,
+  cell: (item) => spell(measure(item)),
+  measure,
+});
+
 /*
  * name, title, about   the view's address, tab and introduction
  * items                each with its position as `id`
- * columns              {title, width, cell(item), number, wide}; a wide one goes first when space is short
+ * columns              {title, width, cell(item), number, from, measure(item)}; one is shown in a list `from`
+ *                      so many pixels wide, and one with a measure can sort the rows, largest first
  * words(item)          the text that a search looks in
+ * names(item)          the searches that mean just this item
  * details(item)        the elements of the side panel
- * choices, orders      optional: label → which items to show; label → a measure to sort by, largest first
+ * choices              optional: label → which items to show
+ * unsorted             what to call the items' own order; without it, the first measure sorts them
  * arranged, selected   optional hooks; `top` is an element to show above the list
  */
 class ListView {
   constructor(options) {
-    Object.assign(this, { choices: { All: () => true }, empty: "There are none.", terms: [] }, options);
-    this.choice = Object.keys(this.choices)[0];
-    this.order = Object.keys(this.orders ?? {})[0];
+    Object.assign(this, { choices: { All: () => true }, empty: "There are none." }, options);
+    const measured = this.columns.filter((column) => column.measure);
+    this.orders = {
+      ...(this.unsorted && { [this.unsorted]: null }),
+      ...Object.fromEntries(measured.map((column) => [column.title, column.measure])),
+    };
+    this.settings = { choice: Object.keys(this.choices)[0], order: Object.keys(this.orders)[0] };
   }
 
   matching() {
-    return this.items.filter((item) => this.choices[this.choice](item) && this.found(item));
+    return this.items.filter((item) => this.choices[this.settings.choice](item) && this.found(item));
   }
 
   found(item) {
-    return this.terms.every((term) =>
-      (item.words ??= this.words(item).flat(Infinity).join(" ").toLowerCase()).includes(term),
+    return (
+      !query.terms.length || query.isIn((item.words ??= plainForm(this.words(item).flat(Infinity).join(" "))))
     );
   }
 
+  // The one of these items that the search names exactly.
+  named(items) {
+    return items.find((item) => query.isOneOf(this.names(item)));
+  }
+
   element() {
+    this.menus = {};
     const menu = (label, key, options) =>
+      Object.keys(options).length > 1 &&
       h(
         "label",
         label,
-        (this[`${key}Menu`] = h(
+        (this.menus[key] = h(
           "select",
           { onchange: ({ target }) => this.set(key, target.value) },
           Object.keys(options).map((text) => h("option", text)),
         )),
       );
     this.rows = h("div.rows");
-    this.head = h(
-      "div.row.head",
-      { "aria-hidden": true },
-      this.cells((column) => column.title),
-    );
+    this.head = h("div.row.head", { "aria-hidden": true });
     this.list = h(
       "div.list",
       {
@@ -63,54 +81,58 @@ class ListView {
     const toolbar = h(
       "div.toolbar",
       h("p", this.about),
-      Object.keys(this.choices).length > 1 && menu("Show", "choice", this.choices),
-      this.orders && menu("Sort by", "order", this.orders),
+      menu("Show", "choice", this.choices),
+      menu("Sort by", "order", this.orders),
     );
     return h(`div.split.${this.name}`, h("div.master", toolbar, this.top, this.list), this.panel);
   }
 
   cells(content) {
-    return this.columns.map((column) => {
-      const cell = h(
-        `span.cell${column.number ? ".number" : ""}${column.wide ? ".wide" : ""}`,
-        content(column),
-      );
+    const fits = ({ title, from = 0 }) => from <= this.width || title === this.settings.order;
+    return this.columns.filter(fits).map((column) => {
+      const cell = h(column.number ? "span.cell.number" : "span.cell", content(column));
       cell.style.flex = column.width;
       return cell;
     });
   }
 
+  heading({ title, measure }) {
+    const sorts = title === this.settings.order;
+    const onclick = () => this.set("order", sorts ? (this.unsorted ?? title) : title);
+    return measure ? h(`span.sorter${sorts ? ".sorts" : ""}`, { onclick }, title) : title;
+  }
+
   set(key, value) {
-    this[key] = this[`${key}Menu`].value = value;
+    this.settings[key] = value;
+    // Whoever sorts wants to see what comes first.
+    if (key === "order") this.current = undefined;
     this.show();
     updateTabs();
   }
 
   // Shows the item with this id, whatever has to be revealed for that.
   show(id) {
-    const wanted = this.items[id];
+    const { settings, choices } = this,
+      wanted = this.items[id];
     if (wanted && !this.found(wanted)) search("");
-    if (wanted && !this.choices[this.choice](wanted)) {
-      this.choice = this.choiceMenu.value = Object.keys(this.choices).find((label) =>
-        this.choices[label](wanted),
-      );
+    if (wanted && !choices[settings.choice](wanted)) {
+      settings.choice = Object.keys(choices).find((label) => choices[label](wanted));
     }
+    for (const [key, menu] of Object.entries(this.menus)) menu.value = settings[key];
     this.shown = this.matching();
-    const measure = this.orders?.[this.order];
+    const measure = this.orders[settings.order];
     if (measure) this.shown.sort((a, b) => measure(b) - measure(a));
     this.arranged?.(this);
-    this.head.replaceChildren(...this.cells((column) => column.title));
     this.rows.style.height = `${this.shown.length * ROW_HEIGHT}px`;
-    this.select(wanted ?? (this.shown.includes(this.current) ? this.current : this.shown[0]), true);
+    const isNewSearch = query.terms.length > 0 && query !== this.query;
+    this.query = query;
+    const preferred = isNewSearch ? this.named(this.shown) : this.shown.find((item) => item === this.current);
+    this.select(wanted ?? preferred ?? this.shown[0], true);
   }
 
   select(item, centred = false) {
     this.current = item;
-    try {
-      history.replaceState(null, "", item ? `#${this.name}/${item.id}` : `#${this.name}`);
-    } catch {
-      // Browsers limit how often the address may change, which a held key can exceed.
-    }
+    rememberAddress();
     const top = this.shown.indexOf(item) * ROW_HEIGHT,
       room = this.list.clientHeight - 2 * ROW_HEIGHT;
     const nearest = Math.min(Math.max(this.list.scrollTop, top - room), top);
@@ -121,7 +143,25 @@ class ListView {
     this.selected?.(this);
   }
 
+  nothing() {
+    if (!this.items.length) return this.empty;
+    const hidden = this.items.find((item) => this.found(item));
+    const others = lists.filter((view) => view !== this && view.matching().length);
+    return [
+      "Nothing here matches. ",
+      hidden && query.terms.length > 0 && link(this.name, hidden.id, "Show what the filter hides. "),
+      query.terms.length > 0 &&
+        others.length > 0 && [
+          "Try ",
+          others.map((view, n) => [n > 0 && ", ", h("a", { href: `#${view.name}` }, view.title)]),
+          ".",
+        ],
+    ];
+  }
+
   paint() {
+    this.width = this.list.offsetWidth;
+    this.head.replaceChildren(...this.cells((column) => this.heading(column)));
     const first = Math.max(Math.floor(this.list.scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
     const count = Math.ceil(this.list.clientHeight / ROW_HEIGHT) + 2 * SPARE_ROWS;
     const rows = this.shown.slice(first, first + count).map((item, n) => {
@@ -140,8 +180,7 @@ class ListView {
       row.style.top = `${(first + n) * ROW_HEIGHT}px`;
       return row;
     });
-    const nothing = h("p.nothing", this.items.length ? "Nothing here matches." : this.empty);
-    this.rows.replaceChildren(...(this.shown.length ? rows : [nothing]));
+    this.rows.replaceChildren(...(this.shown.length ? rows : [h("p.nothing", this.nothing())]));
     this.list.setAttribute("aria-activedescendant", this.current ? `row-${this.current.id}` : "");
   }
 

@@ -1,4 +1,4 @@
-// Tabs, addresses, search, keys and the theme. An address is #view or #view/item.
+// Tabs, addresses, search, keys and the theme. An address is #view or #view/item, and then ?search=words.
 
 const views = [
   { name: "overview", title: "Overview", element: overview },
@@ -16,46 +16,86 @@ const views = [
 const lists = views.filter((view) => view.items);
 const [searchField, themeButton, main] = ["search", "theme", "main"].map((id) => document.getElementById(id));
 let active;
+// A search that began on the overview goes on choosing its view, until you choose one.
+let searchChoosesView = false;
 
 function updateTabs() {
   for (const view of views) {
     view.tab.setAttribute("aria-current", view === active ? "page" : "false");
-    if (view.items) view.count.textContent = view.terms.length ? number(view.matching().length) : "";
+    if (view.items) view.count.textContent = query.terms.length ? number(view.matching().length) : "";
   }
 }
 
 function open(view, id) {
   if (view !== active) main.replaceChildren((view.root ??= view.element()));
   active = view;
-  view.show?.(id);
+  if (view.items) view.show(id);
+  else rememberAddress();
   updateTabs();
 }
 
+function rememberAddress() {
+  const item = active.current ? `/${active.current.id}` : "";
+  const words = query.text && `?${new URLSearchParams({ search: query.text })}`;
+  try {
+    history.replaceState({ ...active.settings }, "", `#${active.name}${item}${words}`);
+  } catch {
+    // Browsers limit how often the address may change, which a held key can exceed.
+  }
+}
+
 function followAddress() {
-  const [name, id] = location.hash.slice(1).split("/");
-  open(views.find((view) => view.name === name) ?? views[0], /^\d+$/.test(id) ? Number(id) : undefined);
+  const [, name, id, words] = location.hash.match(/^#?(\w*)(?:\/(\d+))?[^?]*(?:\?(.*))?$/);
+  const view = views.find((each) => each.name === name) ?? views[0];
+  // Only a place that was visited has a state. A link to a new one keeps the search.
+  if (history.state || words) search(new URLSearchParams(words).get("search") ?? "");
+  if (view.items) Object.assign(view.settings, history.state);
+  searchChoosesView = false;
+  open(view, id && Number(id));
   if (document.activeElement !== searchField) active.list?.focus();
 }
 
 function search(text) {
   if (searchField.value !== text) searchField.value = text;
-  for (const view of lists) view.terms = text.toLowerCase().split(/\s+/).filter(Boolean);
+  if (query.text !== text) query = new Query(text);
 }
 
-searchField.addEventListener("input", () => {
-  search(searchField.value);
-  if (active.items) return open(active);
-  history.pushState(null, "");
-  open(
-    [views.find((view) => view.name === "nodes"), ...lists].find((view) => view.matching().length) ??
-      lists[0],
+function bestView() {
+  const candidates = [views.find((view) => view.name === "nodes"), ...lists];
+  return (
+    candidates.find((view) => view.named(view.matching())) ??
+    candidates.find((view) => view.matching().length) ??
+    candidates[0]
   );
-});
+}
+
+function searchFor(text) {
+  search(text);
+  if (!active.items && query.terms.length) {
+    history.pushState(null, "");
+    searchChoosesView = true;
+  }
+  open(searchChoosesView && query.terms.length ? bestView() : active);
+}
+
+searchField.addEventListener("input", () => searchFor(searchField.value));
+searchField.addEventListener("blur", () => (searchChoosesView = false));
+
+// From the details or a menu it only returns to the list, where a second one ends the search.
+function escape(from) {
+  if (from === searchField || from === active.list || !active.list) searchFor("");
+  if (active.list) active.list.focus({ preventScroll: true });
+  else from.blur();
+}
 
 document.addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
   const leavesSearch = event.target === searchField && ["Enter", "ArrowDown"].includes(event.key);
-  if (leavesSearch || event.key === "Escape") return active.list?.focus({ preventScroll: true });
+  if (leavesSearch || event.key === "Escape") {
+    // A browser would empty a search field by itself, and tell nobody once the focus has moved.
+    event.preventDefault();
+    return leavesSearch ? active.list?.focus({ preventScroll: true }) : escape(event.target);
+  }
   if (event.target.matches("input, select")) return;
   if (event.key === "/") {
     event.preventDefault();

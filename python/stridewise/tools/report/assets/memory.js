@@ -1,24 +1,25 @@
 // The arena: each buffer is a box, as wide as its life and as high as its size.
 
-const CHART = { height: 320, left: 68, right: 16, top: 24, bottom: 38 };
+const CHART = { left: 68, right: 16, top: 24, bottom: 38 };
 const ZOOM_STEP = 2;
 
 const liveBytes = launches.map(() => 0);
 for (const { first, last, bytes } of data.buffers) for (let n = first; n <= last; n++) liveBytes[n] += bytes;
 const peakBytes = largest(liveBytes, (bytes) => bytes);
 const writerOf = (buffer) => launches[buffer.first];
+const lifetimeOf = (buffer) => buffer.last - buffer.first + 1;
 
 const WRITERS = { product: "anchor", attention: "layout", reduction: "removed", map: "map", copy: "copy" };
 function writerTone(buffer) {
   const launch = writerOf(buffer);
-  if (launch.word === "attention") return WRITERS.attention;
+  if (launch.kernel.ops === "attention") return WRITERS.attention;
   if (launch.body.some((op) => op.word === "matmul" || op.word === "conv")) return WRITERS.product;
   return toneOf(launch) === "anchor" ? WRITERS.reduction : toneOf(launch);
 }
 
-// About five round numbers in a range. Their step is a power of two for bytes, and 1, 2 or 5 tens for launches.
-function ticks(low, high, inBytes) {
-  const rough = Math.max((high - low) / (inBytes ? 7 : 12), 1),
+// At most so many round numbers in a range. Their step is a power of two for bytes, and 1, 2 or 5 tens for launches.
+function ticks(low, high, most, inBytes) {
+  const rough = Math.max((high - low) / most, 1),
     tens = 10 ** Math.floor(Math.log10(rough));
   const step = inBytes
     ? 2 ** Math.ceil(Math.log2(rough))
@@ -34,12 +35,12 @@ function windowAround(centre, whole, zoom) {
   return [low, low + span];
 }
 
-function drawArena(view, width, zoom) {
+function drawArena(view, { clientWidth: width, clientHeight: chartHeight }, zoom) {
   const focus = view.current ?? data.buffers[0];
   const [x0, x1] = windowAround((focus.first + focus.last + 1) / 2, launches.length, zoom.launches);
   const [y0, y1] = windowAround(focus.offset + focus.bytes / 2, data.arena, zoom.offsets);
   const across = width - CHART.left - CHART.right,
-    down = CHART.height - CHART.top - CHART.bottom;
+    down = chartHeight - CHART.top - CHART.bottom;
   const x = (launch) => ((launch - x0) / (x1 - x0)) * across,
     y = (offset) => down - ((offset - y0) / (y1 - y0)) * down;
   const shown = new Set(view.shown);
@@ -63,12 +64,12 @@ function drawArena(view, width, zoom) {
     );
   };
   const label = (text, at) => svg("text", at, text);
-  const offsets = ticks(y0, y1, true);
+  const offsets = ticks(y0, y1, down / 32, true);
   return svg(
     "svg",
     {
       width,
-      height: CHART.height,
+      height: chartHeight,
       role: "img",
       "aria-label": "Arena offset against launch. The list below has the same buffers.",
     },
@@ -79,7 +80,7 @@ function drawArena(view, width, zoom) {
         svg("path", { class: "grid", d: `M0 ${y(at)}H${across}` }),
         label(size(at), { x: -8, y: y(at) + 4, "text-anchor": "end" }),
       ]),
-      ticks(x0, x1 - 1, false).map((at) =>
+      ticks(x0, x1 - 1, across / 64, false).map((at) =>
         label(String(at), { x: x(at + 0.5), y: down + 16, "text-anchor": "middle" }),
       ),
       label("offset", { x: -8, y: -12, "text-anchor": "end" }),
@@ -99,10 +100,8 @@ function drawArena(view, width, zoom) {
 function memoryView() {
   const zoom = { launches: 1, offsets: 1 },
     plot = h("div.plot");
-  // The list needs to know its room before the chart is drawn.
-  plot.style.height = `${CHART.height}px`;
   const limits = { launches: launches.length / 4, offsets: data.arena / 1024 };
-  const redraw = () => plot.clientWidth && plot.replaceChildren(drawArena(view, plot.clientWidth, zoom));
+  const redraw = () => plot.clientWidth && plot.replaceChildren(drawArena(view, plot, zoom));
   const zoomButtons = (axis) =>
     h(
       "span.zoom",
@@ -125,10 +124,11 @@ function memoryView() {
         ),
       ),
     );
+  const tones = new Set(data.buffers.map(writerTone));
   const key = h(
     "div.key",
     muted("Written by"),
-    Object.entries(WRITERS).map(([text, tone]) => tag(text, tone)),
+    Object.entries(WRITERS).map(([text, tone]) => tones.has(tone) && tag(text, tone)),
     zoomButtons("launches"),
     zoomButtons("offsets"),
   );
@@ -142,11 +142,12 @@ function memoryView() {
       `The arena is ${size(data.arena)}, for ${size(sum(data.buffers, (buffer) => buffer.bytes))} of buffers. At most ${size(peakBytes)} is live at once, first at launch ${liveBytes.indexOf(peakBytes)}.`,
     empty: "No value passes between kernels, so there is no arena.",
     top: data.buffers.length > 0 && h("figure", plot, key),
-    orders: {
-      Launch: null,
-      Size: (buffer) => buffer.bytes,
-      Lifetime: (buffer) => buffer.last - buffer.first,
-    },
+    unsorted: "Launch",
+    names: (buffer) => [
+      ...buffer.values.map((value) => value.name),
+      `#${buffer.first}`,
+      ...writerOf(buffer).nodes.map((node) => node.name),
+    ],
     words: (buffer) =>
       buffer.values.map(({ name, type, producer }) => [
         name,
@@ -161,16 +162,23 @@ function memoryView() {
         width: "3 1 0",
         cell: (buffer) => h(`b.${writerTone(buffer)}`, opTitle(writerOf(buffer))),
       },
-      { title: "Type", width: "0 0 148px", cell: (buffer) => code(shapeText(buffer.values[0].type)) },
-      { title: "Size", width: "0 0 64px", number: true, cell: (buffer) => size(buffer.bytes) },
-      { title: "Offset", width: "0 0 88px", number: true, cell: (buffer) => number(buffer.offset) },
+      {
+        title: "Type",
+        width: "0 0 156px",
+        from: 600,
+        cell: ({ values }) =>
+          code(shapeText(values[0].type), values.length > 1 && muted(` +${values.length - 1}`)),
+      },
+      { title: "Size", ...figureColumn(64, (buffer) => buffer.bytes, size) },
+      { title: "Offset", ...figureColumn(76, (buffer) => buffer.offset), from: 780 },
       {
         title: "Launches",
         width: "0 0 76px",
         number: true,
         cell: (buffer) => `${buffer.first}–${buffer.last}`,
       },
-      { title: "Node", width: "2 1 0", wide: true, cell: (buffer) => nodeCell(writerOf(buffer).nodes) },
+      { title: "Lifetime", ...figureColumn(62, lifetimeOf), from: 700 },
+      { title: "Node", width: "2 1 0", from: 900, cell: (buffer) => nodeCell(writerOf(buffer).nodes) },
     ],
     details: (buffer) => [
       h("h2", `Buffer of ${size(buffer.bytes)}`),
@@ -178,7 +186,7 @@ function memoryView() {
         ["Bytes", `${number(buffer.offset)} to ${number(buffer.offset + buffer.bytes - 1)} of the arena`],
         ["First written", opLink(writerOf(buffer))],
         ["Last read", opLink(launches[buffer.last])],
-        ["Lives for", counted(buffer.last - buffer.first + 1, "launch", "launches")],
+        ["Lives for", counted(lifetimeOf(buffer), "launch", "launches")],
         [
           "Shared",
           buffer.values.length > 1 && "by parts of a concatenation, or by results stored over their operands",
@@ -188,7 +196,7 @@ function memoryView() {
         "Holds",
         buffer.values.map((value) => valueCard(value, muted("from "), opLink(value.producer))),
       ),
-      section("Used by", launchLines([...new Set(buffer.values.flatMap((value) => value.users))])),
+      section("Read by", opLines(readersOf(buffer.values))),
     ],
   });
   new ResizeObserver(redraw).observe(plot);

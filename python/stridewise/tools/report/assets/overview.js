@@ -6,7 +6,7 @@ const KEYS = [
   ["1–7", "views"],
   ["↑ ↓", "rows"],
   ["Enter", "details"],
-  ["Esc", "back to the list"],
+  ["Esc", "back to the list, then end the search"],
 ];
 
 function overview() {
@@ -15,9 +15,6 @@ function overview() {
   const panel = (title, ...children) => h("section.panel", h("h2", title), children);
   const fated = (fate) => data.copies.filter((copy) => copy.fate === fate);
   const ends = data.after.ops.filter((op) => op.kind === "input" || op.kind === "output");
-  const weights = new Set(
-    launches.flatMap((launch) => launch.operands).filter((value) => value.producer.kind === "constant"),
-  );
   const work = sum(data.kernels, totalFlops);
   const busiest = data.kernels
     .filter(runsOf)
@@ -56,7 +53,7 @@ function overview() {
         "Copies removed",
         `kept: ${fated("fused").length} fused, ${fated("launched").length} launched`,
       ),
-      tile("memory", size(data.arena), "Arena", `and ${size(bytesOf([...weights]))} of weights`),
+      tile("memory", size(data.arena), "Arena", `and ${size(data.weights)} of weights`),
       tile("kernels", flops(work), "FLOPs", "in one run"),
     ),
     h(
@@ -67,7 +64,9 @@ function overview() {
           panel(
             "Sizes that change",
             facts(data.dims.map(([name, range]) => [h("bdi", name), code(range)])),
-            lines(data.requirements.map(([that, reason]) => ["Needs ", code(that), muted(`, or else ${reason}`)])),
+            lines(
+              data.requirements.map(([that, reason]) => ["Needs ", code(that), muted(`, or else ${reason}`)]),
+            ),
             h("p.muted", "Bytes, FLOPs and the arena are shown at the usual sizes."),
           ),
         panel(
@@ -85,11 +84,10 @@ function overview() {
           panel(
             "Kernels with the most arithmetic",
             table(
-              ["Kernel", "Result", "#Launches", "#FLOPs", "Share"],
+              ["Kernel", "#Launches", "#Total FLOPs", "Share"],
               busiest.map((kernel) => [
-                link("kernels", kernel.id, kernel.stem),
-                code(shapeText(kernel.launches[0].results[0].type)),
-                kernel.launches.length,
+                [link("kernels", kernel.id, kernelTitle(kernel)), " ", muted(kernelTraits(kernel))],
+                runsOf(kernel),
                 flops(totalFlops(kernel)),
                 meter(totalFlops(kernel) / work),
               ]),
