@@ -116,14 +116,14 @@ from stridewise.support import llvm_modules
 llvm.ffi.register_lock_callback(lambda: pause(until_forked=False), lambda: None)
 fork_during(lambda: llvm_modules.parse(""))
 """,
-    "linking": """
+    "running zig": """
 from stridewise.support import zig
 def run(*arguments, run=zig.run):
     reached.set()
     exited.wait(1)
     run(*arguments)
 zig.run = run
-fork_during(lambda: sw.compile(MODEL, dims={"N": 3}, target="gfx942"), lambda: None)
+fork_during(lambda: zig.build(["cc", "-E"], [b"int x;"], ".c"), lambda: None)
 """,
     "opening a driver": """
 from stridewise.runtime import devices

@@ -14,7 +14,6 @@ from stridewise.support import elf
 
 _BITCODE_SECTION = b".stridewise.bitcode"
 
-_EM_AMDGPU = 224
 _NT_AMDGPU_METADATA = 32
 _NOTE_FORMAT = struct.Struct("<III")
 
@@ -105,7 +104,7 @@ def _refusing_damage() -> Iterator[None]:
 
 def _parse(image: bytes) -> tuple[elf.Header, list[elf.Section]]:
     header, sections = elf.parse(image)
-    if header.machine != _EM_AMDGPU:
+    if header.machine != elf.EM_AMDGPU:
         raise ValueError("it is not for an AMD GPU")
     return header, sections
 

@@ -1,4 +1,4 @@
-"""The parts of 64-bit ELF files that we read: code objects, and the host's shared libraries."""
+"""The parts of 64-bit ELF files that we read and write: code objects, and the host's shared libraries."""
 
 import mmap
 import struct
@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-SHT_PROGBITS, SHT_NOTE, SHT_NOBITS, SHT_DYNSYM = 1, 7, 8, 11
+EM_AMDGPU = 224
+SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_RELA, SHT_HASH, SHT_DYNAMIC, SHT_NOTE, SHT_NOBITS = range(1, 9)
+SHT_DYNSYM, SHT_GNU_HASH = 11, 0x6FFFFFF6
 SHN_UNDEF, SHN_ABS = 0, 0xFFF1
 STB_GNU_UNIQUE = 10
 HEADER_FORMAT = struct.Struct("<16sHHIQQQIHHHHHH")
 SECTION_FORMAT = struct.Struct("<IIQQQQIIQQ")
-
-_MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian.
-_SYMBOL = np.dtype(
+SYMBOL = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
 )
+
+_MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian.
 
 Image = bytes | mmap.mmap
 
@@ -70,5 +72,5 @@ def dynamic_symbols(image: Image) -> tuple[np.ndarray, Section]:
     _, sections = parse(image)
     for section in sections:
         if section.type == SHT_DYNSYM:
-            return np.frombuffer(section.content(image), _SYMBOL), sections[section.link]
+            return np.frombuffer(section.content(image), SYMBOL), sections[section.link]
     raise ValueError("it has no dynamic symbols")

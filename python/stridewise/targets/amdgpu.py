@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import amdgpu, arith, rocdl
 from mlir.dialects import llvm as llvm_dialect
 
-from stridewise.support import zig
+from stridewise.support import linker
 from stridewise.support.code_object import embed_bitcode, read_metadata
 from stridewise.targets.primitives import call_intrinsic
 from stridewise.targets.target import Backend
@@ -74,7 +74,7 @@ class AmdGpu(Backend):
 
     def link(self, objects: Sequence[bytes], bitcode: dict[str, bytes], chip: str) -> bytes:
         objects = objects or [self.object_code(self.optimize("", chip), chip)]
-        return embed_bitcode(zig.build(["ld.lld", "-shared", "--no-undefined"], objects), bitcode)
+        return embed_bitcode(linker.link(objects), bitcode)
 
 
 def _fence_lds(ordering: llvm_dialect.AtomicOrdering) -> None:
