@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 
@@ -7,6 +9,8 @@ _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(hypo
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=100, **_QUIET)
 hypothesis.settings.register_profile("long", max_examples=5000, print_blob=True, **_QUIET)
 hypothesis.settings.load_profile("quick")
+# ONNX Runtime would report each session to Microsoft, from threads that a forked child waits for at exit.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_addoption(parser):
