@@ -1,13 +1,14 @@
 """A disk cache of build products, keyed by a digest of everything that went into them."""
 
 import contextlib
+import contextvars
 import functools
 import hashlib
 import os
 import re
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stridewise.support import files
@@ -23,10 +24,21 @@ _BLOCK_BYTES = 4096
 _ABANDONED_SECONDS = 3600
 _FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 _OURS = re.compile(rf"[0-9a-f]{{64}}(\.swx)?|\.[0-9a-f]{{16}}{re.escape(files.STAGED_SUFFIX)}")
+_folder: contextvars.ContextVar[str | None] = contextvars.ContextVar("cache_folder", default=None)
+
+
+@contextlib.contextmanager
+def moved_to(folder: str | None) -> Iterator[None]:
+    """For this thread, in the block. None is the usual folder."""
+    token = _folder.set(folder)
+    try:
+        yield
+    finally:
+        _folder.reset(token)
 
 
 def directory() -> Path:
-    if chosen := os.environ.get("STRIDEWISE_CACHE_DIR"):
+    if chosen := _folder.get() or os.environ.get("STRIDEWISE_CACHE_DIR"):
         return Path(chosen)
     import platformdirs
 

@@ -22,6 +22,7 @@ from stridewise.sessions.compiling.origins import Origins
 from stridewise.sessions.compiling.store import Store
 from stridewise.sessions.compiling.weights import Weights
 from stridewise.sessions.engine import Engine
+from stridewise.sessions.ort.providers import Settings
 from stridewise.sessions.signature import Signature
 from stridewise.support import cache, size_text
 from stridewise.targets.target import Target
@@ -34,19 +35,20 @@ class Compiler:
         signature: Signature,
         engine: Engine,
         targets: Sequence[Target],
-        tune: bool,
+        settings: Settings,
         options: Mapping[str, Any],
+        weights: Weights,
     ) -> None:
         if options["precision"] and options["precision"] not in ops.PRECISIONS:
             known = ", ".join(ops.PRECISIONS)
             raise Error(f'precision "{options["precision"]}" is not known; use one of {known}')
         self.model, self.engine, self.cache_size = model, engine, engine.cache_size
-        self._targets, self._tune, self._options = targets, tune, options
-        self._weights = Weights()
+        self._targets, self._tune, self._options = targets, settings.tune, options
+        self._weights = weights
         self.origins = Origins([*signature.inputs.values(), *signature.overridable.values()])
         # Patterns and tuning depend on more than their arguments.
-        is_cached = model.is_on_disk and not (tune or options["patterns"])
-        self.store = Store(self._key(signature) if is_cached else None, self._weights)
+        is_cached = (model.is_on_disk or settings.cache_dir) and not (self._tune or options["patterns"])
+        self.store = Store(self._key(signature) if is_cached else None, weights, settings.cache_dir)
 
     def compile(self, graph: Graph, *, as_written: bool = False) -> Executable:
         """Uses the graph up. One that is `as_written` gets no precision and no patterns."""

@@ -14,6 +14,7 @@ from stridewise.sessions.compiling.compiler import Compiler
 from stridewise.sessions.compiling.model import HeldModel
 from stridewise.sessions.compiling.sources import HelperSource
 from stridewise.sessions.compiling.stage_plan import StagePlan
+from stridewise.sessions.compiling.weights import Weights
 from stridewise.sessions.engine import Engine
 from stridewise.sessions.functions import Functions
 from stridewise.sessions.ort.providers import Settings
@@ -31,11 +32,11 @@ class OpenedModel:
         model: Any,
         overrides: "Overrides | None",
         *,
-        shapes: Any,
-        dims: Any,
-        input_strides: Any,
-        keep_f32: Collection[str],
-        patterns: Iterable[Pattern],
+        shapes: Any = None,
+        dims: Any = None,
+        input_strides: Any = None,
+        keep_f32: Collection[str] = (),
+        patterns: Iterable[Pattern] = (),
     ) -> None:
         api.require_types(shapes=shapes, dims=dims, input_strides=input_strides, keep_f32=keep_f32)
         self._held = HeldModel(model, overrides.replace_weights if overrides else None)
@@ -50,11 +51,14 @@ class OpenedModel:
     def default_chip(self, device: str | None) -> str:
         return chips.default_name(device)
 
-    def start(self, settings: Settings, cache_size: int) -> Running:
+    def start(self, settings: Settings, cache_size: int, weights: Weights | None = None) -> Running:
+        """Models that are given the same `weights` hold each constant once between them."""
         targets = api.choose_targets(settings.target, settings.device)
         engine = Engine([target.name for target in targets], settings.device, cache_size, settings.precision)
         options = {"precision": settings.precision, **self._options}
-        compiler = Compiler(self._held, self.signature, engine, targets, settings.tune, options)
+        compiler = Compiler(
+            self._held, self.signature, engine, targets, settings, options, weights or Weights()
+        )
         functions, graph = Functions(engine), self._graph
         functions.source_of = functools.partial(HelperSource, compiler)
 

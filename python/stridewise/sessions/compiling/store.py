@@ -76,12 +76,20 @@ class ProgramStore:
 
 
 class Store:
-    def __init__(self, key: str | None, weights: Weights) -> None:
+    def __init__(self, key: str | None, weights: Weights, folder: str | None) -> None:
         """The key covers the model and the options. Without one, nothing is kept."""
-        self._key, self._programs = key, ProgramStore(weights)
+        self._key, self._programs, self._folder = key, ProgramStore(weights), folder
         self._entries: weakref.WeakKeyDictionary[Version, Json] = weakref.WeakKeyDictionary()
 
     def read(self, stage: str) -> Record | None:
+        with cache.moved_to(self._folder):
+            return self._read(stage)
+
+    def write(self, stage: str, record: Record) -> None:
+        with cache.moved_to(self._folder):
+            self._write(stage, record)
+
+    def _read(self, stage: str) -> Record | None:
         content = self._key and self._programs.read(cache.digest(self._key, stage))
         if not content:
             return None
@@ -92,7 +100,7 @@ class Store:
                 self._entries[version] = entry
         return Record(record["examples"], versions, record["cut"])
 
-    def write(self, stage: str, record: Record) -> None:
+    def _write(self, stage: str, record: Record) -> None:
         if self._key is None:
             return
         if not self._programs.has_room_for(version.program for version in record.versions):

@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from stridewise.errors import Error
 from stridewise.runtime import devices
 
 NAME = "StridewiseExecutionProvider"
-_MIGRAPHX, _CPU = "MIGraphXExecutionProvider", "CPUExecutionProvider"
+_MIGRAPHX, CPU = "MIGraphXExecutionProvider", "CPUExecutionProvider"
 _FOR_GPUS = {
     "hip": (NAME, _MIGRAPHX, "ROCMExecutionProvider"),
     "cuda": (NAME, "CUDAExecutionProvider", "TensorrtExecutionProvider"),
@@ -26,6 +27,7 @@ _SWITCHES: dict[str, tuple[str, Any]] = {
     "trt_fp16_enable": ("precision", "f16"),
     "trt_bf16_enable": ("precision", "bf16"),
 }
+_MIGRAPHX_CACHE = "migraphx_model_cache_dir"
 _QUANTISE = "quantise the model first, as onnxruntime.quantization does"
 _OWN_STREAM = "a session runs on the default stream; Program.run takes another"
 # These must be off.
@@ -63,9 +65,12 @@ class Settings:
     target: str | None
     precision: str | None
     tune: bool
+    # Where its programs are kept, if not in the usual cache.
+    cache_dir: str | None = None
 
     def as_options(self) -> dict[str, str]:
         named = {"device": self.device, "target": self.target, "precision": self.precision}
+        named["cache_dir"] = self.cache_dir
         return {key: str(value) for key, value in named.items() if value is not None}
 
 
@@ -83,18 +88,20 @@ def from_keywords(device: Any, target: Any, precision: Any, tune: Any) -> Settin
 
 def settings(keywords: Settings, providers: Any, provider_options: Any, default: DefaultChip) -> Settings:
     """The keywords, with what the provider's options add."""
-    listed = _listed(providers, provider_options)
-    if not listed:
+    asked = listed(providers, provider_options)
+    if not asked:
         return keywords
     kind = _kind(keywords, default)
     # Nothing is left for the providers after the CPU's.
-    provider = next((name for name in listed if name in (*_FOR_GPUS[kind], _CPU)), _CPU)
-    provider = next(iter(listed)) if provider == _CPU else provider
-    options = listed[provider] | (_from_environment() if provider == _MIGRAPHX else {})
+    provider = next((name for name in asked if name in (*_FOR_GPUS[kind], CPU)), CPU)
+    provider = next(iter(asked)) if provider == CPU else provider
+    options = with_overrides(provider, asked[provider])
     index, chosen = options.pop("device_id", None), keywords
     for key, value in options.items():
         if key in ("device", "target", "precision"):
             chosen = _with(chosen, key, value, key)
+        elif key in ("cache_dir", _MIGRAPHX_CACHE):
+            chosen = _with(chosen, "cache_dir", str(Path(value).absolute()), key) if value else chosen
         elif key in _SWITCHES:
             chosen = _with(chosen, *_SWITCHES[key], key) if _is_on(key, value) else chosen
         elif key in _REFUSED:
@@ -105,7 +112,7 @@ def settings(keywords: Settings, providers: Any, provider_options: Any, default:
     return chosen if index is None else _on_gpu(chosen, index, default)
 
 
-def _listed(providers: Any, provider_options: Any) -> dict[str, dict[str, str]]:
+def listed(providers: Any, provider_options: Any) -> dict[str, dict[str, str]]:
     """Each provider's options as text, in order of precedence."""
     providers = [providers] if isinstance(providers, str) else [] if providers is None else providers
     if not isinstance(providers, Sequence):
@@ -114,20 +121,20 @@ def _listed(providers: Any, provider_options: Any) -> dict[str, dict[str, str]]:
         if not isinstance(provider_options, Sequence) or len(provider_options) != len(providers):
             raise Error("`provider_options` must be a list with a dict for each of `providers`")
         providers = list(zip(providers, provider_options))
-    listed: dict[str, dict[str, str]] = {}
+    found: dict[str, dict[str, str]] = {}
     for provider in providers:
         match (provider, {}) if isinstance(provider, str) else provider:
             case (str(name), Mapping() as options):
-                listed.setdefault(name, {str(key): str(value) for key, value in options.items()})
+                found.setdefault(name, {str(key): str(value) for key, value in options.items()})
             case _:
                 raise Error(f"a provider is a name, or a name and a dict of options, not {provider!r:.80}")
-    return listed
+    return found
 
 
-def _from_environment() -> dict[str, str]:
+def with_overrides(provider: str, options: dict[str, str]) -> dict[str, str]:
     """MIGraphX's provider lets a variable such as ORT_MIGRAPHX_FP16_ENABLE override each of its switches."""
-    keys = (key for key in (*_SWITCHES, *_REFUSED) if key.startswith("migraphx_"))
-    return {key: value for key in keys if (value := os.environ.get(f"ORT_{key.upper()}"))}
+    keys = (key for key in (*_SWITCHES, *_REFUSED) if provider == _MIGRAPHX and key.startswith("migraphx_"))
+    return options | {key: value for key in keys if (value := os.environ.get(f"ORT_{key.upper()}"))}
 
 
 def _is_on(key: str, value: str) -> bool:
