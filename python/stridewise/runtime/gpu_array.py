@@ -49,6 +49,10 @@ class Residence:
             Event(self.device, self.stream).hold_back(consumer)
         return self.tensor
 
+    def raise_failures(self) -> None:
+        """Once the stream has been waited for."""
+        status.raise_failures({status.log_of(self.device, self.stream.handle), *self.tensor.memory.logs})
+
 
 class GpuArray:
     """A result on the GPU. Pass it to a `from_dlpack` function or to a program, or copy it to the host
@@ -78,8 +82,7 @@ class GpuArray:
             raise ValueError("a GPU array cannot reach the host without a copy")
         with self._at.device.current():
             values = self._at.tensor.download(self._at.device, self._at.stream)
-        waited_for = status.log_of(self._at.device, self._at.stream.handle)
-        status.raise_failures({waited_for, *self._at.tensor.memory.logs})
+        self._at.raise_failures()
         return np.asarray(values, dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -114,3 +117,14 @@ class GpuArray:
 
 def residence_of(array: GpuArray) -> Residence:
     return array._at
+
+
+def download(array: GpuArray, destination: np.ndarray) -> None:
+    """Into a dense array of the same type and shape."""
+    at = array._at
+    if not at.tensor.spec.is_dense:
+        destination[...] = np.asarray(array)
+        return
+    with at.device.current():
+        at.device.download(destination, at.tensor.start, at.stream)
+    at.raise_failures()
