@@ -15,7 +15,7 @@ from stridewise.sessions.signature import NodeArg
 from stridewise.targets.chips import TARGETS
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["stridewise", "stridewise.backend", "stridewise.migraphx"]
+MODULES = ["stridewise", "stridewise.backend", "stridewise.migraphx", "stridewise.ort"]
 # Users are handed these, but do not make them.
 HANDED_OUT = {"Op", "Pattern", "Program", "Tensor", "instruction_ref", "module", "target"}
 RESULTS = [BoundProgram, GpuArray, NodeArg, TensorSpec]

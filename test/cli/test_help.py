@@ -1,8 +1,10 @@
 """Every command's --help has examples, and they run as written."""
 
 import io
+import os
 import re
 import shlex
+import subprocess
 import sys
 
 import numpy as np
@@ -23,6 +25,8 @@ def output_of(command, capsys, monkeypatch):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
         program, *words = shlex.split(stage)
         try:
+            # `exec` would replace this process.
+            monkeypatch.setattr(os, "execve", lambda _, line, env: subprocess.check_call(line, env=env))
             status = PROGRAMS[program](words)
         except SystemExit as exit:
             status = exit.code
@@ -37,6 +41,7 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("STRIDEWISE_DEVICE", "sim")
     onnx.save(parse_model(MODEL), "model.onnx")
     decoders.write_folder(tmp_path / "decoder")
+    (tmp_path / "app.py").write_text("import onnxruntime")
     np.save("x.npy", np.ones((1, 3, 224, 224), "f"))
     for command in ("stridewise", *(f"stridewise {name}" for name in manual.COMMANDS), "stridewise-opt"):
         examples = re.findall(r"^  (stridewise.*)", output_of(f"{command} --help", capsys, monkeypatch), re.M)

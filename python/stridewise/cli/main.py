@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from stridewise.cli import (
+    applications,
     arrays,
     console,
     flags,
@@ -216,6 +217,8 @@ def _parser() -> argparse.ArgumentParser:
 
     decoder = "a folder of onnxruntime-genai's or Optimum's, an ONNX file, or a saved generator (.swx)"
     generate.add_flags(command(generate.generate, decoder))
+
+    applications.add_flags(command(applications.exec))
 
     command(operators.ops).add_argument("model", metavar="MODEL", nargs="?", help="an ONNX file")
     command(hardware.targets)

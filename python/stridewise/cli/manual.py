@@ -103,6 +103,14 @@ examples:
   stridewise generate decoder --prompt "Why is the sky blue?" --max-new-tokens 8
   stridewise generate decoder --target gfx942 --save decoder.swx
   stridewise generate decoder.swx --tokenizer decoder --prompt Why --temperature 0.7 --max-new-tokens 8""",
+    "exec": """\
+The application and its child processes see MIGraphX's and ROCm's providers as available, and get ours when
+they ask for either. It runs in this Python, which needs onnxruntime 1.25 or later.
+
+examples:
+  stridewise exec app.py --port 8080
+  stridewise exec --replace CPU -m app
+  stridewise exec --print-env""",
     "ops": """\
 No shapes are needed. The exit status is 1 if the model needs something that is lacking.
 

@@ -26,6 +26,8 @@ def reference_outputs(model: Any, feeds: Mapping[str, np.ndarray]) -> dict[str, 
         raise Error(
             f"ONNX Runtime cannot run this model, so there is nothing to check against: {error}"
         ) from None
+    if session.get_providers() != ["CPUExecutionProvider"]:
+        raise Error("ONNX Runtime's CPU provider has been replaced; take CPU out of STRIDEWISE_REPLACE")
     return {output.name: result for output, result in zip(session.get_outputs(), results)}
 
 
