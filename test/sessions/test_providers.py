@@ -33,11 +33,7 @@ def assert_rounds_to(dtype, session):
         ([CUDA, (MIGRAPHX, FP16)], None, np.float16),
         ([CPU, (MIGRAPHX, FP16)], None, np.float32),
         ([(MIGRAPHX, {"migraphx_fp16_enable": False, "migraphx_int8_enable": 0})], None, np.float32),
-        (
-            [(MIGRAPHX, {"migraphx_model_cache_dir": "folder", "migraphx_mem_limit": 1 << 30})],
-            None,
-            np.float32,
-        ),
+        ([(MIGRAPHX, {"migraphx_model_cache_dir": "", "migraphx_mem_limit": 1 << 30})], None, np.float32),
         (
             [(CUDA, {"cudnn_conv_algo_search": "DEFAULT", "arena_extend_strategy": "kSameAsRequested"})],
             None,
@@ -53,6 +49,14 @@ def test_migraphxs_variables_override_its_options(monkeypatch):
     monkeypatch.setenv("ORT_MIGRAPHX_FP16_ENABLE", "1")
     assert_rounds_to(np.float16, simulated([(MIGRAPHX, {"migraphx_fp16_enable": False})]))
     assert_rounds_to(np.float32, simulated([CPU]))
+
+
+def test_programs_are_kept_in_migraphxs_cache_folder(tmp_path):
+    for compilations in 1, 0:
+        session = simulated([(MIGRAPHX, {"migraphx_model_cache_dir": tmp_path})])
+        assert_rounds_to(np.float32, session)
+        assert session.compilations == compilations
+    assert [each.name for each in tmp_path.iterdir()] == ["sessions"]
 
 
 def test_providers_can_be_read_and_set_again():
