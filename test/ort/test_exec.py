@@ -55,7 +55,7 @@ def test_migraphxs_options_are_honoured(folder):
 
 
 def test_a_gpu_that_is_not_there_is_an_error(folder):
-    finished = python(*EXEC, "-m", "app", '{"device_id": 7}', cwd=folder, STRIDEWISE_DEVICE="")
+    finished = python(*EXEC, "-m", "app", '{"device_id": 99}', cwd=folder, STRIDEWISE_DEVICE="")
     assert finished.returncode == 1 and "Stridewise: " in finished.stderr and not finished.stdout
 
 
@@ -88,8 +88,8 @@ sys.exit(3 + subprocess.call([sys.executable, "-c", listing]))
     [
         ({CPU: {}}, [], None),
         ({CUDA: {}, CPU: {}}, [], None),
-        ({CUDA: {}, ROCM: {"device_id": "1"}}, [], {CUDA: {}, OURS: {"device_id": "1"}}),
-        ({MIGRAPHX: {"device_id": "1"}, ROCM: {"device_id": "2"}}, [], {OURS: {"device_id": "1"}}),
+        ({CUDA: {}, ROCM: {"device_id": "1"}}, [], {CUDA: {}, OURS: {"gpu_index": "1"}}),
+        ({MIGRAPHX: {"device_id": "1"}, ROCM: {"device_id": "2"}}, [], {OURS: {"gpu_index": "1"}}),
         ({MIGRAPHX: {"migraphx_model_cache_dir": ""}, CPU: {}}, [], {OURS: {}, CPU: {}}),
         ({CPU: {"use_arena": "0"}}, [CPU], {OURS: {}, CPU: {"use_arena": "0"}}),
     ],

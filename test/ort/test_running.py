@@ -14,6 +14,7 @@ import stridewise.ort
 from helpers.onnx_models import normal, parse_model
 from helpers.providers import OURS, check, open_session, python
 from hip_double.harness import under_double
+from stridewise.ort import takeover
 from stridewise.ort.piece import Piece
 from stridewise.sessions.compiling.compiler import Compiler
 
@@ -129,11 +130,14 @@ def test_a_session_that_goes_frees_its_pieces():
     assert not pieces() - before
 
 
+@pytest.mark.parametrize("is_translated", [False, True])
 @under_double
-def test_device_id_picks_the_gpu(double):
+def test_device_id_picks_the_gpu(double, is_translated):
     double.pretend(devices=2)
     stridewise.ort.register()
-    session = onnxruntime.InferenceSession(MODEL.SerializeToString(), providers=[(OURS, {"device_id": 1})])
+    asked = {OURS: {"device_id": "1"}}
+    given = takeover._translated(asked, [OURS]) if is_translated else asked
+    session = onnxruntime.InferenceSession(MODEL.SerializeToString(), providers=list(given.items()))
     assert_product(session)
     ((_, piece),) = stridewise.ort._plugin._pieces.values()
     assert piece._running.engine._device.name == "hip:1"

@@ -12,7 +12,7 @@ from stridewise.ort.graphs import WeightReader
 from stridewise.ort.piece import Piece
 from stridewise.sessions.compiling.weights import Weights
 from stridewise.sessions.ort import providers
-from stridewise.sessions.ort.providers import NAME
+from stridewise.sessions.ort.providers import ANY_DEVICE_ID, NAME
 from stridewise.targets import chips
 
 _PREFIX = f"ep.{NAME.lower()}."
@@ -72,6 +72,8 @@ class Provider:
         options |= {
             key.removeprefix(_PREFIX): x for key, x in self._config.items() if key.startswith(_PREFIX)
         }
+        if ANY_DEVICE_ID in options:
+            options["device_id"] = options.pop(ANY_DEVICE_ID)
         keywords = providers.from_keywords(None, None, None, False)
         return providers.settings(keywords, [(NAME, options)], None, chips.default_name)
 

@@ -14,7 +14,7 @@ from typing import Any
 from stridewise.errors import Error
 from stridewise.ort import initializers, register
 from stridewise.sessions.ort import providers
-from stridewise.sessions.ort.providers import CPU, NAME
+from stridewise.sessions.ort.providers import ANY_DEVICE_ID, CPU, NAME
 
 _VARIABLE = "STRIDEWISE_REPLACE"
 _STARTUP = Path(__file__).with_name("startup")
@@ -72,7 +72,10 @@ def _translated(asked: Mapping[str, dict[str, str]], replaced: list[str]) -> dic
         elif name == CPU:
             given |= {NAME: given.get(NAME, {}), CPU: options}
         else:
-            # ONNX Runtime refuses an empty value for a plugin.
-            ours = {key: value for key, value in providers.with_overrides(name, options).items() if value}
-            given[NAME] = ours | given.get(NAME, {})
+            given[NAME] = _for_plugin(providers.with_overrides(name, options)) | given.get(NAME, {})
     return given if NAME in given else None
+
+
+def _for_plugin(options: Mapping[str, str]) -> dict[str, str]:
+    """ONNX Runtime would use the CPU for an empty value, or for a `device_id` past the eight it allows."""
+    return {ANY_DEVICE_ID if key == "device_id" else key: value for key, value in options.items() if value}

@@ -14,6 +14,8 @@ from stridewise.runtime import devices
 
 NAME = "StridewiseExecutionProvider"
 _MIGRAPHX, CPU = "MIGraphXExecutionProvider", "CPUExecutionProvider"
+# The same as `device_id`, under a name that ONNX Runtime passes to a plugin unread.
+ANY_DEVICE_ID = "gpu_index"
 _FOR_GPUS = {
     "hip": (NAME, _MIGRAPHX, "ROCMExecutionProvider"),
     "cuda": (NAME, "CUDAExecutionProvider", "TensorrtExecutionProvider"),
