@@ -90,6 +90,20 @@ def test_the_graph_comes_before_the_rewrites_for_the_cpu(monkeypatch, dtype):
     assert seen == [["Conv", "Relu"]]
 
 
+def test_a_model_that_onnx_runtime_folds_away_still_runs(ran):
+    assert ran(parse_model("(float[4, 4] x) => (int64[2] y) { y = Shape(x) }"), x=X) == []
+
+
+def test_a_sequence_map_that_stays_has_its_body_in_our_kernels(tmp_path):
+    model = parse_model("""(seq(float[4, 4]) s) => (seq(float[4, 4]) t) {
+        t = SequenceMap(s) <body = each (float[4, 4] x) => (float[4, 4] y) { y = MatMul(x, x) }>
+    }""")
+    session = open_session(model, profiled(tmp_path))
+    np.testing.assert_allclose(session.run(None, {"s": [X, -X]})[0], [X @ X] * 2, atol=1e-5)
+    steps = executed(session)
+    assert "ours" in steps and "MatMul" not in steps
+
+
 def test_a_function_is_taken(ran):
     model = parse_model("""(float[4, 4] x) => (float[4, 4] y) { a = local.Twice(x) y = Neg(a) }
         <domain: "local", opset_import: ["": 21]> Twice(v) => (r) { r = Add(v, v) }""")

@@ -15,6 +15,8 @@ from stridewise.support import packing
 
 # Earlier releases do not give a piece the values that its branches and bodies take from around them.
 _PASSES_CAPTURES = (1, 27)
+# ONNX Runtime rewrites it as a Loop, and asks again. A piece inside would not survive that.
+_EXPANDED_LATER = b"SequenceMap"
 
 
 class Left(NamedTuple):
@@ -32,8 +34,8 @@ class Claim(NamedTuple):
 
 def claim(api: Api, graph: Handle) -> Claim:
     """ONNX Runtime asks about a branch or a body first. It is left alone if its node can be taken whole."""
-    judge = _Judge(api, graph)
-    if (parent := api.Graph_GetParentNode(graph)) and judge.takes_anywhere(parent):
+    judge, parent = _Judge(api, graph), api.Graph_GetParentNode(graph)
+    if parent and (api.Node_GetOperatorType(parent) == _EXPANDED_LATER or judge.takes_anywhere(parent)):
         return Claim([], [])
     handles, reader = api.listed("Graph_GetNodes", graph), judge.reader
     owners = [api.Node_GetEpName(node) for node in handles]

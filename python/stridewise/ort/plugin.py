@@ -22,7 +22,7 @@ _INDEX = "cuda_device_id"
 # Each of these is the method of its name.
 CALLBACKS = """
     CreateEpFactories GetSupportedDevices CreateDataTransfer CreateEp ReleaseEp
-    GetCapability Compile ReleaseNodeComputeInfos OnRunStart CreateState Compute
+    GetPreferredDataLayout GetCapability Compile ReleaseNodeComputeInfos OnRunStart CreateState Compute
 """.split()  # noqa: SIM905
 
 
@@ -98,6 +98,11 @@ class Plugin:
     def ReleaseEp(self, factory: Handle, ep: Handle) -> None:
         del self._providers[ep]
         native.free(ep)
+
+    def GetPreferredDataLayout(self, ep: Handle, layout: Handle) -> None:
+        """The model's own, so that ONNX Runtime adds no transposes. It asks before it shows any nodes."""
+        self._providers[ep].has_nodes = True
+        ctypes.c_int.from_address(layout).value = c_api.OrtEpDataLayout_NCHW
 
     def GetCapability(self, ep: Handle, graph: Handle, claims: Handle) -> None:
         options = c_api.OrtNodeFusionOptions(c_api.VERSION, drop_constant_initializers=True)

@@ -28,6 +28,8 @@ class Provider:
         # ONNX Runtime asks about all the graphs, the model's own last, and anew if it inlines functions.
         self._left: list[claims.Left] = []
         self._is_answered = False
+        # It never asks about a model that it has folded to constants.
+        self.has_nodes = False
         self._failure: Exception | None = None
 
     def claim(self, graph: Handle) -> list[list[Handle]]:
@@ -59,7 +61,7 @@ class Provider:
         """Says once what is left to other providers. Raises if that is not by our choice."""
         if self._failure:
             raise self._failure
-        if not self._is_answered:
+        if self.has_nodes and not self._is_answered:
             raise Error("ONNX Runtime could not show it the model, and its log says why")
         left, self._left = self._left, []
         if left:
