@@ -2,6 +2,8 @@
 
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
 venv=$root/.venv
+# ONNX Runtime would otherwise report each session to Microsoft.
+export ORT_DISABLE_TELEMETRY=1
 
 find_python() {
   local candidate suitable='import sys, ensurepip, venv; sys.exit(sys.version_info < (3, 11))'
@@ -16,7 +18,7 @@ find_python() {
   return 1
 }
 
-# use_environment [EXTRA]: installs the checkout, with an optional extra, and puts its commands on PATH.
+# use_environment [EXTRAS]: installs the checkout, with any extras, and puts its commands on PATH.
 use_environment() {
   local extra=${1:-} python
   local stamp=$venv/installed${extra:+-$extra}

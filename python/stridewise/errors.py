@@ -3,13 +3,19 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
+# For each optional package: its extra, and what needs it.
+_EXTRAS = {
+    "onnxruntime": ("onnxruntime", "checking against ONNX Runtime, or running inside it,"),
+    "ziglang": ("simulator", "simulating a GPU"),
+}
+
 
 class Error(Exception):
     """A refusal. The message names the node, input or file, and says what to do."""
 
 
 class PackageAbsent(Error, ImportError):
-    """A slim install was asked for more than running a saved program on a GPU."""
+    """The work needs an extra that is not installed, or more than a slim install has."""
 
 
 class NeedsSession(Error):
@@ -49,6 +55,12 @@ def needing_compiler() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        if error.name in _EXTRAS:
+            extra, work = _EXTRAS[error.name]
+            raise PackageAbsent(
+                f'"{error.name}" is not installed; {work} needs the extra "{extra}", '
+                f'as in pip install ".[{extra}]"'
+            ) from error
         raise PackageAbsent(
             f'"{error.name}" is not installed. A slim install only runs saved programs on a GPU; to compile '
             "or simulate, install stridewise with its dependencies"

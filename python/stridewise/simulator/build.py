@@ -65,7 +65,7 @@ def _cached(build: Callable[[], bytes], *inputs: str | bytes) -> bytes:
 @functools.cache
 def _sources_digest(*patterns: str) -> str:
     sources = sorted(path for pattern in patterns for path in _PACKAGE.glob(pattern))
-    versions = map(importlib.metadata.version, ("llvmlite", "ziglang"))
+    versions = importlib.metadata.version("llvmlite"), zig.version()
     return cache.digest(*versions, *map(Path.read_bytes, sources))
 
 

@@ -1,12 +1,18 @@
-"""Runs the `ziglang` wheel's binary, which serves as both our linker and our C compiler."""
+"""Runs the `ziglang` wheel's binary, which is the simulator's C compiler and linker."""
 
+import importlib.metadata
 import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from stridewise.errors import Error
+from stridewise.errors import Error, needing_compiler
 from stridewise.support import forking
+
+
+def version() -> str:
+    with needing_compiler():
+        return importlib.metadata.version("ziglang")
 
 
 def build(arguments: Sequence[str], inputs: Sequence[bytes], suffix: str = ".o") -> bytes:
@@ -22,7 +28,8 @@ def build(arguments: Sequence[str], inputs: Sequence[bytes], suffix: str = ".o")
 
 def run(*arguments: str) -> None:
     """Runs `zig` with these arguments, such as `"ld.lld", "-shared", ...` or `"cc", ...`."""
-    import ziglang
+    with needing_compiler():
+        import ziglang
 
     binary = Path(ziglang.__file__).with_name("zig")
     # Zig fails without a writable cache, and a home directory may be read-only.
