@@ -100,3 +100,27 @@ def test_installing_from_a_git_url(source, backend):
     for words in ("init", "add .", "commit -m source"):
         run(*git, *words.split(), cwd=source)
     install_and_use(f"git+{source.as_uri()}", source, backend)
+
+
+def test_the_slim_project_is_the_same_package_with_fewer_dependencies(source, backend):
+    full, slim = (tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "slim"))
+    needed, extras = (slim["project"].pop(key) for key in ("dependencies", "optional-dependencies"))
+    assert [each.partition(">")[0] for each in needed] == ["numpy", "ml_dtypes", "hip-python"]
+    assert set(needed) < set(full["project"]["dependencies"])
+    for ours, theirs in (
+        (slim["project"], full["project"]),
+        (extras, full["project"]["optional-dependencies"]),
+    ):
+        assert ours == {key: theirs[key] for key in ours}
+    expected, site = package_files(source), source.parent / "site"
+    run(
+        *PIP_INSTALL,
+        site,
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-compile",
+        "./slim",
+        cwd=source,
+        path=backend,
+    )
+    assert {str(x.relative_to(site)) for x in (site / "stridewise").rglob("*") if x.is_file()} == expected

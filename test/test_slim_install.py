@@ -1,4 +1,4 @@
-"""What works, and how the rest is refused, when only the packages of docs/deployment.md can be imported."""
+"""What works, and how the rest is refused, when only the packages of slim/pyproject.toml can be imported."""
 
 import os
 import subprocess
