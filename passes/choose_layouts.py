@@ -11,6 +11,7 @@ from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.passes.analysis import windows
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights
 from stridewise.passes.analysis.copy_cost import repays_a_copy
+from stridewise.passes.analysis.crops import crop_behind
 from stridewise.passes.cleanup import erase_dead_ops, merge_duplicates
 from stridewise.passes.conv_inputs import channels_last, give_vectors_of_channels
 from stridewise.passes.quantized_weights import decoded_in_order
@@ -54,7 +55,9 @@ def _order(op: Compute, constants: set[ir.Value]) -> Shape | None:
     feeds_conv = any(isinstance(use.owner, ops.Conv) and use.operand_number == 0 for use in op.result.uses)
     if isinstance(op, ops.Conv) or feeds_conv:
         return channels_last(rank)
-    # A copy exists for the sake of its layout, and the others do not line up with their operands.
+    if isinstance(op, ops.Contiguous) and (crop := crop_behind(op.input)):
+        return layout_of(crop.result).order
+    # Any other copy exists for the sake of its layout, and the others do not line up with their operands.
     if isinstance(op, ops.Contiguous | ops.Contraction | ops.Reduce):
         return None
     for operand in op.operands:
@@ -73,6 +76,7 @@ def _wanted_order(op: ops.Contraction, position: int, precision: str | None) -> 
         by_filter = (
             position == 1
             and windows.is_direct(op, precision)
+            and not windows.repays_a_halo(op, precision)
             and sizes.gcd(filters, 4) >= sizes.gcd(channels, 4)
         )
         return (*range(1, rank), 0) if by_filter else channels_last(rank)

@@ -27,6 +27,13 @@ class Contraction(Anchor):
     precision = op.text()
     dtype = op.result_dtype()
 
+    def factor_bytes(self, precision: str | None = None) -> int:
+        """Of an element as it is multiplied. `precision` is one that the op has yet to be given."""
+        dtype = dtype_of(self.input)
+        return (
+            2 if dtype == dtypes.F32 and (self.precision or precision) in ("f16", "bf16") else dtype.itemsize
+        )
+
     def operand_name(self, factor: ir.Value) -> str:
         """The type in which one of its factors is multiplied."""
         dtype = dtype_of(factor)

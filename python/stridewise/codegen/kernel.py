@@ -12,7 +12,7 @@ from stridewise.codegen.emit.builder import KernelBuilder
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.stored_size import StoredSize
 from stridewise.codegen.templates.attention.kernel import emit_attention
-from stridewise.codegen.templates.gemm.kernel import emit_gemm
+from stridewise.codegen.templates.gemm.kernel import emit_gemm, has_a_halo
 from stridewise.codegen.templates.pointwise import emit_pointwise
 from stridewise.codegen.templates.rows.kernel import emit_rows
 from stridewise.codegen.templates.rows.scan import emit_scan
@@ -77,14 +77,15 @@ def compile_kernel(
     Templates only estimate registers, so a schedule whose machine code spills gives way to the next.
     """
     attempts = [_attempt(function, target, stage, choice, 0)]
-    while attempts[-1].spills and len(attempts) < min(attempts[0].schedules, _MOST_ATTEMPTS):
+    while any(attempts[-1].spills) and len(attempts) < min(attempts[0].schedules, _MOST_ATTEMPTS):
         attempts.append(_attempt(function, target, stage, choice, len(attempts)))
     return min(attempts, key=lambda attempt: attempt.spills).kernel
 
 
 class _Attempt(NamedTuple):
     kernel: CompiledKernel
-    spills: int
+    # Of vector registers, and then of scalar ones.
+    spills: tuple[int, int]
     # How many the template offered.
     schedules: int
 
@@ -148,8 +149,9 @@ def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: C
                 tuple(str(each) for each in conditions if not sizes.known(each)),
                 tuple(choices),
             )
-            spills = target.backend.spills(code) if stage in (None, "asm") else 0
-            return _Attempt(kernel, spills, fused.schedule_count)
+            vector, scalar = target.backend.spills(code) if stage in (None, "asm") else (0, 0)
+            # Sizes that change fill scalar registers under any schedule.
+            return _Attempt(kernel, (vector, 0 if dims else scalar), fused.schedule_count)
 
         if stage == "gpu":
             return finished(str(container))
@@ -175,7 +177,7 @@ def _spelled(x: Any) -> Any:
 def _template(fused: FusedFunction) -> Callable[[FusedFunction], None]:
     anchor = fused.anchors[0] if fused.anchors else None
     if isinstance(anchor, ops.Conv) and windows.is_direct(anchor):
-        return emit_window
+        return emit_gemm if windows.repays_a_halo(anchor) and has_a_halo(fused) else emit_window
     templates = {
         ops.Attention: emit_attention,
         ops.Contraction: emit_gemm,

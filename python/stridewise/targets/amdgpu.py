@@ -64,10 +64,12 @@ class AmdGpu(Backend):
     def object_code(self, module: llvm.ModuleRef, chip: str) -> bytes:
         return self.machine(chip).emit_object(module)
 
-    def spills(self, code: bytes | str) -> int:
+    def spills(self, code: bytes | str) -> tuple[int, int]:
         if isinstance(code, str):
-            return sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", code)))
-        return sum(kernel.vgpr_spills for kernel in read_metadata(code).kernels.values())
+            vector, scalar = (re.findall(rf"\.{kind}gpr_spill_count: +(\d+)", code) for kind in "vs")
+            return sum(map(int, vector)), sum(map(int, scalar))
+        kernels = read_metadata(code).kernels.values()
+        return sum(x.vgpr_spills for x in kernels), sum(x.sgpr_spills for x in kernels)
 
     def occupancy_attributes(self, waves: int) -> dict[str, ir.Attribute]:
         return {"rocdl.waves_per_eu": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), waves)}

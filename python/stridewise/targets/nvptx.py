@@ -173,6 +173,7 @@ _hopper = functools.partial(
     },
     # Letting the next kernel start only after the wait keeps a long chain of waiting kernels off the chip.
     dependent_launch=lambda: assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;"),
+    prefetch=lambda pointer: assembly("prefetch.global.L2 [$0];", "l", [pointer]),
 )
 
 

@@ -171,9 +171,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def object_code(self, module: llvm.ModuleRef, chip: str) -> bytes: ...
 
-    def spills(self, code: bytes | str) -> int:
-        """How many vector registers one kernel's object code or assembly spills, as far as that shows."""
-        return 0
+    def spills(self, code: bytes | str) -> tuple[int, int]:
+        """How many vector and scalar registers one kernel's object code or assembly is seen to spill."""
+        return 0, 0
 
     def occupancy_attributes(self, waves: int) -> dict[str, ir.Attribute]:
         """They keep a kernel to the registers with which so many waves fit on a SIMD."""
@@ -274,6 +274,8 @@ class Target:
     warpgroup_instructions: Mapping[str, Wgmma] = field(default_factory=dict)
     # Where a kernel can start before the one ahead of it has ended, this emits its wait for that end.
     dependent_launch: Callable[[], object] | None = None
+    # There, this has the line at a pointer brought into the cache that all compute units share.
+    prefetch: Callable[[ir.Value], object] | None = None
 
     @property
     def tile_bytes(self) -> int:

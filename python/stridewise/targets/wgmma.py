@@ -12,10 +12,12 @@ from mlir.dialects import arith, llvm
 from stridewise.support import dtypes
 from stridewise.targets.primitives import assembly, register_type, shared_address
 
-# Part of every descriptor: 1,024 bytes between groups of 8 rows, and the 128-byte swizzle.
-_SWIZZLED = (1024 >> 4) << 32 | 1 << 62
-# How many wgmmas, each 32 bytes deep, one K tile takes.
-_STEPS = 4
+# So many rows of a factor follow each other in shared memory. Such groups may be any distance apart.
+ROWS_TOGETHER = 8
+# A descriptor's code for the swizzle, by the bytes in a row. It goes by addresses, so any row can be first.
+_SWIZZLES = {128: 1, 64: 2, 32: 3}
+# How deep one wgmma is.
+_STEP_BYTES = 32
 
 
 class SharedOperand(NamedTuple):
@@ -24,15 +26,20 @@ class SharedOperand(NamedTuple):
     pointer: ir.Value
     # Where K runs down the rows, the bytes from each 64 elements of a row to the next 64.
     panel_bytes: int = 0
+    row_bytes: int = 128
+    # From each `ROWS_TOGETHER` to the next, and from the pointer to the first.
+    group_bytes: int = 1024
+    skipped_bytes: int = 0
 
     def descriptor(self, step: int) -> ir.Value:
         """It counts in 16 bytes, and keeps 14 bits of that. A step takes 16 rows, or 32 bytes of each."""
         i32, i64 = register_type(dtypes.I32), register_type(dtypes.I64)
         start = arith.shrui(shared_address(self.pointer), arith.constant(i32, 4))
         start = arith.extui(i64, arith.andi(start, arith.constant(i32, (1 << 14) - 1)))
-        offset = step * (2048 if self.panel_bytes else 32)
-        fixed = _SWIZZLED | (self.panel_bytes or 1024) >> 4 << 16 | offset >> 4
-        return arith.addi(start, arith.constant(i64, fixed))
+        offset = self.skipped_bytes + step * (2048 if self.panel_bytes else _STEP_BYTES)
+        strides = self.group_bytes >> 4 << 32 | (self.panel_bytes or 1024) >> 4 << 16
+        fixed = _SWIZZLES[self.row_bytes] << 62 | strides | offset >> 4
+        return arith.addi(start, arith.constant(i64, fixed - (fixed >> 63 << 64)))
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,8 @@ class Wgmma:
 
         The tiles hold only zeros after `depth` elements.
         """
-        steps = min(-(-depth * self.operand.itemsize // 32), _STEPS) if depth else _STEPS
+        nbytes = min(depth * self.operand.itemsize, left.row_bytes) if depth else left.row_bytes
+        steps = -(-nbytes // _STEP_BYTES)
         factors = [(left.descriptor(n), right.descriptor(n)) for n in range(steps)]
         flags = (
             f", 1, 1, {int(left.panel_bytes > 0)}, {int(right.panel_bytes > 0)}" if self.transposes else ""

@@ -9,6 +9,7 @@ import pytest
 import stridewise as sw
 from helpers import checks
 from helpers.checks import check, normal, small_integers
+from helpers.schedules import choosing, kind
 from stridewise import Program
 from stridewise.codegen import schedules
 from stridewise.codegen.compilation.assemble import assemble
@@ -238,6 +239,15 @@ def test_every_persistent_schedule(dtype, sizes):
     for program in with_schedules(graph, target, lambda ranked: [x for x in ranked if '"tma"' in x]):
         assert program.launches[0].tile_maps
         checks.assert_close(program.run(feeds, device=checks.DEVICE)["y0"], want)
+
+
+@pytest.mark.parametrize("columns", [320, 480])
+def test_tma_takes_a_transposed_factor_only_in_whole_panels(columns):
+    g = sw.Graph()
+    g.output("y", g.input("x", (4096, 1280), "f16") @ g.input("w", (1280, columns), "f16"))
+    with choosing(lambda ranked: next(x for x in ranked if kind(x) == "tma")):
+        (launch,) = sw.compile(g, target="sm_90").launches
+    assert len(launch.tile_maps) == 2
 
 
 def test_a_large_product_uses_tma_on_hopper_and_its_tile_maps_are_saved(tmp_path):

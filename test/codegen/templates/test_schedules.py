@@ -122,7 +122,7 @@ def test_a_schedule_that_spills_gives_way_to_the_next(monkeypatch, stage):
         with fused_graph(g) as graph:
             (function,) = (x for name, x in modules.kernels(graph).items() if name.startswith("attention"))
             kernel = compile_kernel(function, target, stage)
-        return kernel.threads, target.backend.spills(kernel.code.decode() if stage else kernel.code) > 0
+        return kernel.threads, any(target.backend.spills(kernel.code.decode() if stage else kernel.code))
 
     assert compiled(greedy) == (256, True)
     assert compiled(greedy, lean) == (128, False)

@@ -107,7 +107,7 @@ def test_groups_of_a_changing_number_of_channels_that_lie_innermost():
 
 @pytest.mark.parametrize(("split", "channels"), [(8, 256), (32, 200), (8, 211)])
 def test_threads_that_share_a_patch_divide_its_channels(split, channels):
-    weight = small_integers((3, channels, 3, 3), "f16", seed=1)
+    weight = small_integers((2, channels, 3, 3), "f16", seed=1)
     x = channels_last(small_integers((1, channels, 5, 7), "f16"))
     # Past the last channel lie the next pixel's and the next filter's first ones.
     x[0, 0, 2, 3], weight[1, 0, 0, 0] = np.nan, np.inf

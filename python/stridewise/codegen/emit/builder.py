@@ -39,6 +39,7 @@ T = TypeVar("T")
 _INT32 = range(-(1 << 31), 1 << 31)
 # Stands among a `getelementptr`'s constant indices for one that is a value.
 RUN_TIME_INDEX = -(1 << 31)
+_THREADS_OF_A_ROUND = 512
 _UNSIGNED_OPS = {"//": arith.DivUIOp, "%": arith.RemUIOp, "^": arith.XOrIOp}
 
 
@@ -65,7 +66,7 @@ class KernelBuilder:
         self.blocks = self.threads = self.dynamic_shared_bytes = 0
         self.tile_maps: list[TileMap] = []
         # What every thread does first, given its number in the whole launch.
-        self.on_launch: Callable[[Index], None] = lambda number: None
+        self.on_launch: list[Callable[[Index], None]] = []
         self._serials = itertools.count(1)
         self._scopes: collections.ChainMap[Hashable, Any] = collections.ChainMap()
         pointers = [pointer_type(GLOBAL_MEMORY)] * (inputs + outputs)
@@ -103,6 +104,11 @@ class KernelBuilder:
         return sizes.envelope(self._narrowed)
 
     @property
+    def is_one_round(self) -> bool:
+        """Whether the launch is so small that its time is one workgroup's, most of it spent waiting."""
+        return sizes.usual(self.blocks) * self.threads <= self.target.compute_units * _THREADS_OF_A_ROUND
+
+    @property
     def conditions(self) -> tuple[Truth, ...]:
         """On the sizes that the kernel can be launched for."""
         return self.greatest_narrowed < _INT32.stop, self._most_blocks
@@ -124,7 +130,8 @@ class KernelBuilder:
             self._is_needed = block < self.size(blocks, dtypes.I32)
         self.thread = self.variable(thread, threads)
         workgroup = self.variable(block, blocks)
-        self.on_launch(workgroup * threads + self.thread)
+        for work in self.on_launch:
+            work(workgroup * threads + self.thread)
         return workgroup, self.thread
 
     def launch_tiles(self, counts: tuple[int, int, int], threads: int) -> tuple[Indices, Index]:

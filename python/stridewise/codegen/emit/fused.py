@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -64,7 +64,8 @@ class FusedFunction:
         self.placements = find_placements(function, self._gate_views)
         self._gate_values: dict[ir.Value, Vec] = {}
         self._early_loads: dict[tuple[ir.Value, Indices], Vec] = {}
-        self._is_rehearsing = False
+        # Whose loads a rehearsal makes, while one is under way.
+        self._rehearsed: Collection[ir.Value] | None = None
         self.gates = next((gates for gates, _ in self._gate_views.values()), None)
         self.rounded = rounded_values(function, modules.rounded_results(function))
         self._checks = [check.result for check in modules.checks(function)]
@@ -72,11 +73,11 @@ class FusedFunction:
         self.outputs = stored + [check for check in self._checks if check in self.placements]
         if self._checks:
             self._status = StatusWords(builder, builder.pointers[-1], len(self._checks))
-            builder.on_launch = self._sweep_other_checks
-        constants = [self.inputs[position] for position in modules.constant_arguments(function)]
+            builder.on_launch.append(self._sweep_other_checks)
+        self.constants = [self.inputs[position] for position in modules.constant_arguments(function)]
         self._memory: dict[ir.Value, Memory] = {}
         for value, pointer in zip(self.inputs + stored, builder.pointers):
-            dtype, span, is_constant = dtype_of(value), _extent(layout_of(value)), value in constants
+            dtype, span, is_constant = dtype_of(value), _extent(layout_of(value)), value in self.constants
             kind = PackedMemory if is_constant and packing.per_byte(dtype) > 1 else Memory
             self._memory[value] = kind(builder, pointer, dtype, span, written_by_kernels=not is_constant)
 
@@ -164,12 +165,15 @@ class FusedFunction:
             yield
 
     @contextlib.contextmanager
-    def rehearsing(self) -> Iterator[None]:
-        """The loads made inside serve the rest of the kernel. What else is computed there is left to die."""
-        self._is_rehearsing = True
+    def rehearsing(self, inputs: Collection[ir.Value] | None = None) -> Iterator[None]:
+        """The loads made inside, of these inputs or of all, serve the rest of the kernel.
+
+        What else is computed there is left to die.
+        """
+        self._rehearsed = self.inputs if inputs is None else inputs
         with self.builder.forgetting():
             yield
-        self._is_rehearsing = False
+        self._rehearsed = None
 
     def choose(self, *options: Option[T]) -> T:
         """The best schedule by the template's estimate, unless the anchor pins one for the usual sizes."""
@@ -242,10 +246,12 @@ class FusedFunction:
         if layout_of(value).is_empty:
             return Vec.constant(0, dtype_of(value))
         if not isinstance(op := value.owner, Op):
+            if self._rehearsed is not None and value not in self._rehearsed:
+                return Vec.constant(0, dtype_of(value))
             loaded = self._early_loads.get((value, index)) or self._memory[value].load(
                 _offset(value, index), width
             )
-            if self._is_rehearsing:
+            if self._rehearsed is not None:
                 self._early_loads[value, index] = loaded
             return loaded
         if isinstance(op, Anchor):

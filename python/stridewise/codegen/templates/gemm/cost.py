@@ -13,6 +13,9 @@ import numpy as np
 
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.templates.gemm import limits, thin
+from stridewise.codegen.templates.gemm.halo import Halo, Sliding
+from stridewise.codegen.templates.gemm.halo_tiling import halos
+from stridewise.codegen.templates.gemm.halo_tiling import registers as halo_registers
 from stridewise.codegen.templates.gemm.large_tiles import large_tilings
 from stridewise.codegen.templates.gemm.outer import outer_bytes, outer_registers, step_depth
 from stridewise.codegen.templates.gemm.problems import Problem
@@ -22,13 +25,13 @@ from stridewise.codegen.templates.gemm.thin import Thin
 from stridewise.codegen.templates.gemm.tiling import tilings
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.outer_products import lane_block
-from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES
+from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS
 from stridewise.codegen.variants import Option, by_work
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.support.sizes import Point
 from stridewise.targets.target import SIMDS_PER_UNIT, VECTOR_BYTES, MatrixInstruction, Rates, Target
 
-Schedule = Tiling | Split | Thin
+Schedule = Tiling | Split | Thin | Halo
 
 
 class _Rates(NamedTuple):
@@ -50,6 +53,12 @@ _SPLIT_RATES = _Rates(1200, 180, 1.7, 0.01, 1.8, 0.002, 0.08)
 _WAVE_RATES = _Rates(210, 370, 2.4, 0.2, 2.1, 0.015, 0.26)
 _COPYING_WAVE_RATES = _Rates(210, 370, 1.0, 0.1, 0.8, 0.015, 0.15)
 _WARPGROUP_RATES = _Rates(1200, 260, 0.47, 0.0, 1.5, 0.0, 0.11)
+_HALO_RATES = _Rates(1500, 200, 0.0, 0.04, 0.68, 0.0077, 0.115)
+# With a halo: how many columns' time a wgmma takes to read its left operand, what a short row pays for the
+# rest of its cache line, and how much more a result costs that is stored alone.
+_LEFT_READS, _SHORT_ROWS, _SHORT_STORES = 70, 0.74, 3
+# How much longer than its traffic says a halo's loop takes without wgmma.
+_HALO_BY_WAVES = 1.15
 # Where a warpgroup's factor passes through registers.
 _LOADING_RATES = _Rates(600, 400, 1.5, 0.05, 1.8, 0.004, 0.15)
 # For a lane with a block of 8 × 8.
@@ -107,6 +116,9 @@ def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> li
         *splits(problem, instruction, target),
         *thin.thin_schedules(problem, instruction, target),
     ]
+    sliding = Sliding.of(fused, problem, operand)
+    blocks = list(dict.fromkeys(halos(sliding, operand, target))) if sliding else []
+    schedules += blocks
     layouts = [layout_of(x.value) for x in (problem.left, problem.right)]
     # A convolution reads each pixel for several taps, but only once from memory.
     extents = [(x.size, x.span) for x in layouts]
@@ -119,6 +131,11 @@ def schedule_options(fused: FusedFunction, problem: Problem, operand: str) -> li
             tables[key] = np.array(list(_times(fused, problem, sized, operand, schedules))).T
         rows, columns, resident, alone, queued, tail = tables[key]
         down, across = np.ceil(sized.left.rows / rows), np.ceil(sized.right.rows / columns)
+        if sliding and blocks:
+            images = sliding.at(point)
+            (across if sliding.is_turned else down)[-len(blocks) :] = [
+                math.prod(images.blocks(x)) for x in blocks
+            ]
         per_unit = np.ceil(sized.batch * down * across / target.compute_units)
         # The busiest compute unit's time is near the longer of its waiting and its queueing.
         found = np.hypot(np.ceil(per_unit / resident) * alone, per_unit * queued)
@@ -144,6 +161,7 @@ def _times(
     large, is_turned = set(large_tilings(fused, problem, operand)), thin.oriented(problem) is not problem
     has_own_rates = target.rates and instruction.on_matrix_cores
     gates_tail = _GATES_TAIL * bool(fused.gates and len(fused.inputs) > 2)
+    sliding = Sliding.of(fused, problem, operand)
     for x in schedules:
         sides, tail, k_tile = (x.rows, x.columns), gates_tail * isinstance(x, Tiling), None
         if isinstance(x, Thin):
@@ -154,14 +172,22 @@ def _times(
             if has_own_rates:
                 loading = group.rates.load * slowdowns.load * group.rows_loaded
                 k_tile = math.hypot(loading, limits.matrix_time(x.rows * x.columns, operand, target))
+        elif isinstance(x, Halo):
+            assert sliding
+            group, sides = _halo(x, sliding, instruction, target), sides[::-1] if sliding.is_turned else sides
         elif x.multiplier == "outer":
             group = _outer(x, sized, instruction, target)
         else:
             group = _tiled(x, sized, stagings, instruction, target)
         resident = limits.resident_workgroups(x.waves, group.registers, group.shared_bytes, target)
         if has_own_rates and isinstance(x, Tiling):
-            busy = limits.k_tile_times(x, group.rows_loaded, operand, target)
+            busy = limits.k_tile_times(x, x.rows + x.columns, group.rows_loaded, operand, target)
             k_tile = limits.overlapped(busy, _overlap(x, x in large, resident))
+        elif has_own_rates and sliding and isinstance(x, Halo):
+            busy = limits.k_tile_times(
+                x.tiling, sliding.rows_for_a_tap(x), group.rows_loaded, operand, target
+            )
+            k_tile = limits.overlapped(busy, _overlap(x.tiling, False, resident)) * _HALO_BY_WAVES
         rates, products = _Rates(*map(operator.mul, group.rates, slowdowns)), x.rows * x.columns
         results, loads = products * group.partial_tiles, group.k_tiles * group.rows_loaded
         issuing = (rates.issue * loads + rates.finish * results) * 128 / (x.waves * target.wave_size)
@@ -227,6 +253,23 @@ def _tiled(
     ) // threads + spare
     loads = _tile_loads(tiling, problem, instruction)
     return _Workgroup(rates, steps / ahead, steps * tiling.k_tiles, loads, tiling.shared_bytes, registers)
+
+
+def _halo(halo: Halo, sliding: Sliding, instruction: MatrixInstruction, target: Target) -> _Workgroup:
+    steps = sliding.steps(halo.vectors, instruction.operand.itemsize)
+    rates = _COPYING_WAVE_RATES if halo.stager == "async" else _WAVE_RATES
+    if halo.multiplier == "warpgroup":
+        rates = _HALO_RATES._replace(multiply=_HALO_RATES.multiply * (1 + _LEFT_READS / halo.columns))
+    if sliding.is_turned:
+        rates = rates._replace(store=rates.store * _SHORT_STORES)
+    ahead = halo.tiling.ahead(steps, 0) if halo.stager == "async" else 1
+    k_tiles = steps * sliding.taps * halo.vectors / K_TILE_VECTORS
+    loads = sliding.rows_for_a_tap(halo) * (1 + _SHORT_ROWS * (K_TILE_VECTORS / halo.vectors - 1))
+    nbytes, registers = (
+        halo.stages * sliding.stage_bytes(halo),
+        halo_registers(sliding, halo, instruction, target),
+    )
+    return _Workgroup(rates, steps / ahead, k_tiles, loads, nbytes, registers)
 
 
 def _outer(tiling: Tiling, problem: Problem, instruction: MatrixInstruction, target: Target) -> _Workgroup:

@@ -2,9 +2,14 @@
 
 import functools
 
+from mlir import ir
+
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.templates.gemm.cost import schedule_options
+from stridewise.codegen.emit.prefetching import prefetch_constants
+from stridewise.codegen.templates.gemm.cost import Schedule, schedule_options
 from stridewise.codegen.templates.gemm.gated import GatedProblem
+from stridewise.codegen.templates.gemm.halo import Halo, Sliding, emit_halo
+from stridewise.codegen.templates.gemm.halo_tiling import halos
 from stridewise.codegen.templates.gemm.matvec.cost import with_matvec
 from stridewise.codegen.templates.gemm.matvec.kernel import emit_matvec
 from stridewise.codegen.templates.gemm.matvec.schedule import Matvec, VectorProduct
@@ -14,8 +19,18 @@ from stridewise.codegen.templates.gemm.problems import Problem, conv_order, conv
 from stridewise.codegen.templates.gemm.split import Split, emit_split
 from stridewise.codegen.templates.gemm.thin import Thin, emit_thin
 from stridewise.codegen.templates.gemm.tiled import emit_tiled
+from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import shape_of
+from stridewise.support.sizes import known
+
+
+def has_a_halo(fused: FusedFunction) -> bool:
+    """Whether a convolution can load each pixel once, on this chip."""
+    op = fused.anchors[0]
+    operand = op.operand_name(op.input)
+    sliding = Sliding.of(fused, conv_problem(op, conv_order(fused)), operand)
+    return sliding is not None and any(halos(sliding, operand, fused.builder.target))
 
 
 def emit_gemm(fused: FusedFunction) -> None:
@@ -34,8 +49,14 @@ def emit_gemm(fused: FusedFunction) -> None:
     if isinstance(schedule, Matvec):
         assert vector
         emit_matvec(fused, vector, schedule)
-    elif isinstance(schedule, Split):
+        return
+    prefetch_constants(fused, _staged_at_once(fused, problem, operand, schedule))
+    if isinstance(schedule, Split):
         emit_split(fused, problem, operand, schedule)
+    elif isinstance(schedule, Halo):
+        sliding = Sliding.of(fused, problem, operand)
+        assert sliding
+        emit_halo(fused, problem, operand, sliding, schedule)
     elif isinstance(schedule, Thin):
         emit_thin(fused, problem, operand, schedule)
     elif schedule.multiplier == "outer":
@@ -44,3 +65,13 @@ def emit_gemm(fused: FusedFunction) -> None:
         emit_persistent(fused, problem, operand, schedule)
     else:
         emit_tiled(fused, problem, operand, schedule)
+
+
+def _staged_at_once(
+    fused: FusedFunction, problem: Problem, operand: str, schedule: Schedule
+) -> list[ir.Value]:
+    """The factors, if the stages have room for all of a workgroup's share."""
+    if not isinstance(schedule, Tiling) or schedule.stager != "async":
+        return []
+    fits = known(problem.k_tiles(fused.builder.target.instruction(operand)) <= schedule.stages)
+    return [problem.left.value, problem.right.value] if fits else []

@@ -36,7 +36,9 @@ def matrix_time(results: int, operand: str, target: Target) -> float:
     return flops / rates.flops[operand if operand in rates.flops else "f32"] / rates.gigahertz
 
 
-def k_tile_times(tiling: Tiling, rows_loaded: float, operand: str, target: Target) -> list[float]:
+def k_tile_times(
+    tiling: Tiling, rows_staged: float, rows_loaded: float, operand: str, target: Target
+) -> list[float]:
     """How long one K tile of a workgroup keeps the matrix cores, LDS and the path from the cache busy."""
     instruction, rates = target.instruction(operand), target.rates
     assert rates
@@ -44,7 +46,7 @@ def k_tile_times(tiling: Tiling, rows_loaded: float, operand: str, target: Targe
     vectors = rows * instruction.left_vectors + columns * instruction.right_vectors
     lanes = tiling.waves * target.wave_size
     reads = lanes * vectors * VECTOR_BYTES * K_TILE_VECTORS // instruction.vectors_deep
-    writes = (tiling.rows + tiling.columns) * K_TILE_BYTES
+    writes = rows_staged * K_TILE_BYTES
     return [
         matrix_time(tiling.rows * tiling.columns, operand, target),
         (reads / rates.shared_reads + writes / rates.shared_writes) / rates.gigahertz,

@@ -28,6 +28,10 @@ class Problem:
     locate: Callable[[Index, Index, Index], Indices]
     # How many consecutive columns the epilogue needs in one thread.
     least_run: int = 1
+    # Whether the op's second operand is the left factor.
+    is_turned: bool = False
+    # Which rows have results, if not all of the left factor's.
+    has_row: Callable[[Index], Mask] | None = None
 
     @property
     def depth(self) -> int:
@@ -57,7 +61,9 @@ class Problem:
     def prepare_store(
         self, fused: FusedFunction, batch: Index, row: Index, column: Index, products: Vec
     ) -> Callable[[], None]:
-        mask = within(row, self.left.rows) + within(column, self.right.rows)
+        mask = (self.has_row(row) if self.has_row else within(row, self.left.rows)) + within(
+            column, self.right.rows
+        )
         with fused.at_point(fused.anchors[0].result, products):
             return fused.prepare_store(self.locate(batch, row, column), products.width, mask)
 
@@ -68,7 +74,12 @@ class Problem:
 
         A point is a (row, column of each element, width).
         """
-        inputs = [x for x in fused.inputs if x in fused.placements and not fused.gates]
+        repeated = [op.result for op in fused.body if isinstance(op, ops.Broadcast)]
+        inputs = [
+            x
+            for x in fused.inputs + repeated
+            if x in fused.placements and not fused.gates and fused.memory_of(x)
+        ]
         for value in sorted(inputs, key=lambda x: -sizes.usual(layout_of(x).span)):
             indices = [(fused.index_in(value, self.locate(batch, r, c)), width) for r, c, width in points]
             places = ((fused.place_of(value, index), width) for index, width in indices)
@@ -89,7 +100,13 @@ class Problem:
         return Problem(max(point(self.batch), 1), sized(self.left), sized(self.right), self.locate)
 
     def transposed(self) -> "Problem":
-        return Problem(self.batch, self.right, self.left, lambda b, m, n: self.locate(b, n, m))
+        return Problem(
+            self.batch,
+            self.right,
+            self.left,
+            lambda b, m, n: self.locate(b, n, m),
+            is_turned=not self.is_turned,
+        )
 
 
 def matmul_problem(op: ops.Matmul, order: Shape) -> Problem:

@@ -16,6 +16,7 @@ from stridewise.codegen.templates.mainloop.loop import MainLoop, Stager, Step, T
 from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import (
+    K_TILE_BYTES,
     K_TILE_VECTORS,
     Factor,
     RowOrder,
@@ -33,6 +34,8 @@ from stridewise.targets.target import VECTOR_BYTES
 _COLUMNS_IN_A_VECTOR, _LONGEST_RUN = 8, 16
 # With no more in each, the lanes that share a row of results cannot fill a sector of memory.
 _NARROW_STORE_BYTES = 4
+# For its sums and the epilogue's operands.
+_REGISTERS_OF_A_SHORT_KERNEL = 80
 
 
 def emit_tiled(fused: FusedFunction, problem: Problem, operand: str, tiling: Tiling) -> None:
@@ -46,6 +49,7 @@ def emit_tiled(fused: FusedFunction, problem: Problem, operand: str, tiling: Til
         assert isinstance(product.multiplier, WaveMultiplier)
         sums = run_interleaved(product.loop, stager, product.multiplier, product.left, product.right)
     else:
+        product.preload_if_short(corner)
         sums = product.accumulate(stager)
     product.store(corner, product.multiplier.finish(sums))
 
@@ -57,16 +61,13 @@ class TileProduct:
         self, fused: FusedFunction, problem: Problem, operand: str, tiling: Tiling, thread: Index
     ) -> None:
         instruction = fused.builder.target.instruction(operand)
-        steps = -(-problem.k_tiles(instruction) // tiling.k_tiles)
-        self.problem, self.loop = problem, MainLoop(fused, tiling, operand, thread, steps, tiling.lag(steps))
+        steps, lag = self._steps(problem, tiling, instruction.operand.itemsize)
+        self.problem, self.loop = problem, MainLoop(fused, tiling, operand, thread, steps, lag)
         self._operand = operand
         self._depth = tiling.k_tiles * K_TILE_VECTORS * VECTOR_BYTES // instruction.operand.itemsize
-        self.left, self.right = (
-            self._tile(problem.left, tiling.rows),
-            self._tile(problem.right, tiling.columns),
-        )
+        self.left, self.right = self._tiles()
         self.multiplier = self.loop.multiplier(tiling.columns)
-        run, nbytes = _stored_run(fused, problem)
+        run, nbytes = self._stores()
         self._is_narrow = nbytes <= _NARROW_STORE_BYTES and run <= self.multiplier.instruction.run
         self._run, self._order = (run, ()) if self._is_narrow else self._runs(run)
 
@@ -100,6 +101,14 @@ class TileProduct:
             ]
             self.problem.preload(self.loop.fused, corner[0], points, registers)
 
+    def preload_if_short(self, corner: Indices) -> None:
+        """With small tiles on an idle chip, waiting for them last would be much of the kernel's time."""
+        builder, tiling = self.loop.builder, self.loop.tiling
+        if builder.is_one_round:
+            self.preload(
+                corner, _REGISTERS_OF_A_SHORT_KERNEL - tiling.rows * tiling.columns // builder.threads
+            )
+
     def store(self, corner: Indices, sums: list[Vec]) -> None:
         if not (self._order or self._is_narrow):
             sums = self.multiplier.exchanged(sums, self._run)
@@ -110,6 +119,18 @@ class TileProduct:
         return (
             (corner[1] + row, corner[2] + column, values) for row, column, values in results(sums, self._run)
         )
+
+    def _steps(self, problem: Problem, tiling: Tiling, itemsize: int) -> tuple[int, int]:
+        """And by how many the products lag."""
+        steps = -(-problem.depth * itemsize // (tiling.k_tiles * K_TILE_BYTES))
+        return steps, tiling.lag(steps)
+
+    def _stores(self) -> tuple[int, int]:
+        return _stored_run(self.loop.fused, self.problem)
+
+    def _tiles(self) -> Iterator[SharedTile]:
+        problem, tiling = self.problem, self.loop.tiling
+        return map(self._tile, (problem.left, problem.right), (tiling.rows, tiling.columns))
 
     def _tile(self, factor: Factor, rows: int) -> SharedTile:
         loop, instruction, k_tiles = self.loop, self.loop.instruction, self.loop.tiling.k_tiles

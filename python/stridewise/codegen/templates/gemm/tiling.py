@@ -71,7 +71,8 @@ def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Ti
     matrices = [as_matrices(fused, x, wgmma.operand, problem.batch) for x in copied]
     is_long = is_fixed(problem.depth) and problem.depth >= _LEAST_TMA_DEPTH
     if target.tma and is_long and len(matrices) == len(factors) and all(matrices):
-        yield from _tma_tilings(problem, wgmma, target)
+        candidates = _tma_tilings(problem, wgmma, target)
+        yield from (x for x in candidates if left.is_copied(x, x.rows) and right.is_copied(x, x.columns))
 
 
 def register_tilings(problem: Problem, instruction: MatrixInstruction, target: Target) -> list[Tiling]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 from mlir import ir
 
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.emit.index import Index, as_index
+from stridewise.codegen.emit.index import ZERO, Index, as_index
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.mainloop.multipliers import Multiplier, WarpgroupMultiplier, WaveMultiplier
@@ -19,7 +19,7 @@ from stridewise.codegen.templates.mainloop.tiles import (
     hardware_swizzle,
 )
 from stridewise.support import sizes
-from stridewise.targets.target import MatrixInstruction
+from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction
 
 
 @dataclass(frozen=True)
@@ -108,12 +108,15 @@ class MainLoop:
 
     def tile(self, rows: int, k_tiles: int, *, staged: bool = True, at: ir.Value | None = None) -> SharedTile:
         """One for every stage, or a single one. Its memory is new, unless it is to start `at` a pointer."""
-        dtype = self.instruction.operand
-        nbytes = (self.tiling.stages if staged else 1) * k_tiles * rows * K_TILE_BYTES
-        pointer, mark = at or self.builder.tile_memory(nbytes), self.copier.mark_read if self.copier else None
-        memory = Memory(self.builder, pointer, dtype, nbytes // dtype.itemsize, mark_load=mark)
+        memory = self._memory((self.tiling.stages if staged else 1) * k_tiles * rows * K_TILE_BYTES, at)
         swizzle = hardware_swizzle if self.wgmma or self.tiling.stager == "tma" else bank_swizzle
         return SharedTile(memory, rows, k_tiles, swizzle)
+
+    def short_tile(self, rows: int, vectors: int, padding: int) -> SharedTile:
+        """One for every stage, with so many vectors in a row. If they are padded, they need no swizzle."""
+        memory = self._memory(self.tiling.stages * rows * (vectors + padding) * VECTOR_BYTES, None)
+        swizzle = (lambda _: ZERO) if padding else functools.partial(hardware_swizzle, row_vectors=vectors)
+        return SharedTile(memory, rows, 1, swizzle, row_vectors=vectors, padding=padding)
 
     def multiplier(self, columns: int) -> Multiplier:
         """For a product with the tile's rows."""
@@ -141,3 +144,8 @@ class MainLoop:
 
         carried = self.builder.loop(self.taken - int(peel), start, step)
         return step(self.taken - 1, carried, last or body) if peel else carried
+
+    def _memory(self, nbytes: int, at: ir.Value | None) -> Memory:
+        dtype = self.instruction.operand
+        pointer, mark = at or self.builder.tile_memory(nbytes), self.copier.mark_read if self.copier else None
+        return Memory(self.builder, pointer, dtype, nbytes // dtype.itemsize, mark_load=mark)

@@ -7,7 +7,7 @@ import abc
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from mlir import ir
@@ -23,10 +23,11 @@ from stridewise.codegen.templates.mainloop.tiles import (
     RowOrder,
     SharedTile,
 )
-from stridewise.targets.target import MatrixInstruction, SharedRead
-from stridewise.targets.wgmma import SharedOperand, Wgmma
+from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, SharedRead
+from stridewise.targets.wgmma import ROWS_TOGETHER, SharedOperand, Wgmma
 
 Tile = SharedTile | GlobalTile
+Pairs = Sequence[tuple[Tile, Tile]]
 # Each doubling takes a shuffle for every two results.
 _MOST_ROWS_SWAPPED = 8
 # From a first vector along K, and the number of one of the wave's operands, to a lane's part of that one.
@@ -45,6 +46,12 @@ class Multiplier(abc.ABC):
     @abc.abstractmethod
     def multiply(self, left: Tile, right: Tile, sums: list[Vec], meanwhile: Callable[[], None]) -> list[Vec]:
         """Adds left × rightᵀ. `meanwhile` starts loads, wherever they overlap the products best."""
+
+    def multiply_all(self, pairs: Pairs, sums: list[Vec], meanwhile: Callable[[], None]) -> list[Vec]:
+        """The same for several pairs of tiles."""
+        for number, (left, right) in enumerate(pairs):
+            sums = self.multiply(left, right, sums, (lambda: None) if number else meanwhile)
+        return sums
 
     @abc.abstractmethod
     def finish(self, sums: list[Vec]) -> list[Vec]:
@@ -214,15 +221,19 @@ class WarpgroupMultiplier(Multiplier):
     lag: int = 0
 
     def multiply(self, left: Tile, right: Tile, sums: list[Vec], meanwhile: Callable[[], None]) -> list[Vec]:
-        assert isinstance(left, SharedTile) and isinstance(right, SharedTile)
-        started = []
-        for top, fragments in zip(self.tops, chunks(sums, len(self.lefts))):
-            scalars = _scalars(fragments)
-            for factors in zip(_operands(left, top), _operands(right, self.lefts[0]), strict=True):
-                scalars = self.instruction.multiply(*factors, scalars)
-            started += scalars
-        meanwhile()
-        return self._await(started, self.lag * len(self.tops) * _k_tiles_deep(left))
+        return self.multiply_all([(left, right)], sums, meanwhile)
+
+    def multiply_all(self, pairs: Pairs, sums: list[Vec], meanwhile: Callable[[], None]) -> list[Vec]:
+        strips, groups = [_scalars(fragments) for fragments in chunks(sums, len(self.lefts))], 0
+        for number, (left, right) in enumerate(pairs):
+            assert isinstance(left, SharedTile) and isinstance(right, SharedTile)
+            for n, top in enumerate(self.tops):
+                for factors in zip(_operands(left, top), _operands(right, self.lefts[0]), strict=True):
+                    strips[n], groups = self.instruction.multiply(*factors, strips[n]), groups + 1
+            # Only a few products can wait in line, so after more pairs it would be late.
+            if number == 0:
+                meanwhile()
+        return self._await([scalar for strip in strips for scalar in strip], self.lag * groups)
 
     def finish(self, sums: list[Vec]) -> list[Vec]:
         return self._await(_scalars(sums), 0) if self.lag else sums
@@ -233,14 +244,14 @@ class WarpgroupMultiplier(Multiplier):
         return [Vec.join(fragment) for fragment in chunks(sums, self.instruction.results_per_lane)]
 
 
-def _k_tiles_deep(tile: SharedTile) -> int:
-    return tile.vectors_deep // K_TILE_VECTORS
-
-
 def _operands(tile: SharedTile, first_row: Index) -> list[SharedOperand]:
     """For each K tile's depth, the factor from one of its rows on."""
     if not tile.is_transposed:
-        return [SharedOperand(tile.k_tile(n).pointer(first_row)) for n in range(tile.k_tiles)]
+        row_bytes, block = tile.row_vectors * VECTOR_BYTES, replace(tile.block, first=0)
+        assert block.width == block.pitch or block.width == ROWS_TOGETHER
+        apart = block.row(as_index(ROWS_TOGETHER)).constant * row_bytes
+        pointers = (tile.k_tile(n).pointer(block.row(first_row)) for n in range(tile.k_tiles))
+        return [SharedOperand(each, 0, row_bytes, apart, tile.block.first * row_bytes) for each in pointers]
     side = K_TILE_VECTORS * tile.width
     panel = tile.k_tile(first_row // side)
     return [SharedOperand(panel.pointer(k), tile.rows * K_TILE_BYTES) for k in range(0, tile.rows, side)]

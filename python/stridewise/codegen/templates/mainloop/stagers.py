@@ -12,7 +12,6 @@ from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, Variable, 
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.mainloop.loop import MainLoop
 from stridewise.codegen.templates.mainloop.tiles import (
-    K_TILE_VECTORS,
     Factor,
     SharedTile,
     Transfer,
@@ -122,9 +121,9 @@ class ThreadStager:
     def _copies(self, transfers: list[Transfer]) -> list[Piece]:
         threads = self.loop.builder.threads
         return [
-            functools.partial(self._copy, each, first)
+            functools.partial(self._copy_share, each, first)
             for each in filter(self._is_copied, transfers)
-            for first in range(0, each.tile.k_tiles * each.tile.rows * K_TILE_VECTORS, threads)
+            for first in range(0, each.tile.k_tiles * each.tile.rows * each.tile.row_vectors, threads)
         ]
 
     def _through_registers(self, transfers: list[Transfer]) -> tuple[list[Piece], list[Piece]]:
@@ -144,15 +143,20 @@ class ThreadStager:
 
         return bool(self._copier) and fused.builder.once((can_be_copied, memory), ask)
 
+    def _copy_share(self, transfer: Transfer, first: int) -> None:
+        """A vector for each thread, from the tile's `first` on, as far as it goes."""
+        builder, tile = self.fused.builder, transfer.tile
+        with builder.only_where(within(builder.thread + first, tile.k_tiles * tile.rows * tile.row_vectors)):
+            self._copy(transfer, first)
+
     def _copy(self, transfer: Transfer, first: int) -> None:
-        """A vector for each thread, from the tile's `first` on."""
         assert self._copier
         builder, tile, factor = self.fused.builder, transfer.tile, transfer.factor
-        k_tile, row, vector = unflatten(builder.thread + first, (tile.k_tiles, tile.rows, K_TILE_VECTORS))
+        k_tile, row, vector = unflatten(builder.thread + first, (tile.k_tiles, tile.rows, tile.row_vectors))
         if self._copier.from_buffers:
             # The destinations are consecutive, so it is the sources that must be swizzled.
             vector ^= tile.swizzle(row)
-        k = transfer.first_k + (k_tile * K_TILE_VECTORS + vector) * tile.width
+        k = transfer.first_k + (k_tile * tile.row_vectors + vector) * tile.width
         source = transfer.source_row(row)
         index, inside = factor.locate(transfer.batch, source, k)
         found = self.fused.padded_place_of(factor.value, index)
@@ -189,14 +193,14 @@ class ThreadStager:
         filled = _filled_vectors(transfer)
         share = max(tile.rows * filled * tile.width // builder.threads, tile.width)
         height = 1 if factor.contiguous_in_k else math.gcd(factor.contiguous_rows, tile.width, share // 2)
-        width = math.gcd(tile.width, share // height)
+        width = tile.width if factor.contiguous_in_k else math.gcd(tile.width, share // height)
         # Neighbouring threads follow memory down the rows: all of them where they load single elements.
         lanes = 1 if factor.contiguous_in_k else _writers_down(tile, height) if height > 1 else tile.rows
         if height > 1 and factor.contiguous_rows % tile.width:
             # Short loads from many lines would cost more than conflicts among the banks.
             lanes = math.gcd(tile.rows // height, 4 * tile.width // height)
-        across = min(filled, K_TILE_VECTORS) * tile.width // width
-        blocks = (-(-filled // K_TILE_VECTORS), tile.rows // height // lanes, across, lanes)
+        across = min(filled, tile.row_vectors) * tile.width // width
+        blocks = (-(-filled // tile.row_vectors), tile.rows // height // lanes, across, lanes)
 
         pending: dict[tuple[Index, Index], list[Callable[[np.dtype], Vec]]] = {}
 

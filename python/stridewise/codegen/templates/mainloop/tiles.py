@@ -57,6 +57,18 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class Block:
+    """Some of a tile's rows: from the `first`, lines of `width`, which start `pitch` apart."""
+
+    first: int = 0
+    width: int = 1
+    pitch: int = 1
+
+    def row(self, number: Index) -> Index:
+        return number // self.width * self.pitch + number % self.width + self.first
+
+
+@dataclass(frozen=True)
 class SharedTile:
     """Rows of 16-byte vectors in shared memory. Vector v of row r of a K tile lies at v ^ swizzle(r)."""
 
@@ -70,6 +82,11 @@ class SharedTile:
     is_transposed: bool = False
     # How many vectors of a row are read, if a short sum leaves the others empty.
     used_vectors: int | None = None
+    # How many vectors a K tile's rows have, and how many lie unused after each.
+    row_vectors: int = K_TILE_VECTORS
+    padding: int = 0
+    # The rows that a multiplier sees.
+    block: Block = Block()
 
     @property
     def width(self) -> int:
@@ -77,7 +94,7 @@ class SharedTile:
 
     @property
     def vectors(self) -> int:
-        return self.used_vectors or self.k_tiles * K_TILE_VECTORS
+        return self.used_vectors or self.k_tiles * self.row_vectors
 
     @property
     def vectors_deep(self) -> int:
@@ -92,7 +109,7 @@ class SharedTile:
 
     def pointer(self, row: Index | int, position: Index | int = 0) -> ir.Value:
         """To a place in a row, whichever vector lies there."""
-        place = (self.start * self.rows + row) * K_TILE_VECTORS + position
+        place = (self.start * self.rows + row) * (self.row_vectors + self.padding) + position
         return self.memory.address(place * self.width, self.width)
 
     def write(self, row: Index, k: Index, value: Vec, width: int) -> None:
@@ -107,10 +124,11 @@ class SharedTile:
         return self.memory.address(self._offset(k, row) if self.is_transposed else self._offset(row, k), 1)
 
     def _offset(self, row: Index, k: Index) -> Index:
-        vector = k // self.width
-        k_tile = self.start + vector // K_TILE_VECTORS
-        position = (vector % K_TILE_VECTORS) ^ self.swizzle(row)
-        return ((k_tile * self.rows + row) * K_TILE_VECTORS + position) * self.width + k % self.width
+        row, vector = self.block.row(row), k // self.width
+        start = ((self.start + vector // self.row_vectors) * self.rows + row) * (
+            self.row_vectors + self.padding
+        )
+        return (start + ((vector % self.row_vectors) ^ self.swizzle(row))) * self.width + k % self.width
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,9 +196,9 @@ def reordered(row: Index, order: RowOrder) -> Index:
     return row // group * group + within_group
 
 
-def hardware_swizzle(row: Index) -> Index:
+def hardware_swizzle(row: Index, row_vectors: int = K_TILE_VECTORS) -> Index:
     """The one that TMA writes and wgmma reads."""
-    return row % K_TILE_VECTORS
+    return row // (K_TILE_VECTORS // row_vectors) % row_vectors
 
 
 def bank_swizzle(row: Index) -> Index:

@@ -17,6 +17,7 @@ from stridewise.support import dtypes
 
 # No load may pass a store, so this many vectors are computed before the first is stored.
 _STORED_TOGETHER = 4
+_MOST_PRELOADED = 48
 
 Map = Callable[[Place], Vec]
 
@@ -37,13 +38,31 @@ def emit_rows(fused: FusedFunction) -> None:
                 write()
         return nothing
 
+    per_row = [fused.placements[output].per_row for output in fused.outputs]
+    if not all(per_row):
+        _preload_constants(rows)
     for op in fused.anchors:
         define(op)
-    per_row = [fused.placements[output].per_row for output in fused.outputs]
     if any(per_row):
         fused.store(rows.row_index, rows.abreast, rows.row_exists + within(rows.member, 1), per_row=True)
     if not all(per_row):
         rows.sweep([], store)
+
+
+def _preload_constants(rows: Rows) -> None:
+    """Where rows are too few to hide each other's waits, a scale and a bias arrive with the row itself."""
+    fused, division = rows.fused, rows.division
+    if division.trips != 1 or division.is_peeled or not rows.builder.is_one_round:
+        return
+    if division.unrolled * division.width * len(fused.constants) > _MOST_PRELOADED:
+        return
+    for op in fused.anchors:
+        fused.anchor_values[op.result] = lambda *_, op=op: identity("sum", op.input)
+    with fused.rehearsing(fused.constants):
+        for n in range(division.unrolled):
+            place = rows.place(rows.member + n * division.members)
+            rows.read(fused.anchors[0].input, place)
+            fused.prepare_store(place.at, place.width, ())
 
 
 def _combined(rows: Rows, kind: str, op: ops.RowOp, element: Map) -> Vec:

@@ -11,6 +11,7 @@ from mlir import ir
 from stridewise.codegen.emit.builder import element_number
 from stridewise.codegen.emit.fused import FusedFunction, identity, symmetric_combiner
 from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, unflatten, within
+from stridewise.codegen.emit.prefetching import prefetch_constants
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.window.cost import schedule_options
 from stridewise.codegen.templates.window.patches import THREADS, Patch, input_trip, stored_run, weight_trip
@@ -39,6 +40,7 @@ class _Stretch(NamedTuple):
 def emit_window(fused: FusedFunction) -> None:
     builder, problem = fused.builder, describe(fused)
     patch = fused.choose(*schedule_options(problem, builder.target))
+    prefetch_constants(fused)
     grid = patch.grid(problem)
     counts = [count for _, count, _ in grid]
     total = math.prod(counts)
