@@ -4,6 +4,7 @@ Every tile has its sum's axis down the rows. So queries and keys are transposed 
 are not. The weights pass through the memory that held the keys.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -39,9 +40,9 @@ def outer_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
     if instruction.on_matrix_cores or instruction.operand != dtypes.F32:
         return
     threads = _WAVES * target.wave_size
-    for block_rows in _ROWS_FOR_A_LANE:
+    for columns, block_rows in itertools.product(problem.widths()[:2], _ROWS_FOR_A_LANE):
         rows = threads // _LANES_ACROSS * block_rows
-        tiling = Tiling(rows, problem.widths()[0], _WAVES, 1, multiplier="outer")
+        tiling = Tiling(rows, columns, _WAVES, 1, multiplier="outer")
         # A tile that is mostly padding costs more than the reads that it saves.
         is_filled = 2 * greatest(problem.q.rows) > rows
         spare = min(target.registers_for(instruction, _WAVES), 255) - _registers(tiling, block_rows)
