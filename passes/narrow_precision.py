@@ -84,7 +84,7 @@ def _narrow_buffers(
                         operand, dtype=dtype, saturate=True, layout=layout
                     )
                 widen_on_entry(kernel, argument, dtype)
-        multiplies = any(isinstance(op, ops.Matmul | ops.Attention) for op in modules.body(kernel))
+        multiplies = any(isinstance(op, ops.Contraction) for op in modules.body(kernel))
         if any(isinstance(op, ops.Attention) and op.pieces for op in modules.body(kernel)):
             continue
         for position, result in enumerate(call.results):
@@ -165,7 +165,11 @@ def _is_scaled_down(value: ir.Value) -> bool:
 
 def _is_summed(value: ir.Value) -> bool:
     """As the pieces of a split product are."""
-    return all(isinstance(op, ops.Reduce) and op.kind == "sum" for op, _ in views.readers(value))
+    readers = [op for op, _ in views.readers(value)]
+    if all(isinstance(op, ops.Reduce) and op.kind == "sum" for op in readers):
+        return True
+    adds = [op for op in readers if isinstance(op, ops.Binary) and op.kind == "add"]
+    return adds == readers and any(all(views.storage(x) == value for x in op.operands) for op in adds)
 
 
 def _is_an_embedding_table(constant: ir.Value, argument: ir.Value) -> bool:

@@ -14,8 +14,10 @@ from stridewise.passes.attach_checks import attach_checks
 from stridewise.passes.bundle_maps import bundle_maps
 from stridewise.passes.choose_layouts import choose_layouts
 from stridewise.passes.concat_in_place import concat_in_place
+from stridewise.passes.crop_last import crop_last
 from stridewise.passes.decompose_attention import decompose_attention
 from stridewise.passes.eliminate_contiguous import eliminate_contiguous
+from stridewise.passes.fold_upsampling import fold_upsampling
 from stridewise.passes.fuse_kernels import fuse_kernels
 from stridewise.passes.fuse_layernorm import fuse_layernorm
 from stridewise.passes.hoist_slices import hoist_slices
@@ -82,6 +84,8 @@ PASSES = {
             raise_attention,
             merge_matmuls,
             separate_pools,
+            fold_upsampling,
+            crop_last,
             choose_layouts,
             eliminate_contiguous,
             widen_attention,
@@ -119,6 +123,7 @@ def default_pipeline(
         "choose-layouts": {"precision": precision},
         "place-loop-values": {"precision": precision},
         "widen-attention": {"precision": precision},
+        "split-long-rows": {"precision": precision},
         "pack-factors": {"precision": precision},
         "narrow-precision": {"precision": precision, "keep_f32": keep_f32},
     }

@@ -8,7 +8,7 @@ from mlir import ir
 from stridewise.dialects import ops
 from stridewise.dialects.building.builder import BuilderAt
 from stridewise.dialects.building.tensor import Tensor, build, value_of
-from stridewise.dialects.tensor_type import dtype_of, shape_of
+from stridewise.dialects.tensor_type import shape_of
 from stridewise.passes.analysis import split_cost
 from stridewise.support import sizes
 
@@ -19,8 +19,8 @@ _GROWN_CACHE, _FEW_QUERIES = (1024, 16384), 16
 _SHARES, _REACH = (0.1, 0.3, 0.5, 0.7, 0.9), 16
 
 
-def split_attention(op: ops.Attention) -> ir.Value | None:
-    if op.pieces or op.log_sum_exp or (pieces := _best_pieces(op)) is None:
+def split_attention(op: ops.Attention, precision: str | None) -> ir.Value | None:
+    if op.pieces or op.log_sum_exp or (pieces := _best_pieces(op, op.factor_bytes(precision))) is None:
         return None
     g, (*rows, columns) = BuilderAt(op), shape_of(op.result)
     partial = build(
@@ -43,7 +43,7 @@ def split_attention(op: ops.Attention) -> ir.Value | None:
     return value_of(g.layout_like(g.reshape(result, (*rows, columns)), Tensor(g, op.result)))
 
 
-def _best_pieces(op: ops.Attention) -> int | None:
+def _best_pieces(op: ops.Attention, itemsize: int) -> int | None:
     q, k, v = (shape_of(x) for x in list(op.operands)[: op.FACTORS])
     heads = math.gcd(ops.group_size(q, k), ops.group_size(q, v))
     shape, (before, after, _) = (math.prod(q[:-2]) // heads, q[-2] * heads, k[-2]), op.window_of_keys
@@ -58,7 +58,7 @@ def _best_pieces(op: ops.Attention) -> int | None:
         return batch, rows, keys if before is None or after is None else min(keys, before + after + rows)
 
     def time_at(batch: int, rows: int, keys: int, pieces: int) -> float:
-        own = split_cost.attention_time(batch, rows, keys, q[-1] + v[-1], dtype_of(op.input).itemsize, pieces)
+        own = split_cost.attention_time(batch, rows, keys, q[-1] + v[-1], itemsize, pieces)
         # The partial results are written as well as read.
         return own + (pieces > 1) * split_cost.streaming_time(2 * 4 * batch * rows * v[-1] * pieces)
 

@@ -19,21 +19,20 @@ from stridewise.dialects.op import SCHEDULE, Anchor
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis import split_cost
 from stridewise.passes.analysis.compile_time import compile_time_values
-from stridewise.passes.analysis.split_cost import Extent, rows_time, streaming_time
-from stridewise.passes.pieces import Cut, Rows, in_pieces, is_ragged
+from stridewise.passes.analysis.split_cost import rows_time, streaming_time
+from stridewise.passes.pieces import Cut, Rows
 from stridewise.passes.rewrite import Pattern, apply_patterns
 from stridewise.passes.split_attention import split_attention
+from stridewise.passes.split_products import split_conv, split_matmul
 from stridewise.support import dtypes
 from stridewise.support.sizes import usual
 
 _COST_OF_PADDING = 1.1
-# A product's pieces are whole steps of its main loop. A sum that ends within a vector loads piecemeal.
-_PRODUCT_STEP, _VECTOR_BYTES, _COST_OF_PIECEMEAL_LOADS = 64, 16, 1.5
 # From here on, a window has enough elements to share among threads.
 _FEWEST_TAPS = 32
 
 
-def split_long_rows(graph: func.FuncOp) -> None:
+def split_long_rows(graph: func.FuncOp, *, precision: str | None = None) -> None:
     """Has a few long rows or sums combine pieces first, and then merge the pieces' results."""
     constants = compile_time_values(graph)
 
@@ -41,15 +40,19 @@ def split_long_rows(graph: func.FuncOp) -> None:
         if op.result in constants or SCHEDULE in op.attributes or not usual(layout_of(op.input).size) > 0:
             return None
         if isinstance(op, ops.Attention):
-            return split_attention(op)
+            return split_attention(op, precision)
         if isinstance(op, ops.Pool):
             return _pool_as_reduction(op)
-        return _split_product(op) if isinstance(op, ops.Matmul) else _split_rows(op)
+        if isinstance(op, ops.Matmul):
+            return split_matmul(op, constants, precision)
+        return (
+            split_conv(op, constants, precision) if isinstance(op, ops.Conv) else _split_rows(op, precision)
+        )
 
-    apply_patterns(graph, [Pattern((ops.RowOp, ops.Scan, ops.Matmul, ops.Attention, ops.Pool), split)])
+    apply_patterns(graph, [Pattern((ops.RowOp, ops.Scan, ops.Contraction, ops.Pool), split)])
 
 
-def _split_rows(op: ops.RowOp | ops.Scan) -> ir.Value | None:
+def _split_rows(op: ops.RowOp | ops.Scan, precision: str | None) -> ir.Value | None:
     # Only a decomposed attention has a second operand.
     if len(op.operands) > 1:
         return None
@@ -57,6 +60,9 @@ def _split_rows(op: ops.RowOp | ops.Scan) -> ir.Value | None:
     rule, source = _RULES[type(op)], op.input.owner
     stored = source.input if isinstance(source, ops.Cast) else op.input
     itemsize, wide = dtype_of(stored).itemsize, dtypes.computed_in(dtype_of(op.input)).itemsize
+    if isinstance(op, ops.Layernorm) and precision in ("f16", "bf16") and dtype_of(stored) == dtypes.F32:
+        # It is going to be stored narrow.
+        itemsize = 2
     nbytes, applies = usual(layout_of(op.input).size) * itemsize, not isinstance(op, ops.Reduce)
 
     def time(cut: Cut) -> float:
@@ -69,6 +75,8 @@ def _split_rows(op: ops.RowOp | ops.Scan) -> ir.Value | None:
         return first + merge - split_cost.LAUNCH + maps * streaming_time(2 * nbytes)
 
     whole = rows_time(rows.extents, itemsize, rule.reads, writes=applies)
+    if isinstance(op, ops.Scan) and rows.extents and rows.extents[-1].is_combined:
+        whole = max(whole, split_cost.scan_time(usual(rows.length), itemsize))
     if (cut := split_cost.cheapest(whole, lambda: {cut: time(cut) for cut in rows.cuts()})) is None:
         return None
     g = BuilderAt(op)
@@ -148,33 +156,6 @@ _RULES: dict[type, _Rule] = {
     ops.LogSoftmax: _Rule(_softmax, reads=2, statistics=2),
     ops.Scan: _Rule(_scan, reads=1, statistics=1),
 }
-
-
-def _split_product(op: ops.Matmul) -> ir.Value | None:
-    """The pieces of the sum become a batch."""
-    (*outer, rows, columns), depth = usual(shape_of(op.result)), shape_of(op.input)[-1]
-    batch, itemsize, wide = math.prod(outer), dtype_of(op.input).itemsize, dtypes.computed_in(op.dtype)
-
-    def time(length: int) -> float:
-        count, results = -(-usual(depth) // length), batch * rows * columns
-        first = split_cost.pieces_of_product_time(batch * count, rows, columns, length, itemsize)
-        # The partial sums are written as well as read.
-        partials = [Extent(count, is_combined=True), Extent(results, is_combined=False)]
-        merge = rows_time(partials, wide.itemsize, reads=1, writes=1)
-        is_piecemeal = is_ragged(depth, _VECTOR_BYTES // itemsize)
-        return first * (_COST_OF_PIECEMEAL_LOADS if is_piecemeal else 1) + merge
-
-    length = split_cost.cheapest(
-        split_cost.product_time(batch, rows, columns, usual(depth), itemsize),
-        lambda: {length: time(length) for length in split_cost.piece_lengths(depth, _PRODUCT_STEP)},
-    )
-    if length is None:
-        return None
-    g, axis = BuilderAt(op), len(outer)
-    a, b = (in_pieces(Tensor(g, x), at, length, 0) for x, at in zip(op.operands, (axis + 1, axis)))
-    a = g.transpose(a, (*range(axis), axis + 1, axis, axis + 2))
-    partials = build(g, ops.Matmul, a, b, precision=op.precision, dtype=wide)
-    return value_of(g.layout_like(g.cast(g.sum(partials, axis), op.dtype), Tensor(g, op.result)))
 
 
 def _pool_as_reduction(op: ops.Pool) -> ir.Value | None:

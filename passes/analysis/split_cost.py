@@ -4,6 +4,7 @@ Passes do not know the chip, so these are round figures for a large one. A small
 loses only a launch or two.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -22,9 +23,10 @@ _HALF_FULL = 100
 _ELEMENTS_OF_A_SMALL_WORKGROUP, _ELEMENTS_IN_REGISTERS = 2048, 1 << 15
 _SECTOR_BYTES, _LINE_BYTES, _CACHE_BYTES = 32, 128, 24 << 20
 _COST_OF_A_CACHED_READ = 0.4
+_SCAN_TRIP, _SCAN_TRIP_BYTES, _SCAN_TRIP_ELEMENTS, _VECTOR_BYTES = 1200, 16 << 10, 2048, 16
 # What a unit multiplies in a nanosecond, by the bytes in a factor.
-_PRODUCTS_OF_A_UNIT = {1: 2000, 2: 1500, 4: 150, 8: 50}
-_TILE_SIDES = (16, 32, 64, 128)
+_PRODUCTS_OF_A_UNIT = {1: 3000, 2: 2200, 4: 150, 8: 50}
+_TILE_SIDES = (16, 32, 64, 96, 128)
 # A workgroup of a product has as many bytes in flight as so many others.
 _WEIGHT_OF_A_TILE = 4
 # A workgroup of an attention takes as long to start and end as so many keys do.
@@ -85,12 +87,33 @@ def rows_time(axes: Sequence[Extent], itemsize: int, reads: int, writes: int) ->
     return streaming_time(size * itemsize * waste * (1 + (reads - 1) * rereading + writes), size / share)
 
 
-def product_time(batch: int, rows: int, columns: int, depth: int, itemsize: int) -> float:
-    """With the best size of tile: small ones read the factors more often, and large ones leave units idle."""
+def scan_time(length: int, itemsize: int) -> float:
+    """Of one row along memory. Each trip waits for the last, and an odd length loads single elements."""
+    in_a_trip = (
+        _SCAN_TRIP_BYTES // itemsize if length * itemsize % _VECTOR_BYTES == 0 else _SCAN_TRIP_ELEMENTS
+    )
+    return LAUNCH + length / in_a_trip * _SCAN_TRIP
+
+
+def product_time(
+    batch: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    itemsize: int,
+    reuse: int = 1,
+    *,
+    lie_along_k: bool = True,
+) -> float:
+    """With the best size of tile: small ones read the factors more often, and large ones leave units idle.
+
+    Each element of the left factor that a tile loads serves so many places in the sum.
+    """
     # Without matrix cores, only a thin product has the smallest.
     sides = _TILE_SIDES[itemsize >= 4 and min(rows, columns) > _TILE_SIDES[0] :]
-    times = (_tiles_time(batch, rows, columns, depth, itemsize, side) for side in sides)
-    return max(min(times), streaming_time(batch * (rows + columns) * depth * itemsize))
+    tiles = itertools.product(sides, sides) if lie_along_k and itemsize < 4 else zip(sides, sides)
+    times = (_tiles_time(batch, rows, columns, depth, itemsize, tile, reuse) for tile in tiles)
+    return max(min(times), streaming_time(batch * (rows / reuse + columns) * depth * itemsize))
 
 
 def pieces_of_product_time(batch: int, rows: int, columns: int, depth: int, itemsize: int) -> float:
@@ -98,13 +121,15 @@ def pieces_of_product_time(batch: int, rows: int, columns: int, depth: int, item
     side = _TILE_SIDES[-1]
     tiles = batch * -(-rows // side) * -(-columns // side)
     streaming = streaming_time(batch * (rows + columns) * depth * itemsize, _WEIGHT_OF_A_TILE * tiles)
-    return max(_tiles_time(batch, rows, columns, depth, itemsize, side), streaming)
+    return max(_tiles_time(batch, rows, columns, depth, itemsize, (side, side)), streaming)
 
 
-def _tiles_time(batch: int, rows: int, columns: int, depth: int, itemsize: int, side: int) -> float:
-    rounds = -(-batch * -(-rows // side) * -(-columns // side) // _UNITS)
-    down, across = min(side, rows), min(side, columns)
-    loading = (down + across) * itemsize / _CACHE_BANDWIDTH_OF_A_UNIT
+def _tiles_time(
+    batch: int, rows: int, columns: int, depth: int, itemsize: int, tile: tuple[int, int], reuse: int = 1
+) -> float:
+    rounds = -(-batch * -(-rows // tile[0]) * -(-columns // tile[1]) // _UNITS)
+    down, across = min(tile[0], rows), min(tile[1], columns)
+    loading = (down / reuse + across) * itemsize / _CACHE_BANDWIDTH_OF_A_UNIT
     return LAUNCH + rounds * depth * max(loading, down * across / _PRODUCTS_OF_A_UNIT[itemsize])
 
 

@@ -121,6 +121,39 @@ def test_a_narrow_precision_leaves_partial_products_in_f32():
 
 
 @split
+@pytest.mark.parametrize(("dtype", "strides", "channels"), [("f16", 1, 128), ("f16", 2, 640), ("f32", 2, 96)])
+def test_a_convolution(dtype, strides, channels):
+    x, weight = (
+        small_integers((2, channels, 5, 6), dtype),
+        small_integers((24, channels, 3, 3), dtype, seed=1),
+    )
+
+    def layer(g, x):
+        return g.maximum(g.conv(x, g.constant(weight), strides=strides, padding=1), 0)
+
+    check(layer, channels_last(x), tolerance=0, launches=2)
+
+
+def test_a_layernorm_adds_the_pieces_of_the_product_before_it():
+    weight = small_integers((3072, 768), seed=1)
+    g = sw.Graph()
+    y = g.input("x", (128, 3072), "f32") @ weight + g.input("residual", (128, 768), "f32")
+    g.output("y", g.layernorm(y))
+    product, norm = sw.compile(g, target=checks.TARGET, precision="f16").launches
+    (pieces,) = [each.spec for each in product.arguments if each.written]
+    assert pieces.dtype == np.float32 and pieces.size > 128 * 768 and "layernorm" in norm.kernel
+
+
+@split
+def test_pieces_that_cancel_do_not_overflow_on_their_way_to_a_layernorm():
+    a = np.repeat(np.float32([[200, -200]]), 64, 1).repeat(64, 0)
+    weight, residual = np.full((128, 32), 200, np.float32), small_integers((64, 32))
+    check(
+        lambda g, a, r: g.layernorm(a @ weight + r), a, residual, precision="f16", tolerance=2e-3, launches=2
+    )
+
+
+@split
 @pytest.mark.parametrize("method", ["sum", "layernorm", "log_softmax", "cumsum"])
 def test_a_changing_length(method):
     g = sw.Graph()
@@ -139,6 +172,8 @@ def test_a_changing_length(method):
         (lambda g, x: g.mean(x, 1), [(5000, 70_001)], 1),
         (lambda g, x: g.softmax(x), [(1, 500_009)], 3),
         (lambda g, x: g.softmax(x), [(1, 8000)], 1),
+        (lambda g, x: g.cumsum(x, 0), [(35_437, 1)], 3),
+        (lambda g, x: g.cumsum(x, 1), [(4, 8000)], 1),
         (lambda g, a, b: a @ b, [(48, 200_000), (200_000, 32)], 2),
         (lambda g, a, b: a @ b, [(1100, 5032), (5032, 48)], 2),
         (lambda g, a, b: a @ b, [(128, 3072), (3072, 768)], 1),
