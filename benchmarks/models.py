@@ -203,8 +203,9 @@ def _randomize(module: Any, inputs: list[Any]) -> None:
 
     def calibrate(norm: Any, arguments: tuple[Any, ...]) -> None:
         # Taking out the whole mean would make the network amplify rounding errors layer by layer.
-        norm.running_mean.copy_(0.1 * arguments[0].mean((0, 2, 3)))
-        variance = (arguments[0] - norm.running_mean[:, None, None]).square().mean()
+        mean = 0.1 * arguments[0].mean((0, *range(2, arguments[0].ndim)), keepdim=True)
+        norm.running_mean.copy_(mean.flatten())
+        variance = (arguments[0] - mean).square().mean()
         norm.running_var.uniform_(0.8, 1.25).mul_(variance)
 
     hooks = []

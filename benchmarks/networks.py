@@ -49,6 +49,19 @@ class WithCache(_Adapter):
         return result.logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
 
+class DeformableDetr(_Adapter):
+    """TorchScript's exporter makes the reference points f64, at which ONNX Runtime cannot sample."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network)
+        points = network.model.encoder.get_reference_points
+        network.model.encoder.get_reference_points = lambda *given, **named: points(*given, **named).float()
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        result = self.network(image)
+        return result.logits, result.pred_boxes
+
+
 class WhisperEncoder(nn.Module):
     def __init__(self, whisper: Any) -> None:
         super().__init__()
@@ -107,7 +120,9 @@ def _perceptron(*widths: int) -> nn.Sequential:
     return nn.Sequential(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())))
 
 
-def _conv(inputs: int, outputs: int, size: int = 1, stride: int = 1, activation: Any = nn.SiLU) -> nn.Module:
+def conv_block(
+    inputs: int, outputs: int, size: int = 1, stride: int = 1, activation: Any = nn.SiLU
+) -> nn.Module:
     conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), activation())
 
@@ -120,7 +135,7 @@ class UNet(nn.Module):
 
         def block(inputs: int, outputs: int) -> nn.Module:
             return nn.Sequential(
-                _conv(inputs, outputs, 3, 1, nn.ReLU), _conv(outputs, outputs, 3, 1, nn.ReLU)
+                conv_block(inputs, outputs, 3, 1, nn.ReLU), conv_block(outputs, outputs, 3, 1, nn.ReLU)
             )
 
         rising = list(pairwise(reversed(widths)))
@@ -146,9 +161,9 @@ class _CrossStage(nn.Module):
     def __init__(self, inputs: int, outputs: int, links: int = 1, residual: bool = False) -> None:
         super().__init__()
         half, self.residual = outputs // 2, residual
-        self.first, self.last = _conv(inputs, outputs), _conv((2 + links) * half, outputs)
+        self.first, self.last = conv_block(inputs, outputs), conv_block((2 + links) * half, outputs)
         self.chain = nn.ModuleList(
-            nn.Sequential(_conv(half, half, 3), _conv(half, half, 3)) for _ in range(links)
+            nn.Sequential(conv_block(half, half, 3), conv_block(half, half, 3)) for _ in range(links)
         )
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -169,18 +184,18 @@ class Yolo(nn.Module):
         super().__init__()
 
         def stage(width: int, links: int) -> nn.Module:
-            return nn.Sequential(_conv(width // 2, width, 3, 2), _CrossStage(width, width, links, True))
+            return nn.Sequential(conv_block(width // 2, width, 3, 2), _CrossStage(width, width, links, True))
 
         def branch(inputs: int, outputs: int) -> nn.Module:
             last = nn.Conv2d(outputs, outputs, 1)
-            return nn.Sequential(_conv(inputs, outputs, 3), _conv(outputs, outputs, 3), last)
+            return nn.Sequential(conv_block(inputs, outputs, 3), conv_block(outputs, outputs, 3), last)
 
         self.stages = nn.ModuleList(
-            [nn.Sequential(_conv(3, 16, 3, 2), stage(32, 1), stage(64, 2)), stage(128, 2), stage(256, 1)]
+            [nn.Sequential(conv_block(3, 16, 3, 2), stage(32, 1), stage(64, 2)), stage(128, 2), stage(256, 1)]
         )
-        self.before_pools, self.after_pools = _conv(256, 128), _conv(512, 256)
+        self.before_pools, self.after_pools = conv_block(256, 128), conv_block(512, 256)
         self.top_down = nn.ModuleList([_CrossStage(384, 128), _CrossStage(192, 64)])
-        self.shrink = nn.ModuleList([_conv(64, 64, 3, 2), _conv(128, 128, 3, 2)])
+        self.shrink = nn.ModuleList([conv_block(64, 64, 3, 2), conv_block(128, 128, 3, 2)])
         self.bottom_up = nn.ModuleList([_CrossStage(192, 128), _CrossStage(384, 256)])
         self.sides = nn.ModuleList(branch(width, 4 * self.BINS) for width in (64, 128, 256))
         self.classes = nn.ModuleList(branch(width, classes) for width in (64, 128, 256))

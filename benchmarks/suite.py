@@ -37,6 +37,14 @@ def _prompt(length: int, padding: int = 5) -> Feeds:
     return {"input_ids": words(1, length), "attention_mask": mask.astype(np.int64)}
 
 
+def _caption(length: int = 77, used: int = 12) -> Feeds:
+    """As CLIP's tokenizer gives it, padded with the token that ends it."""
+    start, end = 49406, 49407
+    ids = words(1, length)
+    ids[:, 0], ids[:, used - 1 :] = start, end
+    return _prompt(length, length - used) | {"input_ids": ids}
+
+
 def _timm(name: str, side: int = 224) -> Model:
     return Model(None, "timm:create_model", lambda _: name, partial(models.image, side), ("logits",))
 
@@ -135,6 +143,39 @@ _VIT = Model(
 _UNET = Model(None, "networks:UNet", lambda _: (32, 64, 128, 256, 512), partial(models.image, 256), ("mask",))
 _YOLO = Model(None, "networks:Yolo", lambda _: 80, partial(models.image, 640), ("boxes", "scores"))
 _DLRM = Model(None, "networks:Dlrm", lambda _: _TABLE_ROWS, _clicks, ("logits", "probabilities"))
+_CLIP_IMAGE = Model(
+    None,
+    "CLIPVisionModelWithProjection",
+    lambda t: t.CLIPVisionConfig(),
+    partial(models.image, 224),
+    ("image_embeds",),
+)
+_CLIP_TEXT = Model(
+    None, "CLIPTextModelWithProjection", lambda t: t.CLIPTextConfig(), _caption, ("text_embeds",)
+)
+_SCRFD = Model(
+    None,
+    "faces:Scrfd",
+    lambda _: ((56, 3), (88, 4), (88, 2), (224, 3)),
+    partial(models.image, 640),
+    tuple(f"{kind}_{stride}" for kind in ("scores", "sides", "landmarks") for stride in (8, 16, 32)),
+)
+_ARCFACE = Model(
+    None,
+    "faces:arcface",
+    lambda _: ((64, 3), (128, 4), (256, 14), (512, 3)),
+    partial(models.image, 112),
+    ("embedding",),
+)
+_DEFORMABLE_DETR = replace(
+    MODELS["detr"],
+    repository=None,
+    architecture="DeformableDetrForObjectDetection",
+    config=lambda t: t.DeformableDetrConfig(
+        backbone_config=t.ResNetConfig(out_features=["stage2", "stage3", "stage4"]), num_labels=91
+    ),
+    adapter="DeformableDetr",
+)
 
 SUITE = {
     "resnet50": Entry("ResNet-50 224²", MODELS["resnet50"]),
@@ -154,7 +195,12 @@ SUITE = {
         needs_session=True,
     ),
     "detr": Entry("DETR 256²", MODELS["detr"]),
+    "deformable-detr": Entry("Deformable DETR 256²", _DEFORMABLE_DETR),
+    "scrfd": Entry("SCRFD-10G 640²", _SCRFD),
+    "arcface": Entry("ArcFace ResNet-50 112²", _ARCFACE),
     "vit": Entry("ViT-B/16 224²", _VIT),
+    "clip-image": Entry("CLIP ViT-B/32, image 224²", _CLIP_IMAGE),
+    "clip-text": Entry("CLIP ViT-B/32, text 1×77", _CLIP_TEXT),
     "dlrm": Entry("DLRM, batch 256", _DLRM),
     "gru": Entry("GRU language model, 35 steps", _recurrent("GRU", "hidden")),
     "lstm": Entry("LSTM language model, 35 steps", _recurrent("LSTM", "hidden", "cell")),
