@@ -1,6 +1,7 @@
 """Exports the model suite, compiles it, runs it, and compares with ONNX Runtime."""
 
 import argparse
+import importlib.util
 import itertools
 import json
 import os
@@ -21,6 +22,8 @@ from suite import SUITE
 
 # A compilation starts a worker for each core that it may use, which is wasted where all are busy.
 _CORES_FOR_A_JOB = 3
+# Not in the `models` extra, since it is large and only one model needs it.
+_CONVERTER = "`pip install tensorflow tf2onnx`"
 
 
 def export(name: str, exporter: str, options: argparse.Namespace) -> Record:
@@ -28,7 +31,8 @@ def export(name: str, exporter: str, options: argparse.Namespace) -> Record:
     try:
         path = suite.onnx_file(name, options.folder, exporter, options.random_weights)
     except (ImportError, OSError) as error:
-        return {"failure": f'{error}; exporting needs "stridewise[models]", and real weights the network'}
+        needed = _CONVERTER if SUITE[name].model.by_tf2onnx else '"stridewise[models]"'
+        return {"failure": f"{error}; exporting needs {needed}, and real weights the network"}
     return {"file": str(path), "export_s": time.perf_counter() - started}
 
 
@@ -65,11 +69,10 @@ def rows_of(name: str, exporter: str, cores: list[int], options: argparse.Namesp
         return []
     too_slow = entry.large and options.device.startswith("sim") and name not in options.names
     device = None if too_slow or options.device == "none" else options.device
-    published = entry.model.ready_onnx and not options.random_weights
     row = {
         "model": name,
         "weights": "real" if entry.model.repository and not options.random_weights else "random",
-        "exporter": "published" if published else exporter,
+        "exporter": entry.model.fixed_exporter(options.random_weights) or exporter,
         "device": device,
     }
     row |= in_process(export, name, exporter, options)
@@ -95,9 +98,12 @@ def jobs(options: argparse.Namespace) -> list[tuple[str, str]]:
         if entry.needs_session and options.device == "none":
             print(f"{name} is left out: a session compiles only as it runs", file=sys.stderr)
             continue
+        if entry.model.by_tf2onnx and not options.names and not importlib.util.find_spec("tf2onnx"):
+            print(f"{name} is left out: it needs {_CONVERTER}", file=sys.stderr)
+            continue
         exporters = [each for each in EXPORTERS if options.exporter in (each, "both")]
-        published = entry.model.ready_onnx and not options.random_weights
-        found += [(name, each) for each in exporters[: 1 if published else None]]
+        is_fixed = entry.model.fixed_exporter(options.random_weights)
+        found += [(name, each) for each in exporters[: 1 if is_fixed else None]]
     return found
 
 

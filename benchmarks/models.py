@@ -36,6 +36,14 @@ class Model:
     ready_onnx: str | None = None
     # The class in networks.py that takes the network, where its arguments are not just the inputs.
     adapter: str | None = None
+    # If so, `architecture` is a function that writes the ONNX file from TensorFlow.
+    by_tf2onnx: bool = False
+
+    def fixed_exporter(self, random_weights: bool) -> str | None:
+        """Where the file comes from, if not from an exporter of PyTorch's."""
+        if self.ready_onnx and not random_weights:
+            return "published"
+        return "tf2onnx" if self.by_tf2onnx else None
 
 
 def tokens(length: int = 128, batch: int = 1, padding: int = 19) -> Feeds:
@@ -114,16 +122,19 @@ def onnx_file(
     """Downloads or exports the model, unless the folder already has it."""
     model = model or MODELS[name]
     random_weights = random_weights or not model.repository
-    ready_onnx = None if random_weights else model.ready_onnx
-    variant = ["random"] * random_weights + [exporter] * (exporter != EXPORTERS[0] and not ready_onnx)
+    fixed = model.fixed_exporter(random_weights)
+    variant = ["random"] * random_weights + [exporter] * (exporter != EXPORTERS[0] and not fixed)
     path = folder / f"{'-'.join([name, *variant])}.onnx"
     if path.exists():
         return path
     with appearing_whole(path) as partial:
-        if ready_onnx:
+        if fixed == "published":
             from huggingface_hub import hf_hub_download
 
-            shutil.copyfile(hf_hub_download(model.repository, ready_onnx), partial)
+            shutil.copyfile(hf_hub_download(model.repository, model.ready_onnx), partial)
+        elif fixed:
+            convert = pkgutil.resolve_name(model.architecture)
+            convert(None if random_weights else model.repository, model.inputs(), model.outputs, partial)
         else:
             module = torch_module(model, random_weights=random_weights)
             export(module, model.inputs(), model.outputs, partial, exporter)

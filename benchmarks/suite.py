@@ -176,6 +176,7 @@ _DEFORMABLE_DETR = replace(
     ),
     adapter="DeformableDetr",
 )
+_TENSORFLOW_BERT = replace(MODELS["bert"], architecture="tensorflow_bert:export", by_tf2onnx=True)
 
 SUITE = {
     "resnet50": Entry("ResNet-50 224²", MODELS["resnet50"]),
@@ -209,6 +210,7 @@ SUITE = {
         "MiniLM-L6 int8", replace(MODELS["minilm"], ready_onnx="onnx/model_quantized.onnx"), quantized=True
     ),
     "bert": Entry("BERT-base 1×128", MODELS["bert"]),
+    "bert-tensorflow": Entry("BERT-base from TensorFlow 1×128", _TENSORFLOW_BERT),
     "bert-large": Entry("BERT-large 1×384", _BERT_LARGE, large=True),
     "distilgpt2": Entry("DistilGPT-2 1×128", _DISTILGPT2),
     "llama": Entry("Llama (SmolLM2-135M), 127 cached", _LLAMA, has_cache=True),

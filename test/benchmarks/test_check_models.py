@@ -74,3 +74,16 @@ def test_a_model_that_cannot_be_exported_does_not_stop_the_others(benchmarks, tm
     assert "no PyTorch" in dlrm["failure"]
     assert (unet["error"], unet["launches"], unet["faults"]) == (0, 1, [])
     assert "| U-Net 256² | random | dynamo | 0.0e+00 |" in capsys.readouterr().out
+
+
+def test_a_tensorflow_model_is_converted_once_and_is_optional_unless_named(benchmarks, monkeypatch, capsys):
+    check_models = benchmarks("check_models")
+    monkeypatch.setitem(sys.modules, "tf2onnx", None)
+
+    def names(*arguments):
+        monkeypatch.setattr(sys, "argv", ["check_models.py", "--exporter", "both", *arguments])
+        return [name for name, _ in check_models.jobs(check_models.parse_options())]
+
+    assert names("bert", "bert-tensorflow") == ["bert", "bert", "bert-tensorflow"]
+    assert set(check_models.SUITE) - set(names()) == {"bert-tensorflow"}
+    assert "bert-tensorflow is left out: it needs `pip install tensorflow tf2onnx`" in capsys.readouterr().err
