@@ -63,6 +63,10 @@ def test_the_tables_of_symbols_grow_as_llds_do(count):
     assert_links_as_lld([compiled(FILL.format(f"kernel_{n}")) for n in range(count)])
 
 
+def test_a_program_with_no_kernels_has_no_empty_segment():
+    assert_links_as_lld([compiled("")])
+
+
 def test_a_kernel_finds_its_constants():
     assert_links_as_lld([compiled(FILL.format("fill")), compiled(LOOK_UP.format("internal", "constant"))])
 

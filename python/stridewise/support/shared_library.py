@@ -107,7 +107,8 @@ class SharedLibrary:
     def image(self) -> bytes:
         symbols = self._symbol_table()
         contents = self._contents | {".dynsym": symbols, ".symtab": symbols, ".dynamic": self._dynamic()}
-        image = bytearray(elf.HEADER_FORMAT.size) + self._segments()
+        segments = self._segments()
+        image = bytearray(elf.HEADER_FORMAT.size) + b"".join(segments)
         for name, section in self.sections.items():
             image += bytes(section.offset - len(image)) + contents[name]
         image += bytes(-len(image) % 8)
@@ -115,7 +116,7 @@ class SharedLibrary:
             type=_ET_DYN,
             segments_offset=elf.HEADER_FORMAT.size,
             segment_entry_bytes=_SEGMENT_FORMAT.size,
-            segment_count=_SEGMENTS,
+            segment_count=len(segments),
             table_offset=len(image),
             section_count=len(self.sections) + 1,
             names_index=self._numbers[".shstrtab"],
@@ -143,7 +144,7 @@ class SharedLibrary:
         }
         return np.array(list(entries.items()), "<u8").tobytes()
 
-    def _segments(self) -> bytes:
+    def _segments(self) -> list[bytes]:
         notes, constants, code, dynamic = map(self.sections.__getitem__, (NOTES, CONSTANTS, CODE, ".dynamic"))
 
         def of(section: elf.Section, nbytes: int | None = None) -> tuple[int, ...]:
@@ -155,14 +156,14 @@ class SharedLibrary:
         segments = [
             (_PT_PHDR, _R, first, first, first, table, table, 8),
             (_PT_LOAD, _R, 0, 0, 0, read_only, read_only, self._page),
-            (_PT_LOAD, _RX, *of(code), self._page),
+            *([(_PT_LOAD, _RX, *of(code), self._page)] if code.size else []),
             (_PT_LOAD, _RW, *of(dynamic, padded), self._page),
             (_PT_DYNAMIC, _RW, *of(dynamic), dynamic.alignment),
             (_PT_GNU_RELRO, _R, *of(dynamic, padded), 1),
             (_PT_GNU_STACK, _RW, 0, 0, 0, 0, 0, 0),
             (_PT_NOTE, _R, *of(notes), notes.alignment),
         ]
-        return b"".join(_SEGMENT_FORMAT.pack(*segment) for segment in segments)
+        return [_SEGMENT_FORMAT.pack(*segment) for segment in segments]
 
 
 def aligned(position: int, alignment: int) -> int:
