@@ -57,6 +57,8 @@ _HALO_RATES = _Rates(1500, 200, 0.0, 0.04, 0.68, 0.0077, 0.115)
 # With a halo: how many columns' time a wgmma takes to read its left operand, what a short row pays for the
 # rest of its cache line, and how much more a result costs that is stored alone.
 _LEFT_READS, _SHORT_ROWS, _SHORT_STORES = 70, 0.74, 3
+# How much more an implicit GEMM pays for a row of pixels, by their alignment: it spans several cache lines.
+_SCATTERED = {128: 0, 64: 0.4, 32: 1.1, 16: 1.1}
 # How much longer than its traffic says a halo's loop takes without wgmma.
 _HALO_BY_WAVES = 1.15
 # Where a warpgroup's factor passes through registers.
@@ -179,6 +181,10 @@ def _times(
             group = _outer(x, sized, instruction, target)
         else:
             group = _tiled(x, sized, stagings, instruction, target)
+            if sliding:
+                pixels = x.columns if sliding.is_turned else x.rows
+                alignment = math.gcd(sliding.channels * instruction.operand.itemsize, K_TILE_BYTES)
+                group = group._replace(rows_loaded=group.rows_loaded + pixels * _SCATTERED[alignment])
         resident = limits.resident_workgroups(x.waves, group.registers, group.shared_bytes, target)
         if has_own_rates and isinstance(x, Tiling):
             busy = limits.k_tile_times(x, x.rows + x.columns, group.rows_loaded, operand, target)
