@@ -1,6 +1,8 @@
 """Weights reach the provider from wherever ONNX Runtime takes them, and are held once."""
 
 import gc
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -54,6 +56,15 @@ def test_the_options_may_replace_a_weight(tmp_path, way):
     value = onnxruntime.OrtValue.ortvalue_from_numpy(OTHER)
     getattr(options, way)(*(("w", value) if way == "add_initializer" else (["w"], [value])))
     assert_uses(OTHER, open_session(path, options))
+
+
+def test_a_weight_that_is_added_before_registering_is_seen():
+    program = (
+        "import numpy, onnxruntime, stridewise.ort; options = onnxruntime.SessionOptions();"
+        "options.add_initializer('w', w := onnxruntime.OrtValue.ortvalue_from_numpy(numpy.ones(1)));"
+        "options.get_session_config_entry('stridewise.initializer.w')"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_run_may_replace_an_initializer_that_is_an_input():

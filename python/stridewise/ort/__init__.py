@@ -1,5 +1,6 @@
 """Stridewise as an execution provider of the stock `onnxruntime` package."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from stridewise.errors import Error, needing_compiler
@@ -15,6 +16,9 @@ __all__ = ["register"]
 _OLDEST = (1, 25)
 _registering = forking.lock()
 _plugin: "Plugin | None" = None
+# A program may fill in its options before it registers us.
+if session_options := getattr(sys.modules.get("onnxruntime"), "SessionOptions", None):
+    initializers.watch(session_options)
 
 
 def register() -> None:
