@@ -94,6 +94,12 @@ def find_placements(kernel: func.FuncOp, gates: GateViews) -> dict[ir.Value, Pla
         if isinstance(op, ops.RowOp):
             placed.setdefault(op.input, _own_space(op.input))
     _spread(placed, list(placed))
+    # A value for each row that no anchor gave may also have been spread over its row.
+    for op in body if anchors and not placed.keys() >= set(modules.returned(kernel)) else ():
+        is_spread = isinstance(op, ops.Broadcast) and op.input in placed and placed[op.input].per_row
+        if is_spread and op.result not in placed and op.shape == shape_of(anchors[0].input):
+            placed[op.result] = _own_space(op.result)
+            _spread(placed, [op.result])
     for part, output in enumerate(() if anchors else outputs):
         if output not in placed:
             placed[output] = _own_space(output, part=part)

@@ -125,3 +125,11 @@ def test_a_row_of_many_tensors_does_not_spill():
     g.output("y", sum(norm * x for x in inputs))
     (kernel,) = read_metadata(sw.compile(g, target="gfx942").code_object).kernels.values()
     assert (kernel.scratch_bytes, kernel.vgpr_spills) == (0, 0)
+
+
+def test_a_term_of_a_sum_may_also_be_spread_over_the_rows():
+    def function(g, x, table, v, index):
+        row = g.gather(table, index, axis=0)
+        return g.sum(x, axis=0, keepdims=True) + row, v * row
+
+    check(function, *(normal((2, 3), seed=seed) for seed in range(3)), np.array([1]))
