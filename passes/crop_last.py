@@ -30,16 +30,20 @@ def _before_the_crop(op: Pointwise) -> ir.Value | None:
         return None
     whole = shape_of(first.input)
     cut = [axis for axis, size in enumerate(shape_of(op.result)) if size != whole[axis]]
-    for x, crop in zip(op.operands, crops):
-        is_alike = crop and (crop.starts, shape_of(crop.input)) == (first.starts, whole)
-        if not (is_alike or set(cut) <= set(layout_of(x).repeated_axes)):
-            return None
+    # Any other operand is the same all along the axes that are cut.
+    varying = {
+        x: crop for x, crop in zip(op.operands, crops) if not set(cut) <= set(layout_of(x).repeated_axes)
+    }
+    if not all(
+        crop and (crop.starts, shape_of(crop.input)) == (first.starts, whole) for crop in varying.values()
+    ):
+        return None
     g = BuilderAt(op)
     operands = [
         Tensor(g, crop.input)
-        if crop and not set(cut) <= set(layout_of(x).repeated_axes)
+        if (crop := varying.get(x))
         else g.broadcast(Tensor(g, views.without_repeats(x, cut)), whole)
-        for x, crop in zip(op.operands, crops)
+        for x in op.operands
     ]
     layout = Layout.dense(whole, layout_of(first.input).order)
     result = build(g, type(op), *operands, layout=layout, **op.parameters)

@@ -81,11 +81,21 @@ def fold_upsampling(graph: func.FuncOp) -> None:
         # A zero for a missing tap would spread NaNs.
         if set(factors) == {1} or not all(all(axis.sources()) and min(axis.padding) >= 0 for axis in axes):
             return None
+        if not _sums_fit(weight):
+            return None
         g = BuilderAt(conv)
         folded = _folded(Tensor(g, small), Tensor(g, weight), axes, conv)
         return value_of(g.layout_like(folded, Tensor(g, conv.result)))
 
     apply_patterns(graph, [Pattern(ops.Conv, fold)])
+
+
+def _sums_fit(weight: ir.Value) -> bool:
+    """In f16, to which `precision` may yet narrow them."""
+    values, taps = folding.cheap_value(weight), math.prod(shape_of(weight)[2:])
+    if values is None or not values.size:
+        return False
+    return taps * max(float(values.max()), -float(values.min())) <= dtypes.largest_finite(dtypes.F16)
 
 
 def _unrepeated(x: ir.Value) -> tuple[ir.Value, list[int]]:

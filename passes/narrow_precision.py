@@ -84,7 +84,10 @@ def _narrow_buffers(
                         operand, dtype=dtype, saturate=True, layout=layout
                     )
                 widen_on_entry(kernel, argument, dtype)
-        multiplies = any(isinstance(op, ops.Contraction) for op in modules.body(kernel))
+        # One that merges a split product gives what the product would have.
+        sliced = [views.storage(x) for x in call.operands if views.storage(x) != x]
+        merges = len(set(sliced)) < len(sliced) or any(map(_is_summed, kernel.arguments))
+        multiplies = merges or any(isinstance(op, ops.Contraction) for op in modules.body(kernel))
         if any(isinstance(op, ops.Attention) and op.pieces for op in modules.body(kernel)):
             continue
         for position, result in enumerate(call.results):
@@ -164,7 +167,7 @@ def _is_scaled_down(value: ir.Value) -> bool:
 
 
 def _is_summed(value: ir.Value) -> bool:
-    """As the pieces of a split product are."""
+    """Whether it is only added to itself, whole or slice by slice, as the pieces of a split product are."""
     readers = [op for op, _ in views.readers(value)]
     if all(isinstance(op, ops.Reduce) and op.kind == "sum" for op in readers):
         return True

@@ -23,7 +23,7 @@ from stridewise.support.graphs import reachable
 from stridewise.support.sizes import Int, usual
 
 # A product's pieces are whole steps of its main loop. A sum that ends within a vector loads piecemeal.
-_STEP, _VECTOR_BYTES, _COST_OF_PIECEMEAL_LOADS = 64, 16, 1.5
+_STEP, _COST_OF_PIECEMEAL_LOADS = 64, 1.5
 # A convolution's own schedules already divide a long sum well, so its pieces must gain more.
 _COST_OF_GROUPS = 1.2
 # So few are added elementwise, which the next kernel may do as it loads.
@@ -35,7 +35,7 @@ def split_matmul(op: ops.Matmul, constants: set[ir.Value], precision: str | None
     batch, itemsize, axis = math.prod(outer), op.factor_bytes(precision), len(outer)
     factors = list(zip(op.operands, (axis + 1, axis)))
     lie_along_k = all(x in constants or layout_of(x).order[-1] == at for x, at in factors)
-    is_piecemeal = is_ragged(depth, _VECTOR_BYTES // itemsize)
+    is_piecemeal = is_ragged(depth, split_cost.VECTOR_BYTES // itemsize)
     estimate = (
         split_cost.product_time if lie_along_k and not is_piecemeal else split_cost.pieces_of_product_time
     )

@@ -153,6 +153,20 @@ def test_pieces_that_cancel_do_not_overflow_on_their_way_to_a_layernorm():
     )
 
 
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda g, y: (y * 1e-4) @ small_integers((256, 64), seed=2),
+        lambda g, y: g.softmax(y, 0) + g.softmax(y, 1),
+    ],
+    ids=["scaled down", "scores"],
+)
+def test_a_merged_product_stays_in_f32_where_a_whole_one_would(reader):
+    a, weight = small_integers((16, 4096)) + 5, small_integers((4096, 256), seed=1) + 5
+    program = check(lambda g, a: reader(g, a @ weight), a, precision="f16", tolerance=1e-2)
+    assert any(each.written and each.spec.size > 16 * 256 for each in program.launches[0].arguments)
+
+
 @split
 @pytest.mark.parametrize("method", ["sum", "layernorm", "log_softmax", "cumsum"])
 def test_a_changing_length(method):

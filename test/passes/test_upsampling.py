@@ -78,3 +78,9 @@ def test_an_epilogue_passes_the_slice_that_trims_a_convolution():
         layers, small_integers((1, 16, 20, 20)).transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
     )
     assert [name.partition("_")[0] for name in names] == ["conv", "conv"]
+
+
+def test_weights_whose_sums_would_overflow_are_left_apart():
+    weight = np.full((8, 8, 3, 3), 16384, np.float16)
+    x = np.full((1, 8, 5, 5), 2**-10, np.float16)
+    kernels(lambda g, x: g.conv(repeated(g, x, (2, 2)), g.constant(weight), padding=1), x)

@@ -79,6 +79,10 @@ class Sliding(NamedTuple):
 
     @staticmethod
     def of(fused: FusedFunction, problem: Problem, operand: str) -> "Sliding | None":
+        return fused.builder.once(Sliding, lambda: Sliding._find(fused, problem, operand))
+
+    @staticmethod
+    def _find(fused: FusedFunction, problem: Problem, operand: str) -> "Sliding | None":
         op, instruction = fused.anchors[0], fused.builder.target.instruction(operand)
         if not isinstance(op, ops.Conv) or fused.gates or len(op.strides) > 2:
             return None
