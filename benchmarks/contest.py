@@ -131,7 +131,8 @@ class Contest:
 
     def _warm_up_compiled(self, deadline: float) -> Record:
         started = time.perf_counter()
-        with interrupted_at(deadline):
+        # Otherwise Dynamo gives up on a recurrent model's code for good, and for our backend too.
+        with interrupted_at(deadline), torch._dynamo.config.patch(allow_rnn=True):
             compiled = measuring.frozen(self._module, mode="reduce-overhead")
             run = self._runs[COMPILED] = partial(compiled, *self._arguments)
             run()
