@@ -17,19 +17,24 @@ from stridewise.tools.verification import reference_outputs, relative_error
 # About what separates two f32 runs of a model that has no quantisers.
 _F32_NOISE = 1e-6
 _NOISY_RUNS = 4
+_OPSET_WITH_AXES = 13
 
 
-def quantize(source: Path, path: Path, feeds: Feeds) -> None:
-    """Static int8, as QuantizeLinear and DequantizeLinear pairs, with a scale for each filter."""
+def quantize(source: Path, path: Path, *samples: Feeds, per_channel: bool = True) -> None:
+    """Static int8, as QuantizeLinear and DequantizeLinear pairs, by default with a scale for each filter."""
     from onnxruntime import quantization
 
     class Calibration(quantization.CalibrationDataReader):
-        batches = iter([feeds])
+        batches = iter(samples)
 
         def get_next(self) -> Feeds | None:
             return next(self.batches, None)
 
-    quantization.quantize_static(onnx.load(source), path, Calibration(), per_channel=True)
+    model = onnx.load(source)
+    # DequantizeLinear has had an axis since then.
+    if any(not each.domain and each.version < _OPSET_WITH_AXES for each in model.opset_import):
+        model = onnx.version_converter.convert_version(model, _OPSET_WITH_AXES)
+    quantization.quantize_static(model, path, Calibration(), per_channel=per_channel)
 
 
 def spread(path: Path, feeds: Feeds, reference: Feeds) -> float:

@@ -7,7 +7,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,15 @@ from stridewise.support import dtypes, forking, limits, packing, sizes
 from stridewise.support.binding import bind
 
 Known = dict[ir.Value, np.ndarray]
+# Is shown each value as it is computed.
+Observer = Callable[[ir.Value, np.ndarray], None]
 _LARGEST_REMEMBERED = 1 << 16
 _MOST_REMEMBERED = 256
 
 
-def interpret(function: func.FuncOp, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+def interpret(
+    function: func.FuncOp, arguments: Sequence[np.ndarray], observer: Observer | None = None
+) -> list[np.ndarray]:
     if dims := ranges.dims_in(function):
         inputs = zip(modules.input_names(function), function.arguments, arguments, strict=True)
         shapes = [(f'input "{name}"', shape_of(value), array.shape) for name, value, array in inputs]
@@ -37,25 +41,46 @@ def interpret(function: func.FuncOp, arguments: Sequence[np.ndarray]) -> list[np
         with modules.working_on(fixed):
             same = ir.SymbolTable(fixed.operation)[function.sym_name.value]
             verifier.verify(fixed)
-            return interpret(same, arguments)
+            return interpret(same, arguments, observer and _of_originals(observer, function, fixed))
     known = dict(zip(function.arguments, arguments, strict=True))
     callees, body = modules.kernels(function), modules.body(function)
+
+    def show(values: Iterable[ir.Value]) -> None:
+        for value in values if observer else ():
+            assert observer
+            observer(value, known[value])
 
     def run(op: ir.OpView) -> None:
         operands = [known[operand] for operand in op.operands]
         if isinstance(op, func.CallOp):
-            known.update(zip(op.results, interpret(callees[op.callee.value], operands)))
+            known.update(zip(op.results, interpret(callees[op.callee.value], operands, observer)))
         else:
             known[op.result] = evaluate(op, operands)
+        show(op.results)
 
+    show(function.arguments)
     phases = loops.Phases(body)
+    # Those in a loop are never counted off, so what a loop reads stays.
+    reads_left = collections.Counter(x for op in function.entry_block for x in op.operands)
     for phase, members in phases.in_order(body):
         if loops.repeats(phase):
             _run_loop(members, phases.steps[phase], known, run)
         else:
             for op in members:
                 run(op)
+                reads_left.subtract(op.operands)
+                for value in {x for x in op.operands if not reads_left[x]}:
+                    del known[value]
     return [known[value] for value in modules.returned(function)]
+
+
+def _of_originals(observer: Observer, function: func.FuncOp, copy: ir.Module) -> Observer:
+    def values(module: ir.Module | ir.Operation) -> Iterator[ir.Value]:
+        for each in modules.functions(module):
+            yield from (*each.arguments, *(result for op in modules.body(each) for result in op.results))
+
+    originals = dict(zip(values(copy), values(function.operation.parent), strict=True))
+    return lambda value, array: observer(originals[value], array)
 
 
 def _run_loop(body: Sequence[ir.OpView], steps: int, known: Known, run: Callable[[Any], None]) -> None:
@@ -345,26 +370,41 @@ def _segment_reduce(op: ops.SegmentReduce, x: np.ndarray, starts: np.ndarray, en
 
 @_meaning.register
 def _conv(op: ops.Conv, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    x, weight, shape = _factor(op, x), _factor(op, weight), shape_of(op.result)
+    return product(
+        op, x.astype(op.dtype, copy=False), weight.astype(op.dtype, copy=False), shape_of(op.result)
+    )
+
+
+def product(op: ops.Matmul | ops.Conv, x: np.ndarray, weight: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """The op on factors of any type, where its result has this shape. Codes are multiplied as floats."""
+    x, weight = (
+        y.astype(np.float64) if dtypes.is_code(y.dtype) and y.dtype != op.dtype else _widen(y)
+        for y in (x, weight)
+    )
+    if isinstance(op, ops.Matmul):
+        return x @ weight
     filters = weight.reshape(op.groups, shape[1] // op.groups, *weight.shape[1:])
     grouped = (shape[0], op.groups, weight.shape[1], math.prod(shape[2:]))
     products = (
-        filters[(..., *tap)] @ taken.reshape(grouped) for tap, taken in _taps(op, x, weight.shape[2:], 0)
+        filters[(..., *tap)] @ taken.reshape(grouped)
+        for tap, taken in _taps(op, x, weight.shape[2:], 0, shape)
     )
     return functools.reduce(np.add, products).reshape(shape)
 
 
 @_meaning.register
 def _pool(op: ops.Pool, x: np.ndarray) -> np.ndarray:
-    taps = _taps(op, _widen(x), op.window, elementwise.identity(op.kind, x.dtype))
+    taps = _taps(op, _widen(x), op.window, elementwise.identity(op.kind, x.dtype), shape_of(op.result))
     return functools.reduce(_combiner(op.kind), (taken for _, taken in taps))
 
 
-def _taps(op: Op, x: np.ndarray, window: Sequence[int], fill: Any) -> Iterator[tuple[Any, np.ndarray]]:
+def _taps(
+    op: Op, x: np.ndarray, window: Sequence[int], fill: Any, shape: Sequence[int]
+) -> Iterator[tuple[Any, np.ndarray]]:
     """Each position in a sliding window, with the input element that it sees at every output position."""
     kept = (0,) * (x.ndim - len(window))
     x = _padded(x, kept + op.low, kept + op.high, fill)
-    counts = shape_of(op.result)[len(kept) :]
+    counts = shape[len(kept) :]
     for tap in itertools.product(*map(range, window)):
         seen = (
             slice(t * dilation, t * dilation + count * stride, stride)

@@ -30,17 +30,21 @@ _MOST_ELEMENTS_INSPECTED = 1 << 20
 
 def narrow_precision(graph: func.FuncOp, *, precision: str = "f16", keep_f32: Collection[str] = ()) -> None:
     """Narrows matmul and convolution operands, and the large activations between kernels."""
+    narrow_except(graph, precision, keep_f32, set())
+
+
+def narrow_except(
+    graph: func.FuncOp, precision: str, keep_f32: Collection[str], unfit: set[ir.Value]
+) -> None:
+    """`unfit` values are neither stored narrow nor rounded as factors."""
     if precision not in ops.PRECISIONS:
         raise Error(f'precision "{precision}" is not known; use one of {", ".join(ops.PRECISIONS)}')
-    kept_names = _names(keep_f32)
+    kept = kept_names(keep_f32)
     present = {word for op in modules.body(graph) for node in nodes_of(op.location) for word in node}
-    if absent := sorted(kept_names - present):
+    if absent := sorted(kept - present):
         warnings.warn(
             f"keep_f32 has no effect for {absent}: no such node or operator is computed", stacklevel=2
         )
-
-    def is_kept(op: ir.OpView) -> bool:
-        return any(not kept_names.isdisjoint(node) for node in nodes_of(op.location))
 
     unshare_kernels(graph)
     callees = modules.kernels(graph)
@@ -48,11 +52,11 @@ def narrow_precision(graph: func.FuncOp, *, precision: str = "f16", keep_f32: Co
     for kernel in calls.values():
         for op in modules.body(kernel):
             factors = list(op.operands)[: op.FACTORS] if isinstance(op, ops.Contraction) else []
-            if dtypes.F32 in map(dtype_of, factors) and not is_kept(op):
+            if dtypes.F32 in map(dtype_of, factors) and not is_kept(op, kept) and unfit.isdisjoint(factors):
                 op.attributes["precision"] = ir.StringAttr.get(precision)
     if precision != "tf32":
-        eligible = {call: kernel for call, kernel in calls.items() if not is_kept(call)}
-        _narrow_buffers(eligible, _activations(calls), dtypes.BY_NAME[precision])
+        eligible = {call: kernel for call, kernel in calls.items() if not is_kept(call, kept)}
+        _narrow_buffers(eligible, _activations(calls) - unfit, dtypes.BY_NAME[precision])
         _narrow_loop_buffers(graph, eligible.values(), dtypes.BY_NAME[precision])
         for kernel in eligible.values():
             modules.update_signature(kernel)
@@ -60,7 +64,11 @@ def narrow_precision(graph: func.FuncOp, *, precision: str = "f16", keep_f32: Co
         merge_duplicates(graph)
 
 
-def _names(keep_f32: object) -> set[str]:
+def is_kept(op: ir.OpView, names: set[str]) -> bool:
+    return any(not names.isdisjoint(node) for node in nodes_of(op.location))
+
+
+def kept_names(keep_f32: object) -> set[str]:
     names = keep_f32.split(",") if isinstance(keep_f32, str) else keep_f32 or ()
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise Error(f"keep_f32 must list node names or operator types, not {keep_f32!r}")

@@ -7,11 +7,15 @@ from typing import Any
 
 from mlir import ir, passmanager
 
-from stridewise.dialects import memory_plan, verifier
+from stridewise.dialects import memory_plan, ops, verifier
 from stridewise.dialects import module as modules
 from stridewise.errors import Error
 from stridewise.passes.attach_checks import attach_checks
 from stridewise.passes.bundle_maps import bundle_maps
+from stridewise.passes.calibration.histograms import CODES
+from stridewise.passes.calibration.overflow import narrow_calibrated
+from stridewise.passes.calibration.quantize import quantize_products
+from stridewise.passes.calibration.samples import Samples, as_samples
 from stridewise.passes.choose_layouts import choose_layouts
 from stridewise.passes.concat_in_place import concat_in_place
 from stridewise.passes.crop_last import crop_last
@@ -116,8 +120,12 @@ def default_pipeline(
     output_layout: str | Mapping[str, Policy] = "preserve",
     precision: str | None = None,
     keep_f32: Collection[str] = (),
+    calibration: object = None,
     user_passes: Sequence[Pass] = (),
 ) -> list[Pass]:
+    samples = _samples_for(precision, calibration)
+    # What is not quantised is narrowed.
+    code, precision = (precision, "f16") if precision in CODES else (None, precision)
     options: dict[str, dict[str, Any]] = {
         "preserve-output-layout": {"layout": output_layout},
         "choose-layouts": {"precision": precision},
@@ -131,8 +139,26 @@ def default_pipeline(
     inlining, recording, preserving, *others = (
         replace(each, options=options.get(each.name, {})) for each in wanted
     )
+    if samples:
+        calibrated = {"keep_f32": keep_f32, "calibration": samples}
+        places = {each.run: number for number, each in enumerate(others)}
+        others[places[narrow_precision]] = Pass(narrow_calibrated, {"precision": precision, **calibrated})
+        if code:
+            others.insert(places[choose_layouts], Pass(quantize_products, {"precision": code, **calibrated}))
     striding = [Pass(set_input_strides, {"strides": input_strides})] if input_strides else []
     return [inlining, recording, *striding, preserving, *user_passes, *others]
+
+
+def _samples_for(precision: str | None, calibration: object) -> Samples:
+    if precision and precision not in (known := (*ops.PRECISIONS, *CODES)):
+        raise Error(f'precision "{precision}" is not known; use one of {", ".join(known)}')
+    if calibration is None:
+        if precision in CODES:
+            raise Error(f'precision "{precision}" needs `calibration`: a few typical inputs of the model')
+        return []
+    if not precision:
+        raise Error("`calibration` has no use without a `precision`; give one, or leave it out")
+    return as_samples(calibration)
 
 
 def run_passes(

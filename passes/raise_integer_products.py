@@ -25,7 +25,7 @@ from stridewise.passes.rewrite import apply_patterns, pattern
 from stridewise.support import dtypes, sizes
 
 # A longer sum could wrap, where the floats that it replaces would not.
-_LONGEST_SAFE_SUM = (1 << 31) // 255**2
+LONGEST_SAFE_SUM = (1 << 31) // 255**2
 # Flipping the top bit of an unsigned byte takes this from it.
 _SIGN_BIT = 128
 
@@ -71,7 +71,7 @@ def multiply_codes(op: ops.Contraction) -> ir.Value | None:
     summed = (tuple(range(rank)), tuple(range(1, rank))) if is_conv else ((rank - 1,), (rank - 2,))
     depth = math.prod(shape_of(op.operands[1])[axis] for axis in summed[1])
     is_float = dtypes.computed_in(op.dtype) == dtypes.F32
-    if not (sizes.known(depth <= _LONGEST_SAFE_SUM) if is_float else op.dtype == dtypes.I32):
+    if not (sizes.known(depth <= LONGEST_SAFE_SUM) if is_float else op.dtype == dtypes.I32):
         return None
     a, b = map(_as_quantized, op.operands, summed)
     if a is None or b is None or any(layout_of(operand).is_empty for operand in op.operands):

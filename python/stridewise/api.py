@@ -20,6 +20,7 @@ from stridewise.frontends.copies import copy_graph
 from stridewise.frontends.dimensions import GivenDims, GivenShapes
 from stridewise.frontends.graph import is_told_sizes
 from stridewise.frontends.reader import is_mlir_file, is_onnx_file, read_model
+from stridewise.passes.calibration.quantize import layer_errors
 from stridewise.passes.pipeline import Pass, default_pipeline, run_passes
 from stridewise.patterns.definition import Pattern, as_patterns
 from stridewise.patterns.driver import as_pass
@@ -55,6 +56,7 @@ def compile(
     keep_f32: Collection[str] = (),
     patterns: Iterable[Pattern] = (),
     tune: bool = False,
+    calibration: Iterable[Mapping[str, Any]] | None = None,
 ) -> Program:
     """Compiles a path (ONNX or .mlir), bytes, an `onnx.ModelProto` or a `Graph`. It never needs a GPU."""
     patterns = as_patterns(patterns)
@@ -62,7 +64,8 @@ def compile(
     options: dict[str, Any] = {"output_layout": output_layout, "precision": precision, "keep_f32": keep_f32}
     require_types(target=target, tune=tune, **binding, **options)
     targets = choose_targets(target)
-    cached = None
+    passes = pipeline(patterns, input_strides=input_strides, calibration=calibration, **options)
+    cached, errors = None, []
     model_files = sources.model_files(Path(model).absolute()) if is_mlir_file(model) else []
     if is_onnx_file(model):
         # Imported here, since onnx is slow to import and the other kinds of model do not need it.
@@ -70,21 +73,22 @@ def compile(
 
         model = snapshot.load(model)
         model_files = model_file.files_of(*model)
-        # Patterns and tuning depend on more than their arguments, and `keep_f32` has a warning to give.
-        if not (patterns or tune or keep_f32):
+        # Patterns and tuning depend on more than their arguments, and the others have something to report.
+        if not (patterns or tune or keep_f32) and calibration is None:
             machines = [(chip.name, chip.compute_units, chip.chiplets) for chip in targets]
             settings = {"chips": machines, **binding, **options}
             cached = CachedProgram.of(model.proto.SerializeToString(), settings)
     plans = cached.read() if cached else None
     if plans is None:
         module = read_model(model, **binding)
-        run_passes(module, pipeline(patterns, input_strides=input_strides, **options))
+        run_passes(module, passes)
+        errors = layer_errors(modules.main_graph(module))
         plans = assemble_for_each(module, targets, tune=tune)
         if not is_told_sizes(model):
             _require_shown_dims(plans[0])
         if cached:
             cached.write(plans)
-    return Program(plans, model_files)
+    return Program(plans, model_files, errors)
 
 
 def assemble_for_each(fused: ir.Module, targets: Sequence[Target], *, tune: bool = False) -> list[Plan]:

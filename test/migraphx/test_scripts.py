@@ -104,6 +104,25 @@ def test_quantizing_rounds_inside_and_keeps_the_types_outside(layer, quantize, t
     assert y.dtype == np.float32 and abs(y - 2 * normal(3, 32) @ WEIGHT).max() > tolerance / 10
 
 
+@pytest.mark.parametrize("quantize", [migraphx.quantize_int8, migraphx.quantize_fp8])
+def test_quantizing_to_bytes_takes_samples_as_arguments(layer, quantize):
+    p, sample, gain = migraphx.parse_onnx(layer, 3), 2 * normal(3, 32), np.array(2, "f")
+    quantize(p, GPU, [{"x": migraphx.argument(sample), "gain": gain}])
+    sample[:] = np.nan
+    migraphx.quantize_fp16(p)
+    p.compile(GPU)
+    y, _ = map(np.array, p.run({"x": normal(3, 32), "gain": gain}))
+    exact = 2 * normal(3, 32) @ WEIGHT
+    assert 3e-3 < np.linalg.norm(y - exact) / np.linalg.norm(exact) < 0.08
+
+
+def test_only_the_named_products_are_quantized(layer):
+    p = migraphx.parse_onnx(layer, 3)
+    migraphx.quantize_int8(p, GPU, [{"x": normal(3, 32), "gain": 2.0}], ["convolution"])
+    p.compile(GPU)
+    check_layer(p, 4e-3)
+
+
 @pytest.mark.parametrize("offload_copy", [True, False])
 def test_a_saved_program_is_a_plain_swx(layer, tmp_path, offload_copy):
     p = migraphx.parse_onnx(layer, 3)
@@ -249,7 +268,7 @@ def add_to_a_new_program(op, count=1):
     ("attempt", "message"),
     [
         (lambda: migraphx.parse_tf("m.pb"), "does not support parse_tf"),
-        (lambda: migraphx.quantize_int8(migraphx.program(), GPU), "does not support quantize_int8"),
+        (lambda: migraphx.quantize_int8(migraphx.program(), GPU), "has no samples"),
         (lambda: migraphx.op("lstm"), 'does not support the operator "lstm"'),
         (lambda: migraphx.op("transpose", dims=[1, 0]), 'no attribute "dims"; it has permutation'),
         (lambda: migraphx.shape(dyn_dims=[migraphx.shape.dynamic_dimension(4, 1)]), "range from 4 to 1"),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stridewise.cli import console, in_session, running
+from stridewise.cli import console, in_session, precision, running
 from stridewise.dialects import module as modules
 from stridewise.errors import Error
 from stridewise.frontends.onnx import model_file, ordering, snapshot, tensors
@@ -24,7 +24,8 @@ from stridewise.tools.sample_sizes import Sampler, Values
 
 _NARROW_FLOATS = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
 _F32_TOLERANCE = 1e-4
-_NARROW_TOLERANCE = 2e-2
+NARROW_TOLERANCE = 2e-2
+_QUANTIZED_TOLERANCE = 1e-1
 # The largest sizes that are checked may cost this much more than the usual ones, or these bytes.
 _TIMES_THE_USUAL_COST = 4
 _CHEAP_ON_A_GPU, _CHEAP_WHEN_SIMULATED = 1 << 30, 32 << 20
@@ -48,7 +49,8 @@ def check(
     else:
         oracle = "ONNX Runtime"
         reference = partial(verification.reference_outputs, _for_onnx_runtime(arguments.model))
-    default = _NARROW_TOLERANCE if is_narrow or "precision" in keywords else _F32_TOLERANCE
+    default = NARROW_TOLERANCE if is_narrow or "precision" in keywords else _F32_TOLERANCE
+    default = _QUANTIZED_TOLERANCE if keywords.get("precision") in ("int8", "fp8") else default
     tolerance = default if arguments.tolerance is None else arguments.tolerance
 
     points = [each for sampler in runner.samplers(arguments, given) for each in _points(runner, sampler)]
@@ -66,6 +68,8 @@ def check(
             console.show(f"  not checked: {error}")
         else:
             agreements.append(_compare(outputs, expected, tolerance, "  " if values else ""))
+            if agreements.count(False) == 1 and not agreements[-1] and runner.plan is not None:
+                precision.explain_loss(arguments.model, keywords, feeds, tolerance)
     if not agreements:
         raise Error(f"{oracle} cannot run the model at any of these sizes")
     verdict = "matches" if all(agreements) else "DIFFERS from"

@@ -23,6 +23,7 @@ COMPILE_KEYWORDS = (
     "output_layout",
     "precision",
     "keep_f32",
+    "calibration",
     "tune",
 )
 _LAYOUT_WORDS = ("preserve", "dense")
@@ -83,11 +84,11 @@ def add_device_flags(group: argparse._ActionsContainer, chips: str = "a chip") -
     )
 
 
-def add_compiler_flags(group: argparse._ActionsContainer) -> None:
+def add_compiler_flags(group: argparse._ActionsContainer, codes: tuple[str, ...] = ()) -> None:
     add_device_flags(group, "a chip, or several with commas between,")
     group.add_argument(
         "--precision",
-        choices=("f16", "bf16", "tf32"),
+        choices=("f16", "bf16", "tf32", *codes),
         help="narrow matmuls, convolutions and activations; inputs and outputs keep their types",
     )
     group.add_argument(
@@ -108,7 +109,15 @@ def add_compiler_flags(group: argparse._ActionsContainer) -> None:
 def add_compile_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     group = parser.add_argument_group("compiling")
-    add_compiler_flags(group)
+    add_compiler_flags(group, ("int8", "fp8"))
+    group.add_argument(
+        "--calibration",
+        action="extend",
+        nargs="+",
+        metavar="FILE.npz",
+        help="sample inputs, a file for each: int8 and fp8 need them, "
+        "and f16 keeps in f32 what would overflow on them",
+    )
     group.add_argument(
         "--output-layout",
         action=_OutputLayout,
@@ -148,7 +157,8 @@ def add_tolerance_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance",
         type=_tolerance,
-        help="the largest relative L2 error to accept (default: 1e-4, or 2e-2 with narrower floats than f32)",
+        help="the largest relative L2 error to accept "
+        "(default: 1e-4, 2e-2 with narrower floats than f32, or 0.1 with --precision int8 or fp8)",
     )
 
 

@@ -27,9 +27,17 @@ _DAMAGED_ARCHIVE = (*_DAMAGED_ARRAY, RuntimeError, zipfile.BadZipFile, zlib.erro
 def read(arguments: argparse.Namespace) -> dict[str, np.ndarray]:
     """The arrays, by input."""
     # Only a file that is given without a name needs these.
+    return _read(arguments.inputs or (), functools.cache(lambda: _input_names(arguments.model)))
+
+
+def read_samples(arguments: argparse.Namespace) -> list[dict[str, np.ndarray]]:
     names = functools.cache(lambda: _input_names(arguments.model))
+    return [_read([InputFile("", path)], names) for path in arguments.calibration]
+
+
+def _read(files: Iterable[InputFile], names: Callable[[], list[str]]) -> dict[str, np.ndarray]:
     inputs: dict[str, np.ndarray] = {}
-    for given in arguments.inputs or ():
+    for given in files:
         for name, array in _named(*given) if given.name else _unnamed(given.path, names):
             if name in inputs:
                 raise Error(f'input "{name}" is given twice, the second time by "{given.path}"')

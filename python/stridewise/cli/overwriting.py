@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stridewise.cli import console, input_files, run_sizes
+from stridewise.cli.flags import InputFile
 from stridewise.support import files
 
 
@@ -24,6 +25,9 @@ def _files_read(arguments: argparse.Namespace) -> Iterator[Path]:
     yield Path(arguments.model)
     yield from map(Path, getattr(arguments, "load", None) or ())
     yield from input_files.paths(getattr(arguments, "inputs", None) or ())
+    yield from input_files.paths(
+        InputFile("", path) for path in getattr(arguments, "calibration", None) or ()
+    )
     if not run_sizes.is_saved(arguments.model):
         # Imported here, since running a saved program must not load MLIR.
         from stridewise.frontends.sources import model_files

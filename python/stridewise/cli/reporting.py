@@ -50,7 +50,9 @@ def report(arguments: argparse.Namespace) -> None:
 
     keywords = running.compile_keywords(arguments, {})
     resolved = {name: keywords[name] for name in flags.compile_keywords(arguments)}
-    settings = {name: str(value) for name, value in resolved.items()}
+    settings = {name: str(value) for name, value in resolved.items() if name != "calibration"}
+    if arguments.calibration:
+        settings["calibration"] = ", ".join(Path(path).name for path in arguments.calibration)
     if arguments.load:
         settings["patterns"] = ", ".join(each.name for each in keywords["patterns"])
     chip, tune = choose_target(keywords.pop("target", None)), keywords.pop("tune", False)

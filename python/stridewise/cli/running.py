@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import stridewise as sw
-from stridewise.cli import arrays, console, flags, run_sizes
+from stridewise.cli import arrays, console, flags, input_files, precision, run_sizes
 from stridewise.runtime import devices
 from stridewise.runtime.device import Device
 from stridewise.runtime.gpu import GpuDevice
@@ -44,6 +44,8 @@ def compile_keywords(arguments: argparse.Namespace, given: Mapping[str, np.ndarr
     if run_sizes.is_saved(arguments.model):
         raise console.UsageError(f'"{arguments.model}" is already compiled; give the model that it came from')
     keywords = flags.compile_keywords(arguments)
+    if "calibration" in keywords:
+        keywords["calibration"] = input_files.read_samples(arguments)
     if files := getattr(arguments, "load", None):
         # Imported here, since running a saved program must not load MLIR.
         from stridewise.patterns.loading import load_patterns
@@ -60,7 +62,9 @@ def compile_keywords(arguments: argparse.Namespace, given: Mapping[str, np.ndarr
 
 def compile_model(path: str, keywords: Mapping[str, Any]) -> sw.Program:
     console.report(f"compiling {path}")
-    return sw.compile(path, **keywords)
+    program = sw.compile(path, **keywords)
+    precision.show_layer_errors(program)
+    return program
 
 
 def load_or_compile(arguments: argparse.Namespace, given: Mapping[str, np.ndarray]) -> sw.Program:

@@ -8,7 +8,8 @@ import numpy as np
 from mlir import ir
 
 from stridewise import api
-from stridewise.cli import arrays, console, run_sizes, stages
+from stridewise.cli import arrays, console, precision, run_sizes, stages
+from stridewise.cli.checking import NARROW_TOLERANCE
 from stridewise.codegen.compilation.tuning import tune_kernels
 from stridewise.dialects import interpreter, ranges
 from stridewise.dialects import module as modules
@@ -28,6 +29,10 @@ def all_steps_agree(
     target = api.choose_target(keywords.get("target"))
     module = stages.module_at(stages.IMPORTED, arguments.model, **keywords)
     feeds = _feeds(module, arguments, given)
+    # No pass or kernel is at fault then, and a kernel that is given infinities agrees with the interpreter.
+    tolerance = NARROW_TOLERANCE if arguments.tolerance is None else arguments.tolerance
+    if "calibration" not in keywords and precision.explain_loss(arguments.model, keywords, feeds, tolerance):
+        return False
     if arguments.each_pass:
         steps = debugging.check_each_pass(module, passes, feeds, arguments.tolerance)
         if not _report(steps, "change a result"):

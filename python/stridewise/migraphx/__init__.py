@@ -14,7 +14,15 @@ from stridewise.migraphx._files import load, load_buffer, save, save_buffer
 from stridewise.migraphx._gpu import allocate_gpu, from_gpu, gpu_sync, to_gpu
 from stridewise.migraphx._modules import instruction_ref, module, op
 from stridewise.migraphx._parsing import get_onnx_operators, parse_onnx, parse_onnx_buffer
-from stridewise.migraphx._programs import get_target, program, quantize_bf16, quantize_fp16, target
+from stridewise.migraphx._programs import (
+    get_target,
+    program,
+    quantize_bf16,
+    quantize_fp8,
+    quantize_fp16,
+    quantize_int8,
+    target,
+)
 from stridewise.migraphx._refusals import left_out as _left_out
 from stridewise.migraphx._shapes import shape
 
@@ -38,7 +46,9 @@ __all__ = [
     "parse_onnx_buffer",
     "program",
     "quantize_bf16",
+    "quantize_fp8",
     "quantize_fp16",
+    "quantize_int8",
     "save",
     "save_buffer",
     "shape",
@@ -49,9 +59,6 @@ __all__ = [
 # The release whose API this follows.
 __version__ = "2.16.0+stridewise"
 
-_QUANTISE_FIRST = "quantise the ONNX model, as onnxruntime.quantization does, and parse that"
 parse_tf = _left_out("parse_tf", "convert the model to ONNX")
-quantize_int8 = _left_out("quantize_int8", _QUANTISE_FIRST)
-quantize_fp8 = _left_out("quantize_fp8", _QUANTISE_FIRST)
 autocast_fp8 = _left_out("autocast_fp8", "add Cast nodes to the model")
 macro = _left_out("macro", "add its operators with add_instruction")

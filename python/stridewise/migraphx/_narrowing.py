@@ -1,4 +1,4 @@
-"""Which nodes `quantize_fp16` and `quantize_bf16` leave in f32."""
+"""Which nodes the `quantize_` functions leave in f32."""
 
 from collections.abc import Collection
 
@@ -19,3 +19,9 @@ def nodes_outside(graph: Graph, ins_names: Collection[str]) -> set[str]:
             if node.op_type in ins_names or _PRODUCTS.get(type(op)) in ins_names:
                 selected.add(node.name)
     return every - selected
+
+
+def products_outside(graph: Graph, ins_names: Collection[str]) -> set[str]:
+    body = modules.body(modules.main_graph(module_of(graph)))
+    others = (op for op in body if type(op) in _PRODUCTS and _PRODUCTS[type(op)] not in ins_names)
+    return {node.name for op in others for node in nodes_of(op.location)}

@@ -2,9 +2,11 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 import stridewise as sw
 from stridewise.migraphx import _running
@@ -49,6 +51,8 @@ class program:
         self._precision: str | None = None
         # The names of the instructions that the precision is for.
         self._narrowed: set[str] = set()
+        # The precision of the products, the names of those instructions, and the samples.
+        self._quantized: tuple[str, set[str], list[dict[str, np.ndarray]]] | None = None
         self._compiled: sw.Program | None = None
         self._device: str | None = None
 
@@ -138,13 +142,18 @@ class program:
         with warnings.catch_warnings():
             # Some of the kept nodes are folded away.
             warnings.filterwarnings("ignore", "keep_f32")
-            return sw.compile(graph, target=chip, precision=self._precision, keep_f32=self._kept(), tune=tune)
+            precision, _, samples = self._quantized or (self._precision, None, None)
+            return sw.compile(
+                graph, target=chip, precision=precision, keep_f32=self._kept(), calibration=samples, tune=tune
+            )
 
     def _kept(self) -> set[str]:
+        from stridewise.migraphx._narrowing import nodes_outside, products_outside
+
+        if self._quantized:
+            return products_outside(self._open_graph(), self._quantized[1])
         if self._precision is None or "all" in self._narrowed:
             return set()
-        from stridewise.migraphx._narrowing import nodes_outside
-
         return nodes_outside(self._open_graph(), self._narrowed)
 
     def _adopt(self, compiled: sw.Program) -> None:
@@ -166,12 +175,43 @@ def quantize_bf16(prog: program, ins_names: Sequence[str] = ("all",)) -> None:
     _narrow(prog, "bf16", ins_names)
 
 
+def quantize_int8(
+    prog: program,
+    t: target,
+    calibration: Iterable[Mapping[str, Any]] = (),
+    ins_names: Collection[str] = ("dot", "convolution"),
+) -> None:
+    _quantize(prog, "int8", calibration, {ins_names} if isinstance(ins_names, str) else set(ins_names))
+
+
+def quantize_fp8(prog: program, t: target, calibration: Iterable[Mapping[str, Any]] = ()) -> None:
+    _quantize(prog, "fp8", calibration, {"dot", "convolution"})
+
+
+@refusing()
+def _quantize(
+    prog: program, precision: str, calibration: Iterable[Mapping[str, Any]], ins_names: set[str]
+) -> None:
+    # Imported here, since a saved program runs without the compiler.
+    from stridewise.passes.calibration.samples import as_samples
+
+    prog._open_graph()
+    if others := ins_names - {"dot", "convolution"}:
+        raise unsupported(f"{precision} for {sorted(others)}", 'name "dot", "convolution" or both')
+    if earlier := prog._quantized[0] if prog._quantized else "bf16" * (prog._precision == "bf16"):
+        raise unsupported(f"{precision} in a program that is quantised to {earlier}", "choose one")
+    # An argument's memory is the caller's to reuse.
+    samples = [{name: np.array(x) for name, x in each.items()} for each in as_samples(calibration)]
+    prog._quantized = (precision, ins_names, samples) if ins_names else None
+
+
 def _narrow(prog: program, precision: str, ins_names: Sequence[str]) -> None:
     prog._open_graph()
     if not ins_names:
         return
-    if prog._precision not in (None, precision):
-        raise unsupported(f"{precision} in a program that is quantised to {prog._precision}", "choose one")
+    if prog._precision not in (None, precision) or (prog._quantized and precision != "f16"):
+        earlier = prog._quantized[0] if prog._quantized else prog._precision
+        raise unsupported(f"{precision} in a program that is quantised to {earlier}", "choose one")
     prog._precision = precision
     prog._narrowed.update([ins_names] if isinstance(ins_names, str) else ins_names)
 

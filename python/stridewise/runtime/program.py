@@ -22,9 +22,15 @@ from stridewise.support.sizes import Dim
 class Program:
     """Made by `compile` or `load`. One program may be run from several threads and on several streams."""
 
-    def __init__(self, plans: Plan | Sequence[Plan], model_files: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        plans: Plan | Sequence[Plan],
+        model_files: Sequence[Path] = (),
+        layer_errors: Sequence[tuple[str, float]] = (),
+    ) -> None:
         """There is a plan for each chip. `model_files` are those that the model was read from."""
         self._executable, self._model_files = Executable(plans), model_files
+        self._layer_errors = layer_errors
         self._plan, self._plans = self._executable.plan, self._executable.plans
         self._is_for_both_vendors = len(set(map(devices.kind_of, self.targets))) > 1
 
@@ -59,6 +65,11 @@ class Program:
         return list(self._plan.launches)
 
     @property
+    def layer_errors(self) -> list[tuple[str, float]]:
+        """The nodes of each layer that `compile` quantised, and its error on the samples. It is not saved."""
+        return list(self._layer_errors)
+
+    @property
     def code_object(self) -> bytes:
         """The HSACO, or for NVIDIA the PTX, that holds all the kernels for `target`."""
         return self._plan.code_object
@@ -69,7 +80,7 @@ class Program:
             raise Error(
                 f"the program has no kernels for {target!r:.80}; its targets are {quoted(self.targets)}"
             )
-        return Program(self._plans[self.targets.index(target)], self._model_files)
+        return Program(self._plans[self.targets.index(target)], self._model_files, self._layer_errors)
 
     def run(
         self,

@@ -1,0 +1,208 @@
+"""Turns the products of a float model into products of 8-bit codes, with ranges from the samples.
+
+Only a product's factors are quantised. What it gives stays a float, so a residual or a norm loses nothing.
+"""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from mlir import ir
+from mlir.dialects import func
+
+from stridewise.dialects import interpreter, loops, ops, views
+from stridewise.dialects import module as modules
+from stridewise.dialects.building.builder import BuilderAt
+from stridewise.dialects.building.tensor import Tensor, build, builder_of, value_of
+from stridewise.dialects.locations import nodes_of
+from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.passes.analysis import windows
+from stridewise.passes.analysis.compile_time import compile_time_values
+from stridewise.passes.calibration.histograms import CODES, Code, Histogram
+from stridewise.passes.calibration.samples import Samples, arguments_of, observe
+from stridewise.passes.cleanup import erase_dead_ops, merge_duplicates
+from stridewise.passes.narrow_precision import is_kept, kept_names
+from stridewise.passes.raise_integer_products import LONGEST_SAFE_SUM
+from stridewise.support import dtypes, sizes
+
+# The graph's attribute that holds each quantised layer's name and error.
+LAYER_ERRORS = "sw.layer_errors"
+# A shorter sum, such as an image's first, gains nothing, and its errors do not average out.
+_FEWEST_CHANNELS = 16
+_SAMPLES_FOR_THE_SUMMARY = 4
+
+Product = ops.Matmul | ops.Conv
+# A product's input, and the axis of its channels.
+_Source = tuple[ir.Value, int]
+
+
+class _Input(NamedTuple):
+    """A code is its value over its channel's step, plus the zero. The arrays broadcast against it."""
+
+    steps: np.ndarray
+    zero: float
+    means: np.ndarray
+
+
+class _Layer(NamedTuple):
+    """The result is the product of the codes, times its steps, plus its offsets."""
+
+    op: Product
+    input: _Input
+    codes: np.ndarray
+    steps: np.ndarray
+    offsets: np.ndarray
+
+
+def quantize_products(
+    graph: func.FuncOp, *, precision: str, keep_f32: Collection[str], calibration: Samples
+) -> None:
+    """Quantises the matmuls and convolutions that have constant weights."""
+    code, kept, samples = CODES[precision], kept_names(keep_f32), arguments_of(graph, calibration)
+    constants, body = compile_time_values(graph), modules.body(graph)
+    phases = loops.Phases(body)
+    products = [
+        op
+        for op in body
+        if isinstance(op, Product)
+        and _repays(op, constants)
+        and not (is_kept(op, kept) or loops.repeats(phases.of(op)))
+    ]
+    inputs = _calibrate(graph, products, samples, code)
+    planned = (_plan(op, inputs[_source(op)], code) for op in products if _source(op) in inputs)
+    layers = list(filter(None, planned))
+    _record_errors(graph, layers, samples[:_SAMPLES_FOR_THE_SUMMARY], code)
+    for layer in layers:
+        with layer.op.location:
+            layer.op.result.replace_all_uses_with(_quantized(layer, code))
+    erase_dead_ops(graph)
+    # Products of one tensor share its codes.
+    merge_duplicates(graph)
+
+
+def layer_errors(graph: func.FuncOp) -> list[tuple[str, float]]:
+    return [(name.value, error.value) for name, error in graph.attributes.get(LAYER_ERRORS, ())]
+
+
+def _repays(op: Product, constants: set[ir.Value]) -> bool:
+    (x, weight), is_conv = op.operands, isinstance(op, ops.Conv)
+    if weight not in constants or x in constants or dtypes.computed_in(dtype_of(x)) != dtypes.F32:
+        return False
+    summed = shape_of(weight)[1:] if is_conv else shape_of(weight)[-2:-1]
+    if (
+        not sizes.is_fixed(summed)
+        or layout_of(op.result).is_empty
+        or (is_conv and windows.is_direct(op, "f16"))
+    ):
+        return False
+    return summed[0] >= _FEWEST_CHANNELS and math.prod(summed) <= LONGEST_SAFE_SUM
+
+
+def _source(op: Product) -> _Source:
+    return op.input, 1 if isinstance(op, ops.Conv) else len(shape_of(op.input)) - 1
+
+
+def _calibrate(
+    graph: func.FuncOp, products: list[Product], samples: list[list[np.ndarray]], code: Code
+) -> dict[_Source, _Input]:
+    histograms = {(x, axis): Histogram(shape_of(x)[axis]) for x, axis in map(_source, products)}
+
+    def record(value: ir.Value, array: np.ndarray) -> None:
+        for axis in range(array.ndim):
+            if histogram := histograms.get((value, axis)):
+                histogram.add(np.moveaxis(array, axis, -1))
+
+    for number, arguments in enumerate(samples if products else ()):
+        observe(graph, arguments, number, record)
+    # Hardware pads with the code 0, which must then stand for 0.
+    padded = {_source(op) for op in products if isinstance(op, ops.Conv) and set(op.low + op.high) != {0}}
+
+    def fitted(source: _Source, histogram: Histogram) -> _Input:
+        zero = 0 if histogram.is_signed or source in padded or not code.is_linear else -code.largest
+        shape = (-1, *[1] * (len(shape_of(source[0])) - 1 - source[1]))
+        return _Input(
+            histogram.steps(code, code.largest - zero).reshape(shape), zero, histogram.means.reshape(shape)
+        )
+
+    return {source: fitted(source, each) for source, each in histograms.items() if each.has_a_range}
+
+
+def _plan(op: Product, x: _Input, code: Code) -> _Layer | None:
+    """Each column of a matmul, or filter of a convolution, has a step of its own."""
+    operand, is_conv = op.operands[1], isinstance(op, ops.Conv)
+    batch = range(0 if is_conv else len(shape_of(operand)) - 2)
+    with ir.InsertionPoint(op), op.location:
+        once = views.without_repeats(
+            operand, [axis for axis in layout_of(operand).repeated_axes if axis in batch]
+        )
+    if (weight := interpreter.constant_value(once)) is None or not np.isfinite(weight).all():
+        return None
+
+    def along_weight(channels: np.ndarray) -> np.ndarray:
+        if not is_conv:
+            return channels[:, None]
+        return channels.reshape(op.groups, -1, *channels.shape[1:]).repeat(len(weight) // op.groups, 0)
+
+    summed = tuple(range(1, weight.ndim)) if is_conv else -2
+    scaled = weight.astype(np.float32) * along_weight(x.steps)
+    steps = np.maximum(
+        np.abs(scaled).max(summed, keepdims=True) / np.float32(code.largest), np.finfo(np.float32).tiny
+    )
+    codes = code.rounded(scaled / steps)
+    # With these the mean input gives the exact result, whatever its zero and the weights' rounding.
+    means, rounded = along_weight(x.means / x.steps), codes.astype(np.float32) * steps
+    offsets = (scaled * means - rounded * (means + x.zero)).sum(summed, keepdims=True).astype(np.float32)
+    return _Layer(op, x, codes, *(each.swapaxes(0, 1) if is_conv else each for each in (steps, offsets)))
+
+
+def _record_errors(
+    graph: func.FuncOp, layers: list[_Layer], samples: list[list[np.ndarray]], code: Code
+) -> None:
+    """Each layer's own relative error, given the float model's input to it."""
+    by_result, inputs = {layer.op.result: n for n, layer in enumerate(layers)}, {x.op.input for x in layers}
+    squares, seen = np.zeros((len(layers), 2)), dict[ir.Value, np.ndarray]()
+
+    def compare(value: ir.Value, exact: np.ndarray) -> None:
+        if value in inputs:
+            seen[value] = exact
+        if value in by_result:
+            op, x, codes, steps, offsets = layers[by_result[value]]
+            factors = code.rounded(seen[op.input] / x.steps + x.zero), codes
+            difference = interpreter.product(op, *factors, exact.shape) * steps + offsets - exact
+            squares[by_result[value]] += np.square(difference).sum(), np.square(exact, dtype=np.float64).sum()
+
+    for number, arguments in enumerate(samples if layers else ()):
+        observe(graph, arguments, number, compare)
+    errors = np.sqrt(squares[:, 0] / np.maximum(squares[:, 1], np.finfo(np.float64).tiny))
+    graph.attributes[LAYER_ERRORS] = ir.ArrayAttr.get(
+        [
+            ir.ArrayAttr.get([ir.StringAttr.get(_name(layer.op)), ir.FloatAttr.get_f64(error)])
+            for layer, error in zip(layers, errors)
+        ]
+    )
+
+
+def _name(op: Product) -> str:
+    return ",".join(dict.fromkeys(node.name for node in nodes_of(op.location))) or op.word
+
+
+def _quantized(layer: _Layer, code: Code) -> ir.Value:
+    op, g = layer.op, BuilderAt(layer.op)
+    x = _codes(Tensor(g, op.input), layer.input, code)
+    weight = g.broadcast(g.constant(layer.codes), shape_of(op.operands[1]))
+    # Any fp8 is an f16 as well.
+    factors = (x, weight) if code.is_linear else (g.cast(x, dtypes.F16), g.cast(weight, dtypes.F16))
+    summed = {"precision": None, "dtype": dtypes.I32 if code.is_linear else dtypes.F32}
+    total = g.cast(build(g, type(op), *factors, **op.parameters | summed), dtypes.F32)
+    result = g.cast(total * g.constant(layer.steps) + g.constant(layer.offsets), op.dtype)
+    return value_of(g.layout_like(result, Tensor(g, op.result)))
+
+
+def _codes(x: Tensor, fitted: _Input, code: Code) -> Tensor:
+    g = builder_of(x)
+    scaled = g.cast(x, dtypes.F32) * g.constant(1 / fitted.steps)
+    clipped = g.minimum(
+        g.maximum(scaled + fitted.zero if fitted.zero else scaled, -code.largest), code.largest
+    )
+    return g.cast(g.rint(clipped) if code.is_linear else clipped, code.dtype)

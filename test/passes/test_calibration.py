@@ -1,0 +1,158 @@
+"""Sample inputs decide what stays in f32, and the ranges of 8-bit codes."""
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+from helpers import checks
+from helpers.checks import normal
+from helpers.onnx_models import parse_model
+from stridewise.support import dtypes
+from stridewise.tools.verification import reference_outputs, relative_error
+
+
+def two_blocks():
+    """Each block's gain is an input, so that a sample can make either one large."""
+    return parse_model(
+        """(float[32, 64] x, float[1] first, float[1] second) => (float[32, 64] y) {
+        [a] p = MatMul(x, w0) [gain_a] q = Mul(p, first) [stream_a] r = Add(x, q)
+        [norm_a] n = LayerNormalization(r, scale)
+        [b] s = MatMul(n, w1) [act] t = Relu(s) [c] u = MatMul(t, w2) [gain_c] v = Mul(u, second)
+        [stream_c] z = Add(r, v) [norm_c] y = LayerNormalization(z, scale) }""",
+        initializers={f"w{n}": normal((64, 64), seed=n) / 8 for n in range(3)} | {"scale": np.ones(64, "f")},
+    )
+
+
+def sample(seed, first=1, second=1):
+    return {"x": normal((32, 64), seed=seed), "first": np.float32([first]), "second": np.float32([second])}
+
+
+def error_of(model, feeds, **options):
+    program, results = checks.compile_and_run(model, feeds, **options)
+    return program, max(map(relative_error, results, reference_outputs(model, feeds).values()))
+
+
+def written_types(program):
+    return [each.spec.dtype for launch in program.launches for each in launch.arguments if each.written]
+
+
+def perceptron(gain=1.0):
+    """The hidden layer is `gain` times as large as the others."""
+    weights = {
+        "w0": normal((64, 96)) * np.float32(gain / 8),
+        "w1": normal((96, 48), seed=1) / np.float32(gain * 8),
+    }
+    text = """(float[n, 64] x) => (float[n, 48] y) {
+        [first] p = MatMul(x, w0) [act] h = Relu(p) [second] y = MatMul(h, w1) }"""
+    return parse_model(text, initializers=weights)
+
+
+def rows(seed, count=32):
+    return {"x": normal((count, 64), seed=seed)}
+
+
+@pytest.mark.parametrize("gain", [5e4, 1e-7], ids=["overflow", "underflow"])
+def test_what_f16_cannot_hold_stays_in_f32(gain):
+    options = {"precision": "f16", "dims": {"n": 32}}
+    assert not error_of(perceptron(gain), rows(9), **options)[1] < 1e-2
+    assert error_of(perceptron(gain), rows(9), calibration=[rows(1)], **options)[1] < 2e-3
+
+
+def test_nothing_else_does():
+    plain, calibrated = (
+        sw.compile(perceptron(), target=checks.TARGET, precision="f16", dims={"n": 32}, calibration=samples)
+        for samples in (None, [rows(1)])
+    )
+    assert calibrated.code_object == plain.code_object and np.float16 in written_types(plain)
+
+
+def test_every_term_of_a_stream_that_overflows_stays_in_f32():
+    feeds = sample(9, first=1e5)
+    assert error_of(two_blocks(), feeds, precision="f16", calibration=[sample(1, second=1e5)])[1] < 2e-3
+
+
+@pytest.mark.parametrize(("precision", "code", "most"), [("int8", "i8", 0.04), ("fp8", "f8e4m3fn", 0.07)])
+def test_a_hidden_layer_is_stored_as_codes_at_any_size(precision, code, most):
+    samples = (rows(seed, count) for seed, count in enumerate((40, 7, 64)))
+    program, error = error_of(
+        perceptron(), rows(9, 21), precision=precision, dims={"n": (1, 64)}, calibration=samples
+    )
+    assert 5e-3 < error < most
+    assert dtypes.BY_NAME[code] == written_types(program)[-2]
+    assert [name for name, _ in program.layer_errors] == ["first", "second"]
+    assert all(error / 3 < own < error for _, own in program.layer_errors)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_each_filter_has_a_scale_of_its_own(precision, dtype):
+    gains = np.float32(10) ** np.linspace(-2, 1, 32, dtype="f")[:, None, None]
+    weight = (normal((32, 16, 3, 3)) * gains[:, None]).astype(normal((), dtype).dtype)
+    x, other = (normal((2, 32, 9, 9), dtype, seed) for seed in (1, 2))
+    g, feeds = checks.build(lambda g, x: g.conv(x, weight, padding=1, groups=2), x)
+    _, (got,) = checks.compile_and_run(g, feeds, precision=precision, calibration=[{"x0": other}])
+    (want,) = checks.interpret(g, feeds)
+    assert 5e-3 < max(relative_error(got[:, n], want[:, n]) for n in range(32)) < 0.06
+
+
+def test_one_wild_element_does_not_decide_the_range():
+    weight, samples = (
+        normal((16, 16, 3, 3)),
+        [{"x0": normal((1, 16, 12, 12), seed=seed)} for seed in range(4)],
+    )
+    samples[0]["x0"][0, 0, 0, 0] = 1e4
+    g, feeds = checks.build(lambda g, x: g.conv(x, weight), normal((1, 16, 12, 12), seed=9))
+    _, (got,) = checks.compile_and_run(g, feeds, precision="int8", calibration=samples)
+    assert relative_error(got, *checks.interpret(g, feeds)) < 0.03
+
+
+def test_a_loud_channel_does_not_drown_the_others():
+    loud = np.ones(64, "f")
+    loud[5] = 60
+    weight = normal((64, 32)) / loud[:, None]
+    g, feeds = checks.build(lambda g, x: x @ weight, normal((64, 64), seed=9) * loud)
+    _, (got,) = checks.compile_and_run(
+        g, feeds, precision="int8", calibration=[{"x0": normal((64, 64), seed=1) * loud}]
+    )
+    assert relative_error(got, *checks.interpret(g, feeds)) < 0.2
+
+
+def test_a_kept_node_is_not_quantised():
+    options = {"precision": "int8", "dims": {"n": 32}, "calibration": [rows(1)]}
+    program, _ = error_of(perceptron(), rows(9), keep_f32=["second"], **options)
+    assert [name for name, _ in program.layer_errors] == ["first"]
+    assert error_of(perceptron(), rows(9), keep_f32=["MatMul"], **options)[1] < 1e-5
+
+
+def test_a_layer_whose_input_is_zero_in_every_sample_is_not_quantised():
+    options = {"precision": "int8", "dims": {"n": 32}, "calibration": [{"x": np.zeros((32, 64), "f")}]}
+    program, error = error_of(perceptron(), rows(9), **options)
+    assert not program.layer_errors and error < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("calibration", "message"),
+    [
+        (None, "needs `calibration`"),
+        ([], "has no samples"),
+        (rows(1), "must be a list of samples"),
+        ([normal((32, 64))], "sample 0 is a ndarray"),
+        ([rows(1), {}], 'sample 1: it has the inputs .*"x"'),
+        ([rows(1) | {"z": 1}], 'sample 0: it has the inputs .*"z"'),
+        ([{"x": normal((32, 63))}], r'sample 0: input "x" has shape \(32, 63\)'),
+        ([rows(1, 65)], 'sample 0: .*"n"'),
+        ([rows(1, 0)], "sample 0: its inputs are empty"),
+        ([{"x": np.full((1, 64), np.nan, "f")}], 'sample 0: input "x" holds a NaN or an infinity'),
+        ([{"x": np.full((1, 64), "a")}], 'sample 0: input "x" has dtype'),
+    ],
+)
+def test_bad_samples_are_refused(calibration, message):
+    with pytest.raises(sw.Error, match=message):
+        sw.compile(
+            perceptron(), target=checks.TARGET, precision="int8", dims={"n": (0, 64)}, calibration=calibration
+        )
+
+
+def test_samples_without_a_precision_are_refused():
+    with pytest.raises(sw.Error, match="no use without a `precision`"):
+        sw.compile(perceptron(), target=checks.TARGET, dims={"n": 32}, calibration=[rows(1)])
