@@ -46,24 +46,23 @@ class Histogram:
 
     def __init__(self, channels: int) -> None:
         self._weights = np.zeros((channels, _BINS), np.float32)
-        self._peaks = np.zeros(channels)
+        # Of each sample.
         self._means: list[np.ndarray] = []
+        self._own_peaks: list[np.ndarray] = []
         self._is_finite, self.is_signed = True, False
 
     def add(self, array: np.ndarray) -> None:
         """Its channels are its last axis."""
-        values = np.ascontiguousarray(array, np.float32).reshape(-1, len(self._peaks))
+        values = np.ascontiguousarray(array, np.float32).reshape(-1, len(self._weights))
         sizes = np.abs(values)
         energy = np.einsum("ij,ij", sizes, sizes, dtype=np.float64)
         self._is_finite &= bool(np.isfinite(energy))
         if not 0 < energy < np.inf:
             return
-        self._peaks, self.is_signed = (
-            np.maximum(self._peaks, sizes.max(0)),
-            self.is_signed or values.min() < 0,
-        )
+        self.is_signed |= bool(values.min() < 0)
+        self._own_peaks.append(sizes.max(0))
         self._means.append(values.mean(0, np.float64))
-        starts = np.arange(len(self._peaks)) * _BINS
+        starts = np.arange(len(self._weights)) * _BINS
         for part in np.array_split(sizes, -(-sizes.size // _ELEMENTS_AT_ONCE)):
             bins = np.clip((part.view(np.int32) >> _SHIFT) - _FIRST_BIN, 0, _BINS - 1) + starts
             self._weights += (
@@ -72,7 +71,15 @@ class Histogram:
 
     @property
     def has_a_range(self) -> bool:
-        return self._is_finite and _MIDDLES[_BINS // 4] < self._peaks.max() < _MIDDLES[-1]
+        return (
+            self._is_finite
+            and bool(self._own_peaks)
+            and _MIDDLES[_BINS // 4] < self._peaks.max() < _MIDDLES[-1]
+        )
+
+    @property
+    def _peaks(self) -> np.ndarray:
+        return np.max(self._own_peaks, 0)
 
     @property
     def means(self) -> np.ndarray:
@@ -84,11 +91,12 @@ class Histogram:
         A few channels may be far larger than the rest. Steps that follow the root of each
         channel's peak share that trouble evenly with the weights, which are scaled the other way.
         """
-        shares = np.sqrt(np.maximum(self._peaks / self._peaks.max(), _QUIETEST_CHANNEL))
+        usual = np.median(self._own_peaks, 0)
+        shares = np.sqrt(np.maximum(usual / (usual.max() or 1), _QUIETEST_CHANNEL))
         limit = (
             self._least_error(shares, count) * _HEADROOM_OF_AN_INTEGER
             if code.is_linear
-            else self._peaks.max() * _HEADROOM_OF_A_FLOAT
+            else (self._peaks / shares).max() * _HEADROOM_OF_A_FLOAT
         )
         return (shares * limit / count).astype(np.float32)
 
@@ -104,4 +112,4 @@ class Histogram:
             return float(weights @ (rounding + np.maximum(sizes - ends, 0) ** 2))
 
         octaves = np.arange(_OCTAVES * _RANGES_IN_AN_OCTAVE) / _RANGES_IN_AN_OCTAVE
-        return float(min(self._peaks.max() / 2**octaves, key=error))
+        return float(min((self._peaks / shares).max() / 2**octaves, key=error))
