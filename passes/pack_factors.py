@@ -34,7 +34,11 @@ def pack_factors(graph: func.FuncOp, *, precision: str | None = None) -> None:
     unaligned = [
         op
         for op in matmuls
-        if (dtypes.is_half(dtype_of(op.input)) or dtype_of(op.input) in (dtypes.I8, *narrowed))
+        if (
+            dtypes.is_half(dtype_of(op.input))
+            or dtypes.is_e4m3(dtype_of(op.input))
+            or dtype_of(op.input) in (dtypes.I8, *narrowed)
+        )
         and not all(loads_widely(op, at, layout_of(x)) for at, x in enumerate(op.operands))
     ]
     if not unaligned:

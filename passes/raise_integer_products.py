@@ -31,8 +31,8 @@ _SIGN_BIT = 128
 
 
 def raise_integer_products(graph: func.FuncOp) -> None:
-    """Turns matmuls and convolutions of dequantised tensors into int8 products."""
-    if any(dtypes.is_integer_code(dtype_of(x)) for op in graph.entry_block for x in op.operands):
+    """Turns matmuls and convolutions of dequantised tensors into int8 or fp8 products."""
+    if any(dtypes.is_code(dtype_of(x)) for op in graph.entry_block for x in op.operands):
         apply_patterns(graph, [multiply_codes])
         merge_duplicates(graph)
 
@@ -44,6 +44,10 @@ class _Quantized:
     codes: Viewed
     zero: Viewed | None
     scale: Viewed | None
+
+    @property
+    def is_fp8(self) -> bool:
+        return dtypes.is_e4m3(dtype_of(self.codes.value))
 
     @property
     def offset(self) -> int:
@@ -69,15 +73,30 @@ def multiply_codes(op: ops.Contraction) -> ir.Value | None:
     rank, is_conv = len(shape_of(op.result)), isinstance(op, ops.Conv)
     # An image's zero point is also what it is padded with, so it must be one number.
     summed = (tuple(range(rank)), tuple(range(1, rank))) if is_conv else ((rank - 1,), (rank - 2,))
+    if dtypes.is_e4m3(dtype_of(op.input)):
+        return None
     depth = math.prod(shape_of(op.operands[1])[axis] for axis in summed[1])
     is_float = dtypes.computed_in(op.dtype) == dtypes.F32
-    if not (sizes.known(depth <= LONGEST_SAFE_SUM) if is_float else op.dtype == dtypes.I32):
+    if not (is_float or op.dtype == dtypes.I32):
         return None
     a, b = map(_as_quantized, op.operands, summed)
     if a is None or b is None or any(layout_of(operand).is_empty for operand in op.operands):
         return None
     g, wide = BuilderAt(op), dtypes.F32 if is_float else dtypes.I32
-    total = g.cast(_convolve(g, op, a, b) if isinstance(op, ops.Conv) else _multiply(g, a, b), wide)
+    if a.is_fp8 or b.is_fp8:
+        if not is_float or dtype_of(a.codes.value) != dtype_of(b.codes.value):
+            return None
+        total = build(
+            g,
+            type(op),
+            a.codes.build(g),
+            b.codes.build(g),
+            **op.parameters | {"precision": None, "dtype": wide},
+        )
+    elif is_float and not sizes.known(depth <= LONGEST_SAFE_SUM):
+        return None
+    else:
+        total = g.cast(_convolve(g, op, a, b) if isinstance(op, ops.Conv) else _multiply(g, a, b), wide)
     scales = [] if a.scale is None else [_once(g, a.scale)]
     scales += [] if b.scale is None else [_per_column(g, op, _once(g, b.scale))]
     if scales:
@@ -107,10 +126,11 @@ def _readings(term: Viewed, kind: str) -> list[tuple[Viewed, Viewed | None]]:
 def _codes_behind(term: Viewed) -> Viewed | None:
     cast = term.value.owner
     is_widening = isinstance(cast, ops.Cast) and (dtypes.is_float(cast.dtype) or cast.dtype == dtypes.I32)
+    if not is_widening:
+        return None
+    is_fp8 = dtypes.is_e4m3(dtype_of(cast.input)) and dtypes.is_float(cast.dtype)
     return (
-        Viewed.of(cast.input, term.views)
-        if is_widening and dtypes.is_integer_code(dtype_of(cast.input))
-        else None
+        Viewed.of(cast.input, term.views) if is_fp8 or dtypes.is_integer_code(dtype_of(cast.input)) else None
     )
 
 
@@ -120,6 +140,9 @@ def _is_constant_along(term: Viewed, axes: Shape) -> bool:
 
 
 def _is_a_code(zero: Viewed, dtype: np.dtype) -> bool:
+    if dtypes.is_e4m3(dtype):
+        value = folding.cheap_value(zero.value)
+        return value is not None and not value.any()
     if (codes := _codes_behind(zero)) is not None:
         return dtype_of(codes.value) == dtype
     value, (lowest, highest) = folding.cheap_value(zero.value), dtypes.integer_range(dtype)

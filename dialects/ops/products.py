@@ -19,6 +19,7 @@ class Contraction(Anchor):
     """Sums products. With `precision`, f32 operands may first be rounded to that type.
 
     The result has the operands' type, except that it may be i32 for i8, and f32 for 16-bit floats.
+    For fp8 it is f32.
     """
 
     # How many of the operands, from the first, are multiplied.
@@ -83,12 +84,15 @@ def is_factor(reader: ir.OpView, position: int) -> bool:
 
 
 def summed_in(operand: np.dtype, wanted: np.dtype | None) -> np.dtype:
+    if dtypes.is_e4m3(operand):
+        return dtypes.F32
     accumulator = dtypes.I32 if operand == dtypes.I8 else dtypes.computed_in(operand)
     return accumulator if wanted is not None and wanted == accumulator else operand
 
 
 def _require_factors(name: str, precision: str | None, a: TensorType, b: TensorType) -> None:
-    require_dtype(name, elementwise.NUMBERS, a, b)
+    if not (a.dtype == b.dtype and dtypes.is_e4m3(a.dtype)):
+        require_dtype(name, elementwise.NUMBERS, a, b)
     require_precision(precision, a)
 
 

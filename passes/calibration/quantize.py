@@ -191,10 +191,8 @@ def _quantized(layer: _Layer, code: Code) -> ir.Value:
     op, g = layer.op, BuilderAt(layer.op)
     x = _codes(Tensor(g, op.input), layer.input, code)
     weight = g.broadcast(g.constant(layer.codes), shape_of(op.operands[1]))
-    # Any fp8 is an f16 as well.
-    factors = (x, weight) if code.is_linear else (g.cast(x, dtypes.F16), g.cast(weight, dtypes.F16))
     summed = {"precision": None, "dtype": dtypes.I32 if code.is_linear else dtypes.F32}
-    total = g.cast(build(g, type(op), *factors, **op.parameters | summed), dtypes.F32)
+    total = g.cast(build(g, type(op), x, weight, **op.parameters | summed), dtypes.F32)
     result = g.cast(total * g.constant(layer.steps) + g.constant(layer.offsets), op.dtype)
     return value_of(g.layout_like(result, Tensor(g, op.result)))
 

@@ -193,6 +193,31 @@ def _multiply_bytes(module: HostModule, call: Call, resolver: str, a: Value, b: 
     return module.compute(call.type, f"add {total}, {products.name}")
 
 
+def _widen_fp8(module: HostModule, packed: Value) -> Value:
+    """CDNA3 has FNUZ, whose bias is 8 and whose NaN is 0x80. Later chips have OCP's format: 7, and 0x7F."""
+    is_fnuz, code = module.chip.startswith("gfx94"), _widen_bytes(module, packed, signed=False)
+    integers, floats, flags = (with_element(code.type, element) for element in ("i32", "float", "i1"))
+    size = module.compute(integers, f"and {code}, {splat(integers, 0x7F)}")
+    sign = module.compute(integers, f"xor {code}, {size.name}")
+    # As the top bits of an f16, whose bias is 15.
+    shifted = (module.compute(integers, f"shl {x}, {splat(integers, n)}") for x, n in ((size, 7), (sign, 8)))
+    bits = module.compute(integers, f"or {next(shifted)}, {next(shifted).name}")
+    tested, nan = (code, 0x80) if is_fnuz else (size, 0x7F)
+    is_nan = module.compute(flags, f"icmp eq {tested}, {splat(integers, nan)}")
+    bits = module.compute(integers, f"select {is_nan}, {integers} {splat(integers, 0x7E00)}, {bits}")
+    halves = module.cast(
+        "bitcast", module.cast("trunc", bits, with_element(integers, "i16")), with_element(integers, "half")
+    )
+    scale = module.cast("sitofp", Value(integers, splat(integers, 1 << 15 - (8 if is_fnuz else 7))), floats)
+    return module.compute(floats, f"fmul {module.cast('fpext', halves, floats)}, {scale.name}")
+
+
+def _multiply_fp8(module: HostModule, call: Call, resolver: str) -> Value:
+    a, b, total = call.arguments[:3]
+    module.meet(call.callee, resolver, _widen_fp8(module, a), _widen_fp8(module, b), total)
+    return module.result_of_meeting(call.type)
+
+
 def _byte_dot(module: HostModule, call: Call) -> Value:
     *factors, total, clamp = call.arguments
     _require_unclamped(call, clamp)
@@ -211,6 +236,8 @@ def _mfma(module: HostModule, call: Call) -> Value:
     if any(modifier.name != "0" for modifier in call.arguments[3:]):
         raise Error(f"the cbsz, abid and blgp modifiers of {call.callee} cannot be simulated")
     resolver = "sw_mfma_" + re.findall(r"\d+x\d+x\d+", call.callee)[0]
+    if call.callee.endswith("fp8"):
+        return _multiply_fp8(module, call, resolver)
     if not call.callee.endswith("i8"):
         return _multiply(module, call, resolver)
     a, b = (_widen_bytes(module, x) for x in call.arguments[:2])
@@ -250,6 +277,8 @@ _HANDLERS: dict[str, Handler] = {
     r"amdgcn\.wmma\.f32\.16x16x16\.b?f16\.v8f32\..+": _wmma,
     r"amdgcn\.mfma\.i32\.16x16x(16|32\.|64\.)i8": _mfma,
     r"amdgcn\.wmma\.i32\.16x16x16\.iu8\.v8i32\..+": _wmma_of_bytes,
+    r"amdgcn\.mfma\.f32\.16x16x32\.fp8\.fp8": _mfma,
+    r"amdgcn\.wmma\.f32\.16x16x16\.fp8\.fp8\..+": lambda *site: _multiply_fp8(*site, "sw_wmma_gfx12_bytes"),
     r"amdgcn\.fdot2": _packed_dot,
     r"amdgcn\.sdot4": _byte_dot,
     r"amdgcn\.(rcp|rsq|sqrt|exp2|log|fmed3)\.f(16|32)": _float_instruction,

@@ -153,6 +153,11 @@ def is_code(dtype: np.dtype) -> bool:
     return dtype.itemsize == 1 and dtype != BOOL
 
 
+def is_e4m3(dtype: np.dtype) -> bool:
+    """The fp8 that matrix cores multiply, in the OCP format or the FNUZ one."""
+    return _name(dtype) in ("f8e4m3fn", "f8e4m3fnuz")
+
+
 def is_integer_code(dtype: np.dtype) -> bool:
     return wider(dtype) in (I8, U8)
 

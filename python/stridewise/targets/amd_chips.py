@@ -6,9 +6,12 @@ from functools import partial
 from stridewise.targets.amd_instructions import (
     byte_dot,
     flushing_f16_mfma,
+    fp8_mfma,
+    fp8_wmma,
     mfma,
     mixed_multiply_add,
     multiply_add_24,
+    ocp_on_fnuz,
     packed_dot,
     rdna3_wmma,
     rdna4_wmma,
@@ -18,6 +21,7 @@ from stridewise.targets.amdgpu import AmdGpu
 from stridewise.targets.target import Capacity, Rates, Target
 
 _MFMA = {"f32": mfma("f32", 4), "f16": mfma("f16", 16), "bf16": mfma("bf16", 16), "i8": mfma("i8", 16)}
+_FNUZ_MFMA = fp8_mfma("f8e4m3fnuz")
 
 _GCN = Capacity(waves=10, vector_registers=256, granule=4, scalar_registers=800, shared_bytes=64 << 10)
 _CDNA = Capacity(waves=8, vector_registers=512, granule=8, scalar_registers=800, shared_bytes=64 << 10)
@@ -58,8 +62,26 @@ _cdna2 = partial(
 )
 _cdna3 = partial(
     _cdna,
-    matrix_instructions=_MFMA | {"tf32": mfma("f32", 8, reduced_precision=True), "i8": mfma("i8", 32)},
-    rates=_gcn_rates(2.1, 54, {"f32": 256, "tf32": 1024, "f16": 2048, "bf16": 2048, "i8": 4096}),
+    matrix_instructions=_MFMA
+    | {
+        "tf32": mfma("f32", 8, reduced_precision=True),
+        "i8": mfma("i8", 32),
+        "f8e4m3fnuz": _FNUZ_MFMA,
+        "f8e4m3fn": ocp_on_fnuz(_FNUZ_MFMA),
+    },
+    rates=_gcn_rates(
+        2.1,
+        54,
+        {
+            "f32": 256,
+            "tf32": 1024,
+            "f16": 2048,
+            "bf16": 2048,
+            "i8": 4096,
+            "f8e4m3fn": 4096,
+            "f8e4m3fnuz": 4096,
+        },
+    ),
     chiplets=8,
 )
 _cdna4 = partial(
@@ -69,8 +91,11 @@ _cdna4 = partial(
         "f16": with_transposing_reads(mfma("f16", 32)),
         "bf16": with_transposing_reads(mfma("bf16", 32)),
         "i8": mfma("i8", 64),
+        "f8e4m3fn": fp8_mfma("f8e4m3fn"),
     },
-    rates=_gcn_rates(2.4, 64, {"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192}, shared_reads=256),
+    rates=_gcn_rates(
+        2.4, 64, {"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192, "f8e4m3fn": 4096}, shared_reads=256
+    ),
     async_copy=LOADS_TO_LDS,
     shared_bytes=160 << 10,
     rounds_to_bf16=True,
@@ -95,8 +120,13 @@ _rdna3 = partial(
 )
 _rdna4 = partial(
     _rdna2,
-    matrix_instructions={"f16": rdna4_wmma("f16"), "bf16": rdna4_wmma("bf16"), "i8": rdna4_wmma("i8")},
-    rates=_rdna_rates(2.9, 64, {"f16": 2048, "bf16": 2048, "i8": 4096}),
+    matrix_instructions={
+        "f16": rdna4_wmma("f16"),
+        "bf16": rdna4_wmma("bf16"),
+        "i8": rdna4_wmma("i8"),
+        "f8e4m3fn": fp8_wmma(),
+    },
+    rates=_rdna_rates(2.9, 64, {"f16": 2048, "bf16": 2048, "i8": 4096, "f8e4m3fn": 4096}),
     capacity=_LARGE_RDNA,
 )
 

@@ -28,6 +28,30 @@ def rdna4_wmma(operand: str) -> MatrixInstruction:
     return _sixteen_square("WMMA", amdgpu.wmma, operand, 16, wave_size=32)
 
 
+def fp8_mfma(operand: str) -> MatrixInstruction:
+    """CDNA3 reads its bytes as FNUZ and CDNA4 as OCP, so `operand` must be the chip's own format."""
+
+    def emit(rows: int, columns: int, depth: int, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+        words = (llvm.bitcast(register_type(dtypes.I64), x) for x in (a, b))
+        modifiers = [arith.constant(register_type(dtypes.I32), 0)] * 3
+        return call_intrinsic("llvm.amdgcn.mfma.f32.16x16x32.fp8.fp8", total.type, *words, total, *modifiers)
+
+    return _sixteen_square("MFMA", emit, operand, 32, wave_size=64)
+
+
+def ocp_on_fnuz(instruction: MatrixInstruction) -> MatrixInstruction:
+    """OCP factors are halved as they load, which FNUZ holds exactly."""
+    return dataclasses.replace(instruction, scale=4)
+
+
+def fp8_wmma() -> MatrixInstruction:
+    def emit(rows: int, columns: int, depth: int, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+        words = (vector.bitcast(register_type(dtypes.I32, 2), x) for x in (a, b))
+        return call_intrinsic("llvm.amdgcn.wmma.f32.16x16x16.fp8.fp8", total.type, *words, total)
+
+    return _sixteen_square("WMMA", emit, "f8e4m3fn", 16, wave_size=32)
+
+
 def rdna3_wmma(operand: str) -> MatrixInstruction:
     """As on RDNA4, except that both halves of the wave hold all of K."""
     vectors = range(1 if operand == "i8" else 2)

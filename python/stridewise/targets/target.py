@@ -72,6 +72,8 @@ class MatrixInstruction:
     read_shared: SharedRead | None = None
     # From a tile with K down its rows, in the same order of k.
     read_transposed: SharedRead | None = None
+    # What its sums must be multiplied by, where factors are scaled on their way to it.
+    scale: float = 1
 
     @property
     def operand(self) -> np.dtype:
@@ -293,6 +295,10 @@ class Target:
         if self.capacity:
             total = self.capacity.vector_registers + self.capacity.sum_registers * instruction.on_matrix_cores
         return min(self.registers, total // -(-waves // SIMDS_PER_UNIT))
+
+    def multiplied_as(self, operand: str) -> str:
+        """Every fp8 is an f16 too."""
+        return "f16" if operand.startswith("f8") and operand not in self.matrix_instructions else operand
 
     def instruction(self, operand: str) -> MatrixInstruction:
         if operand == "tf32" and operand not in self.matrix_instructions:

@@ -69,7 +69,7 @@ class Memory:
 
     def is_buffer(self) -> bool:
         """Whether the hardware can check the bounds of loads from here."""
-        if not self._builder.target.buffer_loads or self.dtype == dtypes.BOOL or dtypes.is_narrow(self.dtype):
+        if not self._builder.target.buffer_loads or self.dtype == dtypes.BOOL or not self.is_packed:
             return False
         return self._builder.fits_32_bits(self._nbytes)
 

@@ -58,6 +58,17 @@ def encode(x: "Vec", dtype: np.dtype) -> "Vec":
     return x.differs(x).choose(_code(math.nan, dtype), code).to(dtypes.U8).bits_as(dtype)
 
 
+def halved_as_fnuz(x: "Vec") -> "Vec":
+    """Half of each OCP e4m3 has the same bits in FNUZ, but for -0 and NaN. Whole words are done at once."""
+    unit = np.dtype(np.uint8 if x.width % 4 else np.uint32)
+    word, ones = x.regrouped(unit), int.from_bytes(b"\x01" * unit.itemsize)
+    size = word & 0x7F * ones
+    # Each of these carries into a byte's top bit.
+    is_nonzero, is_nan = ((size + added * ones) & 0x80 * ones for added in (0x7F, 1))
+    found = (size ^ (is_nan - (is_nan >> 7))) | (word & is_nonzero) | is_nan
+    return found.regrouped(dtypes.BY_NAME["f8e4m3fnuz"])
+
+
 def rounded_to_odd(x: "Vec") -> "Vec":
     """An f64 cut to f32's precision. Its last bit is set if any were lost, or it could pass for a tie."""
     lost = (1 << _F64_MANTISSA - _F32_MANTISSA) - 1

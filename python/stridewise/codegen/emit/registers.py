@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import arith, vector
+from mlir.dialects import arith, llvm, vector
 
 from stridewise.codegen.emit import narrow_types
 from stridewise.support import dtypes
@@ -120,6 +120,11 @@ class Vec:
 
     def bits_as(self, dtype: np.dtype) -> "Vec":
         return self._convert(arith.BitcastOp, dtype)
+
+    def regrouped(self, dtype: np.dtype) -> "Vec":
+        """The same bits, as elements of any size."""
+        width = self.width * self.dtype.itemsize // dtype.itemsize
+        return Vec(llvm.bitcast(register_type(dtype, width), self.value), dtype, width)
 
     def choose(self, if_true: "Vec | float", if_false: "Vec | float") -> "Vec":
         return where(self, if_true, if_false)

@@ -28,7 +28,7 @@ from stridewise.support.sizes import known
 def has_a_halo(fused: FusedFunction) -> bool:
     """Whether a convolution can load each pixel once, on this chip."""
     op = fused.anchors[0]
-    operand = op.operand_name(op.input)
+    operand = fused.builder.target.multiplied_as(op.operand_name(op.input))
     sliding = Sliding.of(fused, conv_problem(op, conv_order(fused)), operand)
     return sliding is not None and any(halos(sliding, operand, fused.builder.target))
 
@@ -42,7 +42,7 @@ def emit_gemm(fused: FusedFunction) -> None:
         problem: Problem = GatedProblem.of(describe(op, tuple(order)), gates)
     else:
         problem = describe(op, conv_order(fused) if isinstance(op, ops.Conv) else fused.storage_order(shape))
-    operand = op.operand_name(op.input)
+    operand = fused.builder.target.multiplied_as(op.operand_name(op.input))
     vector = VectorProduct.of(fused, problem, operand)
     others = functools.partial(schedule_options, fused, problem, operand)
     schedule = fused.choose(*(with_matvec(vector, others) if vector else others()))

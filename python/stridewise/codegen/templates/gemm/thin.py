@@ -112,7 +112,9 @@ def emit_thin(fused: FusedFunction, problem: Problem, operand: str, thin: Thin) 
         return load_factor(fused, factor, batch, row, k, count)
 
     def loaded(finish: Callable[[np.dtype], Vec]) -> Vec:
-        return finish(instruction.operand).to(instruction.accumulator)
+        # Only a matrix instruction needs fp8 in the chip's own format.
+        rounded = instruction.accumulator if dtypes.is_e4m3(instruction.operand) else instruction.operand
+        return finish(rounded).to(instruction.accumulator)
 
     def trip(number: Index, sums: list[Vec]) -> list[Vec]:
         first, column = number * thin.sharers * thin.depth + sharer * run, leftmost + group * own

@@ -170,7 +170,7 @@ class WaveMultiplier(Multiplier):
 
     def finish(self, sums: list[Vec]) -> list[Vec]:
         if not self.instruction.flushing:
-            return sums
+            return sums if (scale := self.instruction.scale) == 1 else [total * scale for total in sums]
         return [total * (1 / (self.left_scale * subnormals.SCALE)) for total in sums]
 
     def _left_rows(self) -> list[list[Index]]:

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from mlir import ir
 
+from stridewise.codegen.emit import narrow_types
 from stridewise.codegen.emit.builder import element_number
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, within
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec
+from stridewise.support import dtypes
 from stridewise.targets.target import VECTOR_BYTES
 
 # A tile in shared memory is cut along K into K tiles, whose rows each span all 32 banks.
@@ -231,9 +233,15 @@ def load_factor(
     if any(x.flushing for x in fused.builder.target.matrix_instructions.values()):
         inside += within(row, factor.rows)
     if checked := _load_from_buffer(fused, factor.value, index, width, inside):
-        return checked.to
+        return functools.partial(_as_operand, checked)
     loaded = fused.value_at(factor.value, index, width)
-    return lambda dtype: fused.select(inside, loaded.to(dtype), 0, width).spread(width)
+    return lambda dtype: fused.select(inside, _as_operand(loaded, dtype), 0, width).spread(width)
+
+
+def _as_operand(loaded: Vec, dtype: np.dtype) -> Vec:
+    """An instruction that takes one fp8 for the other has a `scale`, which undoes the halving."""
+    is_other_fp8 = dtypes.is_e4m3(dtype) and loaded.dtype != dtype
+    return narrow_types.halved_as_fnuz(loaded) if is_other_fp8 else loaded.to(dtype)
 
 
 def _load_from_buffer(
