@@ -252,6 +252,10 @@ def _wmma_of_bytes(module: HostModule, call: Call) -> Value:
     return _multiply_bytes(module, call, resolver, a, b, total)
 
 
+def _wmma_of_fp8(module: HostModule, call: Call) -> Value:
+    return _multiply_fp8(module, call, "sw_wmma_gfx12_bytes")
+
+
 def _wmma(module: HostModule, call: Call) -> Value:
     holds_whole_rows = vector_shape(call.arguments[0].type)[0] == 16
     return _multiply(module, call, "sw_wmma_gfx11" if holds_whole_rows else "sw_wmma_gfx12")
@@ -278,7 +282,7 @@ _HANDLERS: dict[str, Handler] = {
     r"amdgcn\.mfma\.i32\.16x16x(16|32\.|64\.)i8": _mfma,
     r"amdgcn\.wmma\.i32\.16x16x16\.iu8\.v8i32\..+": _wmma_of_bytes,
     r"amdgcn\.mfma\.f32\.16x16x32\.fp8\.fp8": _mfma,
-    r"amdgcn\.wmma\.f32\.16x16x16\.fp8\.fp8\..+": lambda *site: _multiply_fp8(*site, "sw_wmma_gfx12_bytes"),
+    r"amdgcn\.wmma\.f32\.16x16x16\.fp8\.fp8\..+": _wmma_of_fp8,
     r"amdgcn\.fdot2": _packed_dot,
     r"amdgcn\.sdot4": _byte_dot,
     r"amdgcn\.(rcp|rsq|sqrt|exp2|log|fmed3)\.f(16|32)": _float_instruction,
