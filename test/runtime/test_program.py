@@ -37,7 +37,7 @@ def through(layout, value):
 
 def test_public_members_are_only_the_promised_ones(affine):
     public = {name for name in dir(affine) if not name.startswith("_")}
-    facts = {"target", "targets", "dims", "inputs", "outputs", "launches", "code_object"}
+    facts = {"target", "targets", "dims", "inputs", "outputs", "launches", "code_object", "layer_errors"}
     assert public == facts | {"for_target", "run", "bind", "save"}
 
 
