@@ -46,9 +46,9 @@ def interpret(
     callees, body = modules.kernels(function), modules.body(function)
 
     def show(values: Iterable[ir.Value]) -> None:
-        for value in values if observer else ():
-            assert observer
-            observer(value, known[value])
+        if observer:
+            for value in values:
+                observer(value, known[value])
 
     def run(op: ir.OpView) -> None:
         operands = [known[operand] for operand in op.operands]

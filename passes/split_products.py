@@ -21,6 +21,7 @@ from stridewise.passes.pieces import in_pieces, is_ragged
 from stridewise.support import dtypes, sizes
 from stridewise.support.graphs import reachable
 from stridewise.support.sizes import Int, usual
+from stridewise.targets.target import VECTOR_BYTES
 
 # A product's pieces are whole steps of its main loop. A sum that ends within a vector loads piecemeal.
 _STEP, _COST_OF_PIECEMEAL_LOADS = 64, 1.5
@@ -35,7 +36,7 @@ def split_matmul(op: ops.Matmul, constants: set[ir.Value], precision: str | None
     batch, itemsize, axis = math.prod(outer), op.factor_bytes(precision), len(outer)
     factors = list(zip(op.operands, (axis + 1, axis)))
     lie_along_k = all(x in constants or layout_of(x).order[-1] == at for x, at in factors)
-    is_piecemeal = is_ragged(depth, split_cost.VECTOR_BYTES // itemsize)
+    is_piecemeal = is_ragged(depth, VECTOR_BYTES // itemsize)
     estimate = (
         split_cost.product_time if lie_along_k and not is_piecemeal else split_cost.pieces_of_product_time
     )

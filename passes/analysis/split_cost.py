@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from stridewise.support import sizes
 from stridewise.support.sizes import Int
+from stridewise.targets.target import VECTOR_BYTES
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ _HALF_FULL = 100
 _ELEMENTS_OF_A_SMALL_WORKGROUP, _ELEMENTS_IN_REGISTERS = 2048, 1 << 15
 _SECTOR_BYTES, _LINE_BYTES, _CACHE_BYTES = 32, 128, 24 << 20
 _COST_OF_A_CACHED_READ = 0.4
-_SCAN_TRIP, _SCAN_TRIP_BYTES, _SCAN_TRIP_ELEMENTS, VECTOR_BYTES = 1200, 16 << 10, 2048, 16
+_SCAN_TRIP, _SCAN_TRIP_BYTES, _SCAN_TRIP_ELEMENTS = 1200, 16 << 10, 2048
 # What a unit multiplies in a nanosecond, by the bytes in a factor.
 _PRODUCTS_OF_A_UNIT = {1: 3000, 2: 2200, 4: 150, 8: 50}
 _TILE_SIDES = (16, 32, 64, 96, 128)

@@ -1,6 +1,7 @@
 """The user's sample inputs, checked against a graph's."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -40,18 +41,22 @@ def as_samples(calibration: object) -> Samples:
 def arguments_of(graph: func.FuncOp, samples: Samples) -> list[list[np.ndarray]]:
     found = []
     for number, sample in enumerate(samples):
-        try:
+        with _blaming(number):
             found.append(_arguments(graph, sample))
-        except Error as error:
-            raise Error(f"calibration sample {number}: {error}") from None
     return found
 
 
 def observe(
     graph: func.FuncOp, arguments: list[np.ndarray], number: int, observer: interpreter.Observer
 ) -> None:
-    try:
+    with _blaming(number):
         interpreter.interpret(graph, arguments, observer)
+
+
+@contextlib.contextmanager
+def _blaming(number: int) -> Iterator[None]:
+    try:
+        yield
     except Error as error:
         raise Error(f"calibration sample {number}: {error}") from None
 

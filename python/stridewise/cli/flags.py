@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from stridewise.errors import Error
@@ -172,6 +172,11 @@ def add_by_name(
 def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `compile` whose flags were given."""
     return {key: value for key in COMPILE_KEYWORDS if (value := getattr(arguments, key, None)) is not None}
+
+
+def pass_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `compile` that choose and set up the passes."""
+    return {key: value for key, value in keywords.items() if key not in ("target", "shapes", "dims", "tune")}
 
 
 def layout(text: str) -> Layout:

@@ -4,10 +4,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from stridewise.cli import console
+from stridewise.cli import console, flags
 from stridewise.runtime.program import Program
-
-_NOT_FOR_PASSES = ("target", "shapes", "dims", "tune", "calibration")
 
 
 def show_layer_errors(program: Program) -> None:
@@ -27,7 +25,9 @@ def explain_loss(model: str, keywords: Mapping[str, Any], feeds: Mapping[str, An
     from stridewise.passes.pipeline import run_passes
     from stridewise.tools.precision_loss import find_loss
 
-    passes = api.pipeline(**{key: value for key, value in keywords.items() if key not in _NOT_FOR_PASSES})
+    options = flags.pass_keywords(keywords)
+    options.pop("calibration", None)
+    passes = api.pipeline(**options)
     module = read_model(model, **{key: keywords.get(key) for key in ("shapes", "dims", "input_strides")})
     run_passes(module, passes[: [each.run for each in passes].index(narrow_precision)])
     loss = find_loss(module, feeds, keywords["precision"], keywords.get("keep_f32", ()), tolerance)

@@ -8,7 +8,7 @@ import numpy as np
 from mlir import ir
 
 from stridewise import api
-from stridewise.cli import arrays, console, precision, run_sizes, stages
+from stridewise.cli import arrays, console, flags, precision, run_sizes, stages
 from stridewise.cli.checking import NARROW_TOLERANCE
 from stridewise.codegen.compilation.tuning import tune_kernels
 from stridewise.dialects import interpreter, ranges
@@ -19,13 +19,11 @@ from stridewise.runtime import host_arrays
 from stridewise.runtime.plan import TensorSpec, origin_bytes
 from stridewise.tools import debugging, sample_sizes
 
-_NOT_FOR_PASSES = ("target", "shapes", "dims", "tune")
-
 
 def all_steps_agree(
     arguments: argparse.Namespace, keywords: Mapping[str, Any], given: Mapping[str, np.ndarray]
 ) -> bool:
-    passes = api.pipeline(**{key: value for key, value in keywords.items() if key not in _NOT_FOR_PASSES})
+    passes = api.pipeline(**flags.pass_keywords(keywords))
     target = api.choose_target(keywords.get("target"))
     module = stages.module_at(stages.IMPORTED, arguments.model, **keywords)
     feeds = _feeds(module, arguments, given)

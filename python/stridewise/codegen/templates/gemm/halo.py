@@ -24,7 +24,7 @@ from stridewise.dialects import ops
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.support import sizes
 from stridewise.support.sizes import Int, Point
-from stridewise.targets.target import VECTOR_BYTES
+from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction
 
 # A swizzle repeats after so many rows, and each stage must start it anew.
 _ROWS_IN_A_PATTERN = 8
@@ -243,9 +243,9 @@ class _HaloProduct(TileProduct):
 
         return self.loop.run(stager, self.multiplier.zeros(), add, peel=False)
 
-    def _steps(self, problem: Problem, tiling: Tiling, itemsize: int) -> tuple[int, int]:
+    def _steps(self, problem: Problem, tiling: Tiling, instruction: MatrixInstruction) -> tuple[int, int]:
         # A step is so long that its products need not run on into the next.
-        return self._sliding.steps(self._halo.vectors, itemsize), 0
+        return self._sliding.steps(self._halo.vectors, instruction.operand.itemsize), 0
 
     def _stores(self) -> tuple[int, int]:
         # Neighbouring lanes then have neighbouring pixels, and must not swap them.

@@ -16,7 +16,6 @@ from stridewise.codegen.templates.mainloop.loop import MainLoop, Stager, Step, T
 from stridewise.codegen.templates.mainloop.multipliers import WaveMultiplier
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
 from stridewise.codegen.templates.mainloop.tiles import (
-    K_TILE_BYTES,
     K_TILE_VECTORS,
     Factor,
     RowOrder,
@@ -28,7 +27,7 @@ from stridewise.codegen.templates.mainloop.tiles import (
 )
 from stridewise.dialects.tensor_type import dtype_of, layout_of
 from stridewise.support.sizes import divisor, known, usual
-from stridewise.targets.target import VECTOR_BYTES
+from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction
 
 # Of 16-bit results. Gates take more columns for each result.
 _COLUMNS_IN_A_VECTOR, _LONGEST_RUN = 8, 16
@@ -61,7 +60,7 @@ class TileProduct:
         self, fused: FusedFunction, problem: Problem, operand: str, tiling: Tiling, thread: Index
     ) -> None:
         instruction = fused.builder.target.instruction(operand)
-        steps, lag = self._steps(problem, tiling, instruction.operand.itemsize)
+        steps, lag = self._steps(problem, tiling, instruction)
         self.problem, self.loop = problem, MainLoop(fused, tiling, operand, thread, steps, lag)
         self._operand = operand
         self._depth = tiling.k_tiles * K_TILE_VECTORS * VECTOR_BYTES // instruction.operand.itemsize
@@ -120,9 +119,9 @@ class TileProduct:
             (corner[1] + row, corner[2] + column, values) for row, column, values in results(sums, self._run)
         )
 
-    def _steps(self, problem: Problem, tiling: Tiling, itemsize: int) -> tuple[int, int]:
+    def _steps(self, problem: Problem, tiling: Tiling, instruction: MatrixInstruction) -> tuple[int, int]:
         """And by how many the products lag."""
-        steps = -(-problem.depth * itemsize // (tiling.k_tiles * K_TILE_BYTES))
+        steps = -(-problem.k_tiles(instruction) // tiling.k_tiles)
         return steps, tiling.lag(steps)
 
     def _stores(self) -> tuple[int, int]:
