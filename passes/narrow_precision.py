@@ -1,5 +1,6 @@
 """Applies `precision`. It runs after fusion, when it is known which tensors pass between kernels."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Collection, Iterable
@@ -8,7 +9,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import elementwise, folding, ops, views
+from stridewise.dialects import elementwise, folding, interpreter, ops, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.locations import nodes_of
 from stridewise.dialects.op import Looping, Map, Op
@@ -49,10 +50,13 @@ def narrow_except(
     unshare_kernels(graph)
     callees = modules.kernels(graph)
     calls = {op: callees[op.callee.value] for op in modules.calls(graph)}
-    for kernel in calls.values():
+    for call, kernel in calls.items():
+        outside = dict(zip(kernel.arguments, call.operands))
         for op in modules.body(kernel):
             factors = list(op.operands)[: op.FACTORS] if isinstance(op, ops.Contraction) else []
-            if dtypes.F32 in map(dtype_of, factors) and not is_kept(op, kept) and unfit.isdisjoint(factors):
+            if dtypes.F32 not in map(dtype_of, factors) or is_kept(op, kept) or not unfit.isdisjoint(factors):
+                continue
+            if precision != "f16" or not any(_is_a_weight_beyond_f16(x, outside) for x in factors):
                 op.attributes["precision"] = ir.StringAttr.get(precision)
     if precision != "tf32":
         eligible = {call: kernel for call, kernel in calls.items() if not is_kept(call, kept)}
@@ -87,9 +91,9 @@ def _narrow_buffers(
                 and (_is_only_a_factor(argument) or _is_an_embedding_table(operand, argument))
             ):
                 with ir.InsertionPoint(call), operand.owner.location:
-                    layout = layout_of(operand)
+                    # Masks hold f32's lowest value, which is just beyond bf16's.
                     call.operands[position] = ops.Cast.build(
-                        operand, dtype=dtype, saturate=True, layout=layout
+                        operand, dtype=dtype, saturate=dtype != dtypes.F16 or None, layout=layout_of(operand)
                     )
                 widen_on_entry(kernel, argument, dtype)
         # One that merges a split product gives what the product would have.
@@ -111,7 +115,7 @@ def _narrow_buffers(
                 continue
             large = result in activations and possible(layout_of(result).size >= _SMALLEST_NARROWED_TENSOR)
             if large or all(_is_only_a_factor(argument) for _, argument in arguments):
-                narrow_on_exit(kernel, position, dtype, for_every_reader=large)
+                narrow_on_exit(kernel, position, dtype, for_every_reader=large, checked=True)
                 for each in (result, *rows):
                     each.set_type(TensorType(dtype, layout_of(each)).to_mlir())
                 for reader, argument in arguments:
@@ -143,7 +147,7 @@ def _narrow_loop_buffers(graph: func.FuncOp, kernels: Iterable[func.FuncOp], dty
         if stays_aligned and all(_is_only_a_factor(kernel.arguments[at]) for kernel, at in reads):
             for value in stored:
                 writer = by_name[value.owner.callee.value]
-                narrow_on_exit(writer, value.result_number, dtype, for_every_reader=False)
+                narrow_on_exit(writer, value.result_number, dtype, for_every_reader=False, checked=True)
             for value in (*stored, *(each.result for each in sharing)):
                 value.set_type(TensorType(dtype, layout_of(value)).to_mlir())
             for kernel, at in reads:
@@ -158,6 +162,23 @@ def _is_only_a_factor(value: ir.Value) -> bool:
         else ops.is_factor(reader, position) and reader.precision is not None
         for reader, position in views.readers(value)
     )
+
+
+def _is_a_weight_beyond_f16(factor: ir.Value, outside: dict[ir.Value, ir.Value]) -> bool:
+    stored = views.storage(factor)
+    if isinstance(stored.owner, ops.Contiguous | ops.Pad):
+        return _is_a_weight_beyond_f16(stored.owner.input, outside)
+    weight = None
+    # Passes also run on IR that has come without its weights. Assembling it will say so.
+    with contextlib.suppress(Error):
+        if stored in outside and dtype_of(stored) == dtypes.F32:
+            weight = interpreter.constant_value(outside[stored])
+    return weight is not None and largest_finite_size(weight) > dtypes.largest_finite(dtypes.F16)
+
+
+def largest_finite_size(array: np.ndarray) -> float:
+    peak = max(array.max(initial=0), -array.min(initial=0))
+    return float(peak if np.isfinite(peak) else np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 def _is_scores(value: ir.Value) -> bool:
@@ -192,11 +213,15 @@ def _is_an_embedding_table(constant: ir.Value, argument: ir.Value) -> bool:
     return table is not None and bool(max(table.max(), -table.min()) <= _LARGEST_MODERATE_CONSTANT)
 
 
-def narrow_on_exit(kernel: func.FuncOp, position: int, dtype: np.dtype, *, for_every_reader: bool) -> None:
+def narrow_on_exit(
+    kernel: func.FuncOp, position: int, dtype: np.dtype, *, for_every_reader: bool, checked: bool = False
+) -> None:
     terminator = modules.terminator(kernel)
     value = terminator.operands[position]
     with ir.InsertionPoint(terminator), value.owner.location:
-        narrowed = terminator.operands[position] = ops.Cast.build(value, dtype=dtype, layout=layout_of(value))
+        narrowed = terminator.operands[position] = ops.Cast.build(
+            value, dtype=dtype, checked=(checked and dtype == dtypes.F16) or None, layout=layout_of(value)
+        )
     # Readers inside and outside the kernel must agree: an argmax compares a value with its own maximum.
     if for_every_reader and len(list(value.uses)) > 1:
         narrowed.owner.move_after(value.owner)

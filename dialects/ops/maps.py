@@ -53,13 +53,20 @@ class Where(Pointwise, name="where"):
 
 
 class Cast(Pointwise, name="cast"):
-    """With `saturate`, a finite float that is too large for a narrower float becomes the largest one."""
+    """With `saturate`, a finite float that is too large for a narrower float becomes the largest one.
+
+    A kernel that stores a `checked` one fails the run instead.
+    """
 
     dtype = op.result_dtype()
     saturate = op.flag()
+    checked = op.flag()
 
     @staticmethod
-    def infer(x: TensorType, *, dtype: np.dtype, saturate: bool | None = None) -> TensorType:
+    def infer(
+        x: TensorType, *, dtype: np.dtype, saturate: bool | None = None, checked: bool | None = None
+    ) -> TensorType:
+        require(not checked or (x.dtype, dtype) == (dtypes.F32, dtypes.F16), "only f32 to f16 can be checked")
         between_floats = dtypes.is_float(x.dtype) and dtypes.is_float(dtype)
         require(between_floats or not saturate, "only a cast between floats can saturate")
         require(

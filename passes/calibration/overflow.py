@@ -10,7 +10,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops
 from stridewise.dialects.op import View
 from stridewise.passes.calibration.samples import Samples, arguments_of, observe
-from stridewise.passes.narrow_precision import narrow_except
+from stridewise.passes.narrow_precision import largest_finite_size, narrow_except
 from stridewise.passes.outline import unshare_kernels
 from stridewise.support import dtypes
 from stridewise.support.graphs import reachable
@@ -55,9 +55,7 @@ def peaks_of(graph: func.FuncOp, samples: Samples) -> dict[ir.Value, float]:
 
     def record(value: ir.Value, array: np.ndarray) -> None:
         if array.dtype == dtypes.F32 and array.size:
-            if not np.isfinite(peak := max(array.max(), -array.min())):
-                peak = np.abs(array[np.isfinite(array)]).max(initial=0)
-            peaks[value] = max(peaks.get(value, 0), float(peak))
+            peaks[value] = max(peaks.get(value, 0), largest_finite_size(array))
 
     for number, arguments in enumerate(arguments_of(graph, samples)):
         observe(graph, arguments, number, record)

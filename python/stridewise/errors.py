@@ -8,6 +8,7 @@ _EXTRAS = {
     "onnxruntime": ("onnxruntime", "checking against ONNX Runtime, or running inside it,"),
     "ziglang": ("simulator", "simulating a GPU"),
 }
+OVERFLOWS = "which overflows f16"
 
 
 class Error(Exception):
@@ -24,6 +25,11 @@ class NeedsSession(Error):
 
 class CheckFailed(Error):
     """The values of one run broke a rule, as an index out of range does."""
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether `precision` is at fault, and not the inputs."""
+        return OVERFLOWS in str(self)
 
 
 def quoted(names: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ import stridewise as sw
 from stridewise.dialects import interpreter
 from stridewise.dialects import module as modules
 from stridewise.frontends.graph import module_of
+from stridewise.runtime.plan import Space
 from stridewise.support import dtypes
 
 # Set from pytest's --target and --device.
@@ -45,6 +46,12 @@ def interpret(g, feeds):
 def compile_and_run(model, feeds, **options):
     program = sw.compile(model, **{"target": TARGET} | options)
     return program, list(program.run(feeds, device=DEVICE).values())
+
+
+def written(*launches):
+    """The specs of the tensors that they write."""
+    arguments = (each for launch in launches for each in launch.arguments)
+    return [each.spec for each in arguments if each.written and each.buffer.space is not Space.STATUS]
 
 
 def assert_close(got, want, tolerance=None):

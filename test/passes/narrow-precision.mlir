@@ -7,7 +7,7 @@
 // The weight and the value between the kernels are narrowed. The input and the output are not.
 // CHECK-COUNT-2: "sw.matmul"{{.*}} {precision = "f16"}
 // CHECK-LABEL: @two_layers
-// CHECK: %[[WEIGHT:.*]] = "sw.cast"{{.*}} {saturate = true} {{.*}} -> !f16_32x32
+// CHECK: %[[WEIGHT:.*]] = "sw.cast"{{.*}} -> !f16_32x32
 // CHECK: call @matmul_0(%arg0, %[[WEIGHT]]) : (!f32_32x32, {{.*}} -> !f16_32x32
 // CHECK: call @matmul_1{{.*}} -> !f32_32x32
 // TF32-COUNT-2: "sw.matmul"{{.*}} {precision = "tf32"}

@@ -1,5 +1,7 @@
 """Sample inputs decide what stays in f32, and the ranges of 8-bit codes."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -33,7 +35,7 @@ def error_of(model, feeds, **options):
 
 
 def written_types(program):
-    return [each.spec.dtype for launch in program.launches for each in launch.arguments if each.written]
+    return [spec.dtype for spec in checks.written(*program.launches)]
 
 
 def perceptron(gain=1.0):
@@ -54,7 +56,8 @@ def rows(seed, count=32):
 @pytest.mark.parametrize("gain", [5e4, 1e-7], ids=["overflow", "underflow"])
 def test_what_f16_cannot_hold_stays_in_f32(gain):
     options = {"precision": "f16", "dims": {"n": 32}}
-    assert not error_of(perceptron(gain), rows(9), **options)[1] < 1e-2
+    with pytest.raises(sw.Error, match=r'"act".* overflows f16') if gain > 1 else contextlib.nullcontext():
+        assert error_of(perceptron(gain), rows(9), **options)[1] > 1e-2
     assert error_of(perceptron(gain), rows(9), calibration=[rows(1)], **options)[1] < 2e-3
 
 

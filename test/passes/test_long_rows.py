@@ -140,7 +140,7 @@ def test_a_layernorm_adds_the_pieces_of_the_product_before_it():
     y = g.input("x", (128, 3072), "f32") @ weight + g.input("residual", (128, 768), "f32")
     g.output("y", g.layernorm(y))
     product, norm = sw.compile(g, target=checks.TARGET, precision="f16").launches
-    (pieces,) = [each.spec for each in product.arguments if each.written]
+    (pieces,) = checks.written(product)
     assert pieces.dtype == np.float32 and pieces.size > 128 * 768 and "layernorm" in norm.kernel
 
 

@@ -14,7 +14,7 @@ W = normal((64, 64), seed=1) / 8
 
 
 def written(program):
-    return [dtypes.NAMES[a.spec.dtype] for launch in program.launches for a in launch.arguments if a.written]
+    return [dtypes.NAMES[spec.dtype] for spec in checks.written(*program.launches)]
 
 
 def test_activations_and_weights_are_narrowed_but_the_ends_are_not():
@@ -65,11 +65,12 @@ def test_a_large_embedding_table_is_narrowed_if_its_values_are_moderate(scale, s
     assert program.launches[0].arguments[0].spec.dtype == stored
 
 
-def test_a_narrowed_constant_saturates():
-    weight = np.float32([[1e6, -1e6, 2, np.inf]])
+@pytest.mark.parametrize(("precision", "large"), [("f16", 1e6), ("bf16", np.finfo(np.float32).max)])
+def test_a_weight_beyond_the_narrow_type_stays_finite_and_near(precision, large):
+    weight = np.float32([[large, -large, 2, np.inf]])
     g, feeds = checks.build(lambda g, x: x @ weight, np.ones((1, 1), np.float32))
-    _, (got,) = checks.compile_and_run(g, feeds, precision="f16")
-    np.testing.assert_array_equal(got, [[65504, -65504, 2, np.inf]])
+    _, (got,) = checks.compile_and_run(g, feeds, precision=precision)
+    np.testing.assert_allclose(got, weight, rtol=2**-8)
 
 
 def test_keep_f32_by_node_name_and_by_operator():

@@ -33,6 +33,8 @@ def run_on_inputs(
         try:
             return feeds, run(feeds)
         except CheckFailed as error:
+            if error.is_overflow:
+                raise
             console.report(f"{error}\ntrying {fill} for every element of {', '.join(made_up)}")
         feeds = feeds | {name: np.full_like(feeds[name], fill) for name in made_up}
     return feeds, run(feeds)

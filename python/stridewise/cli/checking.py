@@ -12,7 +12,7 @@ import onnx
 
 from stridewise.cli import console, in_session, precision, running
 from stridewise.dialects import module as modules
-from stridewise.errors import Error
+from stridewise.errors import CheckFailed, Error
 from stridewise.frontends.onnx import model_file, ordering, snapshot, tensors
 from stridewise.frontends.reader import is_mlir_file, read_model
 from stridewise.runtime import sizing
@@ -58,7 +58,15 @@ def check(
     for values in points:
         if values:
             console.show(f"at {sample_sizes.spell(values)}:")
-        feeds, outputs = runner.execute(given, values)
+        try:
+            feeds, outputs = runner.execute(given, values)
+        except CheckFailed as error:
+            if not error.is_overflow or runner.plan is None:
+                raise
+            feeds, _ = runner._replace(run=dict).execute(given, values)
+            if not precision.explain_loss(arguments.model, keywords, feeds, tolerance):
+                raise
+            return console.FAILURE
         try:
             expected = reference(feeds)
         except Error as error:

@@ -26,14 +26,17 @@ def explain_loss(model: str, keywords: Mapping[str, Any], feeds: Mapping[str, An
     from stridewise.tools.precision_loss import find_loss
 
     options = flags.pass_keywords(keywords)
-    options.pop("calibration", None)
+    samples = options.pop("calibration", [])
     passes = api.pipeline(**options)
     module = read_model(model, **{key: keywords.get(key) for key in ("shapes", "dims", "input_strides")})
     run_passes(module, passes[: [each.run for each in passes].index(narrow_precision)])
-    loss = find_loss(module, feeds, keywords["precision"], keywords.get("keep_f32", ()), tolerance)
+    loss = find_loss(module, feeds, keywords["precision"], keywords.get("keep_f32", ()), samples, tolerance)
     if loss is None:
         return False
     console.show(f'node "{loss.node.name}" ({loss.node.op_type}) {loss.what}')
+    if not loss.remaining_error < loss.error:
+        console.show("no --keep-f32 was found that helps")
+        return True
     verdict = "cures it" if loss.remaining_error <= tolerance else "does not cure it, but helps"
     console.show(f"this {verdict}, with a relative error of {loss.remaining_error:.1e} by the interpreter:")
     console.show(f"  --keep-f32={shlex.quote(','.join(loss.keep_f32))}")

@@ -29,7 +29,7 @@ def all_steps_agree(
     feeds = _feeds(module, arguments, given)
     # No pass or kernel is at fault then, and a kernel that is given infinities agrees with the interpreter.
     tolerance = NARROW_TOLERANCE if arguments.tolerance is None else arguments.tolerance
-    if "calibration" not in keywords and precision.explain_loss(arguments.model, keywords, feeds, tolerance):
+    if precision.explain_loss(arguments.model, keywords, feeds, tolerance):
         return False
     if arguments.each_pass:
         steps = debugging.check_each_pass(module, passes, feeds, arguments.tolerance)

@@ -21,7 +21,7 @@ from stridewise.codegen.templates.sorting import emit_sort
 from stridewise.codegen.templates.window.kernel import emit_window
 from stridewise.codegen.variants import DEFAULT, Choice
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops, ranges
+from stridewise.dialects import narrowing, ops, ranges
 from stridewise.errors import Error
 from stridewise.passes.analysis import windows
 from stridewise.runtime.plan import SizeParameter, TileMap, Variant
@@ -111,7 +111,7 @@ def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: C
                 target,
                 len(function.arguments),
                 # The status follows the results.
-                len(function.type.results) + bool(modules.checks(function)),
+                len(function.type.results) + bool(narrowing.status_entries(function)),
                 modules.constant_arguments(function),
                 modules.overwritten_arguments(function),
                 choice.has_wide_indices,
@@ -120,6 +120,7 @@ def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: C
         with builder.body():
             fused = FusedFunction(function, builder, choice.option, rank)
             _template(fused)(fused)
+            fused.overflows.report(fused.status)
         # A template that was never asked must not pass over a pinned schedule.
         offered = fused.schedules or schedules.choose(function, [], target.name)
 

@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Collection
 
-from stridewise.runtime.plan import Buffer, Plan, Space
+from stridewise.errors import OVERFLOWS
+from stridewise.runtime.plan import CHECK_BYTES, Buffer, Plan, Space
 
 
 def without_outputs(plan: Plan, names: Collection[str]) -> Plan:
-    """These outputs' buffers are then undefined. Every check is still made."""
+    """These outputs' buffers are then undefined. Every check is still made, but for overflows in them."""
     if plan.loops:
         return plan
     others = {output.buffer for name, output in plan.outputs.items() if name not in names}
@@ -15,6 +16,9 @@ def without_outputs(plan: Plan, names: Collection[str]) -> Plan:
     read: set[Buffer] = set()
 
     def is_wanted(buffer: Buffer) -> bool:
+        if buffer.space is Space.STATUS:
+            own = plan.checks[buffer.position // CHECK_BYTES :][: buffer.nbytes // CHECK_BYTES]
+            return not all(OVERFLOWS in check.message for check in own)
         # A later launch may read only a part of what this one writes, or the same bytes as another tensor.
         is_read = any(_overlap(buffer, each, plan) for each in read)
         return is_read or (buffer.space is not Space.ARENA and buffer not in unwanted)

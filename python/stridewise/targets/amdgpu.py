@@ -24,6 +24,7 @@ class AmdGpu(Backend):
     triple = "amdgcn-amd-amdhsa"
     # With the 16-bit halves of registers that it uses on RDNA3, LLVM 22 crashes on some bf16 selects.
     features = "-real-true16"
+    private_memory = 5
     flushing_exp2 = "amdgcn.exp2"
     flushing_reciprocal = "amdgcn.rcp"
     lowering = "convert-scf-to-cf,convert-gpu-to-rocdl{chipset=CHIP},convert-vector-to-llvm"

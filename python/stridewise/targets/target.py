@@ -138,6 +138,8 @@ class Backend(abc.ABC):
 
     triple: ClassVar[str]
     features: ClassVar[str] = ""
+    # The address space of a thread's stack.
+    private_memory: ClassVar[int] = 0
     # The MLIR passes that take a `gpu.module` to the LLVM dialect. CHIP stands for the chip's name.
     lowering: ClassVar[str]
     # The intrinsics for 2^x and 1/x as single instructions, which flush subnormal results to zero.

@@ -11,8 +11,9 @@ from stridewise.dialects import interpreter, ops
 from stridewise.dialects import module as modules
 from stridewise.dialects.locations import Node, nodes_of
 from stridewise.dialects.tensor_type import dtype_of, layout_of
-from stridewise.passes.calibration.overflow import fits, peaks_of
-from stridewise.passes.narrow_precision import kept_names, narrow_except
+from stridewise.passes.calibration.overflow import fits, narrow_calibrated, peaks_of
+from stridewise.passes.calibration.samples import Samples
+from stridewise.passes.narrow_precision import kept_names
 from stridewise.support import dtypes
 from stridewise.tools.debugging import Arrays
 from stridewise.tools.verification import relative_error
@@ -26,12 +27,18 @@ class Loss:
     # What happens there, as a predicate.
     what: str
     keep_f32: list[str]
-    # Of the worst output once those nodes are kept, by the interpreter.
+    # Of the worst output by the interpreter, before and after those nodes are kept.
+    error: float
     remaining_error: float
 
 
 def find_loss(
-    wide: ir.Module, feeds: Arrays, precision: str, keep_f32: Collection[str], tolerance: float
+    wide: ir.Module,
+    feeds: Arrays,
+    precision: str,
+    keep_f32: Collection[str],
+    samples: Samples,
+    tolerance: float,
 ) -> Loss | None:
     """`wide` is fused, and has yet to be narrowed. None if narrowing it keeps within the tolerance."""
     graph, dtype = modules.main_graph(wide), dtypes.BY_NAME[precision]
@@ -39,14 +46,15 @@ def find_loss(
         peaks = peaks_of(graph, [feeds])
     exact, kept = _Run(wide, feeds), dict.fromkeys(sorted(kept_names(keep_f32)))
     first: tuple[Node, str] | None = None
+    errors: list[float] = []
     for _ in range(_MOST_ROUNDS):
-        narrow = _narrowed(wide, precision, kept)
+        narrow, tried = _narrowed(wide, precision, kept, samples), list(kept)
         rounded = [
             (x, peaks.get(x, 0), nodes) for x, nodes in _rounded(graph, modules.main_graph(narrow)) if nodes
         ]
         run = _Run(_with_rounded_factors(narrow), feeds)
-        error = max(map(relative_error, run.outputs, exact.outputs), default=0.0)
-        if error <= tolerance:
+        errors.append(max(map(relative_error, run.outputs, exact.outputs), default=0.0))
+        if errors[-1] <= tolerance:
             break
         if unfit := [(peak, nodes[-1]) for _, peak, nodes in rounded if not fits(peak, dtype)]:
             blamed = [node for _, node in unfit]
@@ -58,7 +66,7 @@ def find_loss(
         if not (unfit or found) or not (names := dict.fromkeys(map(_spelled, blamed)).keys() - kept.keys()):
             break
         kept |= dict.fromkeys(name for name in map(_spelled, blamed) if name in names)
-    return first and Loss(*first, list(kept), error)
+    return first and Loss(*first, tried, errors[0], errors[-1])
 
 
 class _Run:
@@ -78,10 +86,12 @@ class _Run:
         self.results = [[values.get(result) for result in call.results] for call in modules.calls(graph)]
 
 
-def _narrowed(wide: ir.Module, precision: str, keep_f32: Collection[str]) -> ir.Module:
+def _narrowed(wide: ir.Module, precision: str, keep_f32: Collection[str], samples: Samples) -> ir.Module:
     module = modules.clone(wide)
     with modules.working_on(module):
-        narrow_except(modules.main_graph(module), precision, keep_f32, set())
+        narrow_calibrated(
+            modules.main_graph(module), precision=precision, keep_f32=keep_f32, calibration=samples
+        )
     return module
 
 
@@ -123,16 +133,10 @@ def _out_of_range(unfit: Sequence[tuple[float, Node]], precision: str) -> tuple[
     info = dtypes.float_info(dtypes.BY_NAME[precision])
     for peak, node in unfit:
         if peak > float(info.max):
-            return (
-                node,
-                f"is the first to overflow {precision}, with {peak:.3g}",
-            )
+            return node, f"is the first to overflow {precision}, with {peak:.3g}"
     for peak, node in unfit:
         if peak < float(info.smallest_normal):
-            return (
-                node,
-                f"is the first to underflow {precision}, with nothing over {peak:.3g}",
-            )
+            return node, f"is the first to underflow {precision}, with nothing over {peak:.3g}"
     return None
 
 

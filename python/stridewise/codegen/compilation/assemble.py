@@ -8,7 +8,16 @@ from mlir.dialects import func
 
 from stridewise.codegen.compilation.library import KernelSource, compile_variants, link, variants_of
 from stridewise.codegen.kernel import CompiledKernel
-from stridewise.dialects import interpreter, loop_memory, loops, memory_plan, ranges, traffic, views
+from stridewise.dialects import (
+    interpreter,
+    loop_memory,
+    loops,
+    memory_plan,
+    narrowing,
+    ranges,
+    traffic,
+    views,
+)
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.locations import blame, nodes_of
@@ -62,9 +71,9 @@ def assemble_without_constants(graph: func.FuncOp, target: Target) -> tuple[Plan
     for call, source in sources.items():
         arguments = [buffers.argument(value, written=False) for value in call.operands]
         arguments += [buffers.argument(value, written=True) for value in call.results]
-        if own := modules.checks(callees[call.callee.value]):
+        if own := _checks(callees[call.callee.value]):
             arguments.append(status_argument(len(checks), len(own)))
-            checks += [Check(op.message, dtype_of(op.operands[1]).kind == "u") for op in own]
+            checks += own
         nodes = tuple(dict.fromkeys(node.name for node in nodes_of(call.location)))
         launch = Launch(
             "", (0, 0, 0), (0, 0, 0), tuple(arguments), 0, nodes, target.dependent_launch is not None
@@ -124,6 +133,11 @@ def pointer_offsets(graph: func.FuncOp) -> dict[func.CallOp, list[sizes.Int]]:
         call: [buffers.argument(value, written=False).offset for value in (*call.operands, *call.results)]
         for call in modules.calls(graph)
     }
+
+
+def _checks(kernel: func.FuncOp) -> list[Check]:
+    own = [Check(op.message, dtype_of(op.operands[1]).kind == "u") for op in modules.checks(kernel)]
+    return own + list(map(Check, narrowing.watched_values(kernel).values()))
 
 
 def _loops(graph: func.FuncOp, buffers: "_Buffers") -> tuple[Loop, ...]:

@@ -162,6 +162,14 @@ class KernelBuilder:
         exact = dtypes.I32 if dtype == dtypes.I32 else dtypes.I64
         return self.once((size, dtype), lambda: self._sizes.value(size, exact).to(dtype))
 
+    def mutable(self, start: float, dtype: np.dtype) -> ir.Value:
+        """A pointer to a scalar of the thread's own, in reach of every region. LLVM makes it a register."""
+        with ir.InsertionPoint.at_block_begin(self._block):
+            first, one = Vec.constant(start, dtype).value, Vec.constant(1, dtypes.I32).value
+            pointer = llvm.alloca(pointer_type(self.target.backend.private_memory), one, first.type)
+            llvm.StoreOp(first, pointer)
+        return pointer
+
     def shared_memory(self, nbytes: int) -> ir.Value:
         return self._shared_variable(nbytes, "internal", alignment=16)
 

@@ -21,11 +21,12 @@ from stridewise.codegen.emit.builder import KernelBuilder
 from stridewise.codegen.emit.checks import StatusWords
 from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, as_index, dot, unflatten, within
 from stridewise.codegen.emit.memory import Memory
+from stridewise.codegen.emit.overflows import Overflows
 from stridewise.codegen.emit.packed_memory import PackedMemory
 from stridewise.codegen.emit.registers import Vec, where
 from stridewise.codegen.emit.view_indices import operand_index, placed_index
 from stridewise.codegen.variants import Option
-from stridewise.dialects import elementwise, ops, views
+from stridewise.dialects import elementwise, narrowing, ops, views
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.locations import blame
@@ -71,8 +72,10 @@ class FusedFunction:
         self._checks = [check.result for check in modules.checks(function)]
         # A check that lines up with the iteration space is one more output, and so is masked as they are.
         self.outputs = stored + [check for check in self._checks if check in self.placements]
+        watched = narrowing.watched_values(function)
+        self.overflows = Overflows(builder, watched, len(self._checks))
+        self.status = StatusWords(builder, builder.pointers[-1], len(self._checks) + len(watched))
         if self._checks:
-            self._status = StatusWords(builder, builder.pointers[-1], len(self._checks))
             builder.on_launch.append(self._sweep_other_checks)
         self.constants = [self.inputs[position] for position in modules.constant_arguments(function)]
         self._memory: dict[ir.Value, Memory] = {}
@@ -223,9 +226,13 @@ class FusedFunction:
     def _prepare_write(self, output: ir.Value, index: Indices, width: int, mask: Mask) -> Callable[[], None]:
         if output in self._checks:
             condition, *shown = (self.value_at(operand, index, width) for operand in output.owner.operands)
-            return lambda: self._status.report(self._checks.index(output), condition, shown, width, mask)
+            return lambda: self.status.report(self._checks.index(output), condition, shown, width, mask)
         value = self.value_at(output, index, width).to(dtype_of(output))
-        return lambda: self._memory[output].store(_offset(output, index), value, width, mask)
+        write = functools.partial(self._memory[output].store, _offset(output, index), value, width, mask)
+        if not (isinstance(cast := output.owner, ops.Cast) and cast.checked):
+            return write
+        wide = self.value_at(cast.input, index, width)
+        return in_turn([self.overflows.watch(cast.input, wide, width, mask), write])
 
     def _sweep_other_checks(self, thread: Index) -> None:
         """The launch's threads take the elements in turn."""

@@ -9,6 +9,7 @@ from mlir.dialects import func
 from stridewise.codegen.compilation.assemble import compile_calls
 from stridewise.codegen.compilation.library import link
 from stridewise.dialects import module as modules
+from stridewise.dialects import narrowing
 from stridewise.dialects.tensor_type import type_of
 from stridewise.errors import Error
 from stridewise.runtime.plan import CHECK_BYTES, Variant
@@ -60,9 +61,9 @@ def report_kernels(graph: func.FuncOp, target: Target, *, count_accesses: bool =
         resources, loop = read_resources(assembly), main_loop(assembly)
         kernel = functions[call.callee.value]
         reads, written = usual_bytes(kernel)
-        checks = modules.checks(kernel)
+        checks = narrowing.status_entries(kernel)
         sizes = [max(usual(type_of(x).nbytes), 0) for x in (*call.operands, *call.results)]
-        sizes += [len(checks) * CHECK_BYTES] if checks else []
+        sizes += [checks * CHECK_BYTES] if checks else []
         is_run = (
             variant == variants[call].usual
             and usual(variant.grid[0]) > 0

@@ -230,12 +230,19 @@ def load_factor(
     inside += within(k, factor.depth)
     # Rows past the edge only reach products that are never used, but on a chip that flushes they would
     # also have a say in how the others are summed.
+    exists = inside + within(row, factor.rows)
     if any(x.flushing for x in fused.builder.target.matrix_instructions.values()):
-        inside += within(row, factor.rows)
-    if checked := _load_from_buffer(fused, factor.value, index, width, inside):
-        return functools.partial(_as_operand, checked)
-    loaded = fused.value_at(factor.value, index, width)
-    return lambda dtype: fused.select(inside, _as_operand(loaded, dtype), 0, width).spread(width)
+        inside = exists
+    masked = _load_from_buffer(fused, factor.value, index, width, inside)
+    loaded = masked or fused.value_at(factor.value, index, width)
+
+    def finish(dtype: np.dtype) -> Vec:
+        if dtype == dtypes.F16:
+            fused.overflows.watch(factor.value, loaded, width, exists)()
+        operand = _as_operand(loaded, dtype)
+        return operand if masked else fused.select(inside, operand, 0, width).spread(width)
+
+    return finish
 
 
 def _as_operand(loaded: Vec, dtype: np.dtype) -> Vec:
