@@ -12,6 +12,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects.op import Op, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.compile_time import compile_time_values
+from stridewise.passes.analysis.rescaling import is_rescaling
 from stridewise.passes.mark_rounding import rounded_values
 from stridewise.passes.raise_attention import MOST_SCORE_OPS
 from stridewise.support import dtypes, sizes
@@ -76,7 +77,7 @@ def _is_projection(value: ir.Value, depth: int = _MOST_OPS_AFTER_A_PROJECTION) -
         return _is_projection(op.input, depth)
     if isinstance(op, ops.Binary) and op.kind in ("add", "subtract", "multiply") and depth:
         return any(_is_projection(operand, depth - 1) for operand in op.operands)
-    return isinstance(op, ops.Contraction | ops.Layernorm)
+    return isinstance(op, ops.Contraction | ops.Layernorm) or is_rescaling(op)
 
 
 def _shrunk(constant: ir.Value, known: dict[ir.Value, np.ndarray]) -> ir.Value:

@@ -15,6 +15,7 @@ from stridewise.dialects.locations import nodes_of
 from stridewise.dialects.op import Looping, Map, Op
 from stridewise.dialects.tensor_type import TensorType, dtype_of, layout_of
 from stridewise.errors import Error
+from stridewise.passes.analysis.rescaling import is_rescaling, multiplies_codes
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.outline import unshare_kernels
 from stridewise.runtime.plan import POINTER_ALIGNMENT
@@ -256,8 +257,8 @@ def _activations(calls: dict[func.CallOp, func.FuncOp]) -> set[ir.Value]:
 
 
 def _gives_an_activation(op: Op, activations: set[ir.Value], outside: dict[ir.Value, ir.Value]) -> bool:
-    if isinstance(op, ops.Contraction | ops.Layernorm | ops.Softmax):
-        return True
+    if isinstance(op, ops.Contraction | ops.Layernorm | ops.Softmax) or is_rescaling(op):
+        return not multiplies_codes(op)
     if isinstance(op, ops.Reduce | ops.Scan) or (isinstance(op, ops.Pool) and op.kind in ("sum", "prod")):
         return False
     if _is_an_average(op):

@@ -24,6 +24,7 @@ from stridewise.passes.analysis.gates import Gates, gates_worth_fusing
 from stridewise.passes.analysis.norm_prologues import norm_prologues
 from stridewise.passes.analysis.placement import Placement
 from stridewise.passes.analysis.positions import table_values
+from stridewise.passes.analysis.rescaling import rescaling_ops
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
 from stridewise.support import dtypes
 from stridewise.support.graphs import reachable
@@ -75,6 +76,7 @@ class Grouping:
         constants = compile_time_values(graph)
         self._decoded, self._tables = decoded_weights(graph), table_values(graph)
         self.norm_prologues = norm_prologues(graph)
+        self._rescaling = rescaling_ops(graph)
         self.groups: list[Group] = []
         self._position: dict[ir.OpView, int] = {}
         self._known_reads: dict[Compute, dict[ir.OpView, list[int]]] = {}
@@ -143,6 +145,8 @@ class Grouping:
                 group.placed[op] = per_row
 
     def _take_producer(self, group: Group, op: Compute) -> bool:
+        if op in self._rescaling and isinstance(group.seed, ops.RowOp):
+            return False
         reads = self._reads(op)
         inside = [(reader, at) for reader in group.members for at in reads.get(reader, ())]
         placements = {_read_placement(group, reader, at) for reader, at in inside}

@@ -23,6 +23,7 @@ class Code:
     """What a tensor is quantised to."""
 
     type_name: str
+    least: float
     largest: float
     # Whether its steps are even, as an integer's are, or in proportion to the value.
     is_linear: bool
@@ -32,11 +33,11 @@ class Code:
         return dtypes.BY_NAME[self.type_name]
 
     def rounded(self, steps: np.ndarray) -> np.ndarray:
-        steps = np.clip(steps, -self.largest, self.largest)
+        steps = np.clip(steps, self.least, self.largest)
         return (np.rint(steps) if self.is_linear else steps).astype(self.dtype)
 
 
-CODES = {"int8": Code("i8", 127, is_linear=True), "fp8": Code("f8e4m3fn", 448, is_linear=False)}
+CODES = {"int8": Code("i8", -128, 127, is_linear=True), "fp8": Code("f8e4m3fn", -448, 448, is_linear=False)}
 # Room for larger values than the samples have. It costs an integer half a bit, and a float nothing.
 _HEADROOM_OF_AN_INTEGER, _HEADROOM_OF_A_FLOAT = 1.4, 2
 

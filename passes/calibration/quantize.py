@@ -1,11 +1,10 @@
 """Turns the products of a float model into products of 8-bit codes, with ranges from the samples.
 
-Only a product's factors are quantised. What it gives stays a float, so a residual or a norm loses nothing.
+Only a product's factors are quantised. What it gives stays a float, so a norm loses nothing.
 """
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
 from mlir import ir
@@ -13,12 +12,18 @@ from mlir.dialects import func
 
 from stridewise.dialects import interpreter, loops, ops, views
 from stridewise.dialects import module as modules
-from stridewise.dialects.building.builder import BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build, builder_of, value_of
 from stridewise.dialects.locations import nodes_of
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis import windows
 from stridewise.passes.analysis.compile_time import compile_time_values
+from stridewise.passes.calibration.coded_layers import (
+    Input,
+    Layer,
+    Product,
+    refuse_nan,
+    replace_product,
+    share_with_residuals,
+)
 from stridewise.passes.calibration.histograms import CODES, Code, Histogram
 from stridewise.passes.calibration.samples import Samples, arguments_of, observe
 from stridewise.passes.cleanup import erase_dead_ops, merge_duplicates
@@ -32,27 +37,8 @@ LAYER_ERRORS = "sw.layer_errors"
 _FEWEST_CHANNELS = 16
 _SAMPLES_FOR_THE_SUMMARY = 4
 
-Product = ops.Matmul | ops.Conv
 # A product's input, and the axis of its channels.
 _Source = tuple[ir.Value, int]
-
-
-class _Input(NamedTuple):
-    """A code is its value over its channel's step, plus the zero. The arrays broadcast against it."""
-
-    steps: np.ndarray
-    zero: float
-    means: np.ndarray
-
-
-class _Layer(NamedTuple):
-    """The result is the product of the codes, times its steps, plus its offsets."""
-
-    op: Product
-    input: _Input
-    codes: np.ndarray
-    steps: np.ndarray
-    offsets: np.ndarray
 
 
 def quantize_products(
@@ -73,9 +59,11 @@ def quantize_products(
     planned = (_plan(op, inputs[_source(op)], code) for op in products if _source(op) in inputs)
     layers = list(filter(None, planned))
     _record_errors(graph, layers, samples[:_SAMPLES_FOR_THE_SUMMARY], code)
+    if code.is_linear:
+        refuse_nan(layers)
+    share_with_residuals(layers, code, lambda op: is_kept(op, kept))
     for layer in layers:
-        with layer.op.location:
-            layer.op.result.replace_all_uses_with(_quantized(layer, code))
+        replace_product(layer, code, constants)
     erase_dead_ops(graph)
     # Products of one tensor share its codes.
     merge_duplicates(graph)
@@ -105,7 +93,7 @@ def _source(op: Product) -> _Source:
 
 def _calibrate(
     graph: func.FuncOp, products: list[Product], samples: list[list[np.ndarray]], code: Code
-) -> dict[_Source, _Input]:
+) -> dict[_Source, Input]:
     histograms = {(x, axis): Histogram(shape_of(x)[axis]) for x, axis in map(_source, products)}
 
     def record(value: ir.Value, array: np.ndarray) -> None:
@@ -118,17 +106,17 @@ def _calibrate(
     # Hardware pads with the code 0, which must then stand for 0.
     padded = {_source(op) for op in products if isinstance(op, ops.Conv) and set(op.low + op.high) != {0}}
 
-    def fitted(source: _Source, histogram: Histogram) -> _Input:
+    def fitted(source: _Source, histogram: Histogram) -> Input:
         zero = 0 if histogram.is_signed or source in padded or not code.is_linear else -code.largest
         shape = (-1, *[1] * (len(shape_of(source[0])) - 1 - source[1]))
-        return _Input(
+        return Input(
             histogram.steps(code, code.largest - zero).reshape(shape), zero, histogram.means.reshape(shape)
         )
 
     return {source: fitted(source, each) for source, each in histograms.items() if each.has_a_range}
 
 
-def _plan(op: Product, x: _Input, code: Code) -> _Layer | None:
+def _plan(op: Product, x: Input, code: Code) -> Layer | None:
     """Each column of a matmul, or filter of a convolution, has a step of its own."""
     operand, is_conv = op.operands[1], isinstance(op, ops.Conv)
     batch = range(0 if is_conv else len(shape_of(operand)) - 2)
@@ -153,11 +141,11 @@ def _plan(op: Product, x: _Input, code: Code) -> _Layer | None:
     # With these the mean input gives the exact result, whatever its zero and the weights' rounding.
     means, rounded = along_weight(x.means / x.steps), codes.astype(np.float32) * steps
     offsets = (scaled * means - rounded * (means + x.zero)).sum(summed, keepdims=True).astype(np.float32)
-    return _Layer(op, x, codes, *(each.swapaxes(0, 1) if is_conv else each for each in (steps, offsets)))
+    return Layer(op, x, codes, *(each.swapaxes(0, 1) if is_conv else each for each in (steps, offsets)))
 
 
 def _record_errors(
-    graph: func.FuncOp, layers: list[_Layer], samples: list[list[np.ndarray]], code: Code
+    graph: func.FuncOp, layers: list[Layer], samples: list[list[np.ndarray]], code: Code
 ) -> None:
     """Each layer's own relative error, given the float model's input to it."""
     by_result, inputs = {layer.op.result: n for n, layer in enumerate(layers)}, {x.op.input for x in layers}
@@ -185,22 +173,3 @@ def _record_errors(
 
 def _name(op: Product) -> str:
     return ",".join(dict.fromkeys(node.name for node in nodes_of(op.location))) or op.word
-
-
-def _quantized(layer: _Layer, code: Code) -> ir.Value:
-    op, g = layer.op, BuilderAt(layer.op)
-    x = _codes(Tensor(g, op.input), layer.input, code)
-    weight = g.broadcast(g.constant(layer.codes), shape_of(op.operands[1]))
-    summed = {"precision": None, "dtype": dtypes.I32 if code.is_linear else dtypes.F32}
-    total = g.cast(build(g, type(op), x, weight, **op.parameters | summed), dtypes.F32)
-    result = g.cast(total * g.constant(layer.steps) + g.constant(layer.offsets), op.dtype)
-    return value_of(g.layout_like(result, Tensor(g, op.result)))
-
-
-def _codes(x: Tensor, fitted: _Input, code: Code) -> Tensor:
-    g = builder_of(x)
-    scaled = g.cast(x, dtypes.F32) * g.constant(1 / fitted.steps)
-    clipped = g.minimum(
-        g.maximum(scaled + fitted.zero if fitted.zero else scaled, -code.largest), code.largest
-    )
-    return g.cast(g.rint(clipped) if code.is_linear else clipped, code.dtype)

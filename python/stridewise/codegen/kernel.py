@@ -120,7 +120,7 @@ def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: C
         with builder.body():
             fused = FusedFunction(function, builder, choice.option, rank)
             _template(fused)(fused)
-            fused.overflows.report(fused.status)
+            fused.finish()
         # A template that was never asked must not pass over a pinned schedule.
         offered = fused.schedules or schedules.choose(function, [], target.name)
 

@@ -195,7 +195,7 @@ def _multiply_bytes(module: HostModule, call: Call, resolver: str, a: Value, b: 
 
 def _widen_fp8(module: HostModule, packed: Value) -> Value:
     """CDNA3 has FNUZ, whose bias is 8 and whose NaN is 0x80. Later chips have OCP's format: 7, and 0x7F."""
-    is_fnuz, code = module.chip.startswith("gfx94"), _widen_bytes(module, packed, signed=False)
+    is_fnuz, code = _has_fnuz(module), _widen_bytes(module, packed, signed=False)
     integers, floats, flags = (with_element(code.type, element) for element in ("i32", "float", "i1"))
     size = module.compute(integers, f"and {code}, {splat(integers, 0x7F)}")
     sign = module.compute(integers, f"xor {code}, {size.name}")
@@ -210,6 +210,16 @@ def _widen_fp8(module: HostModule, packed: Value) -> Value:
     )
     scale = module.cast("sitofp", Value(integers, splat(integers, 1 << 15 - (8 if is_fnuz else 7))), floats)
     return module.compute(floats, f"fmul {module.cast('fpext', halves, floats)}, {scale.name}")
+
+
+def _encode_fp8(module: HostModule, call: Call) -> Value:
+    *operands, is_high = call.arguments
+    flags = (Value("i32", str(int(x))) for x in (is_high.name == "true", _has_fnuz(module)))
+    return module.call("i32", "sw_cvt_pk_fp8", *operands, *flags)
+
+
+def _has_fnuz(module: HostModule) -> bool:
+    return module.chip.startswith("gfx94")
 
 
 def _multiply_fp8(module: HostModule, call: Call, resolver: str) -> Value:
@@ -283,6 +293,7 @@ _HANDLERS: dict[str, Handler] = {
     r"amdgcn\.wmma\.i32\.16x16x16\.iu8\.v8i32\..+": _wmma_of_bytes,
     r"amdgcn\.mfma\.f32\.16x16x32\.fp8\.fp8": _mfma,
     r"amdgcn\.wmma\.f32\.16x16x16\.fp8\.fp8\..+": _wmma_of_fp8,
+    r"amdgcn\.cvt\.pk\.fp8\.f32": _encode_fp8,
     r"amdgcn\.fdot2": _packed_dot,
     r"amdgcn\.sdot4": _byte_dot,
     r"amdgcn\.(rcp|rsq|sqrt|exp2|log|fmed3)\.f(16|32)": _float_instruction,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from stridewise.targets.amd_encoders import FNUZ_ENCODERS, OCP_ENCODERS
 from stridewise.targets.amd_instructions import (
     byte_dot,
     flushing_f16_mfma,
@@ -82,6 +83,7 @@ _cdna3 = partial(
             "f8e4m3fnuz": 4096,
         },
     ),
+    encoders=FNUZ_ENCODERS,
     chiplets=8,
 )
 _cdna4 = partial(
@@ -96,6 +98,7 @@ _cdna4 = partial(
     rates=_gcn_rates(
         2.4, 64, {"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192, "f8e4m3fn": 4096}, shared_reads=256
     ),
+    encoders=OCP_ENCODERS,
     async_copy=LOADS_TO_LDS,
     shared_bytes=160 << 10,
     rounds_to_bf16=True,
@@ -127,6 +130,7 @@ _rdna4 = partial(
         "f8e4m3fn": fp8_wmma(),
     },
     rates=_rdna_rates(2.9, 64, {"f16": 2048, "bf16": 2048, "i8": 4096, "f8e4m3fn": 4096}),
+    encoders=OCP_ENCODERS,
     capacity=_LARGE_RDNA,
 )
 

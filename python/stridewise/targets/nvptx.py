@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 from mlir import ir
 from mlir.dialects import arith, gpu, vector
 from mlir.dialects import llvm as llvm_dialect
@@ -16,6 +17,7 @@ from stridewise.targets.target import VECTOR_BYTES, AsyncCopy, Backend, MatrixIn
 from stridewise.targets.tma import Tma, with_maps_by_value
 from stridewise.targets.wgmma import Wgmma
 
+_FP8, _U16 = "f8e4m3fn", np.dtype(np.uint16)
 _END_OF_HEADER = b".address_size 64\n"
 # Half of the last place that tf32 keeps. The hardware drops the rest, so adding it rounds.
 _TF32_ROUNDING = 1 << 12
@@ -80,6 +82,8 @@ def _mma(operand: str, nbytes: int, intrinsic: str) -> MatrixInstruction:
     def words(whole: ir.Value) -> list[ir.Value]:
         if operand == "f16":
             return pieces(whole, 2)
+        if operand == _FP8:
+            return [_as_f16(pair) for pair in pieces(vector.bitcast(register_type(_U16, 8), whole), 1)]
         found = pieces(vector.bitcast(register_type(dtypes.I32, 4), whole), 1)
         if operand == "f32":
             # Rounding a NaN could carry into its sign and leave a zero.
@@ -94,7 +98,7 @@ def _mma(operand: str, nbytes: int, intrinsic: str) -> MatrixInstruction:
         upper, lower, column = words(left[0]), words(left[1]), words(right[0])
         totals, one_sum = pieces(total, 1), register_type(accumulator)
         four_sums = llvm_dialect.StructType.get_literal([one_sum] * 4)
-        for k in (0, 2):
+        for k in range(0, len(column), 2):
             factors = (upper[k], lower[k], upper[k + 1], lower[k + 1], column[k], column[k + 1])
             result = call_intrinsic(f"llvm.nvvm.mma.{intrinsic}", four_sums, *factors, *totals)
             totals = [llvm_dialect.extractvalue(one_sum, result, [n]) for n in range(4)]
@@ -115,6 +119,26 @@ def _mma(operand: str, nbytes: int, intrinsic: str) -> MatrixInstruction:
         multiply=multiply,
         read_shared=functools.partial(_ldmatrix, operand, False),
         read_transposed=functools.partial(_ldmatrix, operand, True) if nbytes == 2 else None,
+    )
+
+
+def _as_f16(pair: ir.Value) -> ir.Value:
+    return call_intrinsic("llvm.nvvm.e4m3x2.to.f16x2.rn", register_type(dtypes.F16, 2), pair)
+
+
+def _encode_integers(kind: str, floats: Sequence[ir.Value]) -> ir.Value:
+    """ptxas makes this two instructions."""
+    rounding = "".join(f"cvt.rni.s32.f32 n{n}, ${n + 1}; " for n in range(4))
+    pack = f"cvt.pack.sat.{kind}.s32.b32"
+    text = f"{{ .reg .b32 n<4>; {rounding}{pack} $0, n3, n2, 0; {pack} $0, n1, n0, $0; }}"
+    return llvm_dialect.InlineAsmOp(register_type(dtypes.I32), list(floats), text, "=r,f,f,f,f").result
+
+
+def _encode_fp8(floats: Sequence[ir.Value]) -> ir.Value:
+    name, half = "llvm.nvvm.ff.to.e4m3x2.rn", register_type(_U16)
+    pairs = [call_intrinsic(name, half, floats[n + 1], floats[n]) for n in (0, 2)]
+    return llvm_dialect.bitcast(
+        register_type(dtypes.I32), vector.from_elements(register_type(_U16, 2), pairs)
     )
 
 
@@ -143,6 +167,8 @@ _MMA_SYNC = {
     "i8": _mma("i8", 1, "m16n8k32.row.col.s8"),
 }
 
+_ENCODERS = {"i8": functools.partial(_encode_integers, "s8"), "u8": functools.partial(_encode_integers, "u8")}
+
 _CP_ASYNC = AsyncCopy(
     start=lambda destination, source, nbytes: assembly(
         "cp.async.cg.shared.global [$0], [$1], 16, $2;",
@@ -161,15 +187,20 @@ _ampere = functools.partial(
     matrix_instructions=_MMA_SYNC,
     registers=255,
     rounds_to_bf16=True,
+    encoders=_ENCODERS,
     async_copy=_CP_ASYNC,
 )
 _hopper = functools.partial(
     _ampere,
+    # Only wgmma multiplies fp8. A wave widens it as it reads.
+    matrix_instructions=_MMA_SYNC | {_FP8: _mma(_FP8, 1, "m16n8k16.row.col.f32.f32")},
+    encoders=_ENCODERS | {_FP8: _encode_fp8},
     tma=Tma(),
     warpgroup_instructions={
         "f16": Wgmma("f16"),
         "bf16": Wgmma("bf16"),
         "i8": Wgmma("i8", dtypes.I32),
+        _FP8: Wgmma(_FP8, longest_sum=1024),
     },
     # Letting the next kernel start only after the wait keeps a long chain of waiting kernels off the chip.
     dependent_launch=lambda: assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;"),

@@ -27,6 +27,8 @@ NVIDIA_SIMD_REGISTERS = 512
 ByLane = Callable[[Any], list[Any]]
 # Reads a lane's vectors of one operand, given the pointer to a (row, k), the lane, and the operand's rows.
 SharedRead = Callable[[Callable[[Any, Any], ir.Value], Any, int], list[ir.Value]]
+# Packs the nearest codes of four f32 into a word. It saturates, and a NaN stays one or becomes the integer 0.
+Encoder = Callable[[Sequence[ir.Value]], ir.Value]
 
 
 @dataclass(frozen=True)
@@ -267,6 +269,8 @@ class Target:
     rounds_to_bf16: bool = False
     # Whether a multiply-add in f32 takes f16 factors as they are.
     widens_in_fma: bool = False
+    # By the type of the codes.
+    encoders: Mapping[str, Encoder] = field(default_factory=dict)
     # How many dies, each with an L2 cache of its own, take workgroups in turn.
     chiplets: int = 1
     # Where a launch can ask for more shared memory than a kernel can declare, how much.

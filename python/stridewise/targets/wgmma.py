@@ -10,6 +10,7 @@ from mlir import ir
 from mlir.dialects import arith, llvm
 
 from stridewise.support import dtypes
+from stridewise.support.sizes import Int, possible
 from stridewise.targets.primitives import assembly, register_type, shared_address
 
 # So many rows of a factor follow each other in shared memory. Such groups may be any distance apart.
@@ -18,6 +19,7 @@ ROWS_TOGETHER = 8
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 # How deep one wgmma is.
 _STEP_BYTES = 32
+_BYTE_TYPES = {"i8": "k32.s32.s8.s8", "f8e4m3fn": "k32.f32.e4m3.e4m3"}
 
 
 class SharedOperand(NamedTuple):
@@ -48,6 +50,8 @@ class Wgmma:
 
     operand_name: str
     accumulator: np.dtype = dtypes.F32
+    # Its sums of fp8 keep only 14 bits, so one with more terms than this is made of pieces, added in f32.
+    longest_sum: int | None = None
     rows, columns, results_per_lane, run, threads = 64, 8, 4, 2, 128
 
     @property
@@ -58,6 +62,9 @@ class Wgmma:
     def transposes(self) -> bool:
         """Whether it can read a tile that has K down its rows."""
         return self.operand.itemsize == 2
+
+    def promotes(self, depth: Int) -> bool:
+        return self.longest_sum is not None and possible(depth > self.longest_sum)
 
     def results(self, thread: Any) -> list[tuple[Any, Any]]:
         return [(thread // 32 * 16 + thread % 32 // 4 + down, thread % 4 * 2) for down in (0, 8)]
@@ -96,9 +103,8 @@ class Wgmma:
         nbytes = min(depth * self.operand.itemsize, left.row_bytes) if depth else left.row_bytes
         steps = -(-nbytes // _STEP_BYTES)
         factors = [(left.descriptor(n), right.descriptor(n)) for n in range(steps)]
-        flags = (
-            f", 1, 1, {int(left.panel_bytes > 0)}, {int(right.panel_bytes > 0)}" if self.transposes else ""
-        )
+        flags = "" if self.operand == dtypes.I8 else ", 1, 1"
+        flags += f", {int(left.panel_bytes > 0)}, {int(right.panel_bytes > 0)}" if self.transposes else ""
         return _wgmma(self.operand, sums, "{}, {}, {adds}" + flags, factors)
 
     def multiply_results(
@@ -122,7 +128,7 @@ def _wgmma(
     count, tied = (sums, 0) if isinstance(sums, int) else (len(sums), len(sums))
     name = dtypes.NAMES[operand]
     registers = ", ".join(f"${n}" for n in range(count))
-    types = "k32.s32.s8.s8" if operand == dtypes.I8 else f"k16.f32.{name}.{name}"
+    types = _BYTE_TYPES.get(name, f"k16.f32.{name}.{name}")
     product = f"wgmma.mma_async.sync.aligned.m64n{2 * count}{types} {{{registers}}}, "
     numbers = itertools.count(count + tied)
     steps = [

@@ -16,7 +16,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from stridewise.codegen import schedules
-from stridewise.codegen.emit import activations, mathlib
+from stridewise.codegen.emit import activations, mathlib, quantizing
 from stridewise.codegen.emit.builder import KernelBuilder
 from stridewise.codegen.emit.checks import StatusWords
 from stridewise.codegen.emit.index import ZERO, Index, Indices, Mask, as_index, dot, unflatten, within
@@ -34,6 +34,7 @@ from stridewise.dialects.op import Anchor, Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.gates import gate_views
 from stridewise.passes.analysis.placement import find_placements, leading_first
+from stridewise.passes.analysis.rescaling import is_rescaling, multiplies_codes
 from stridewise.passes.mark_rounding import rounded_values
 from stridewise.support import dtypes, packing, sizes
 from stridewise.support.sizes import Point, Truth, known, usual
@@ -74,7 +75,7 @@ class FusedFunction:
         self.outputs = stored + [check for check in self._checks if check in self.placements]
         watched = narrowing.watched_values(function)
         self.overflows = Overflows(builder, watched, len(self._checks))
-        self.status = StatusWords(builder, builder.pointers[-1], len(self._checks) + len(watched))
+        self._status = StatusWords(builder, builder.pointers[-1], len(self._checks) + len(watched))
         if self._checks:
             builder.on_launch.append(self._sweep_other_checks)
         self.constants = [self.inputs[position] for position in modules.constant_arguments(function)]
@@ -125,6 +126,11 @@ class FusedFunction:
         return in_turn(
             [self._prepare_write(each, self.index_in(each, index), width, mask) for each in outputs]
         )
+
+    def finish(self) -> None:
+        """Reports the failures that threads have kept to themselves."""
+        self._status.report_noted()
+        self.overflows.report(self._status)
 
     def compute_gate(self, number: int, point: Indices, width: int) -> None:
         """From now on, the views that take this gate have the values at this point."""
@@ -226,7 +232,10 @@ class FusedFunction:
     def _prepare_write(self, output: ir.Value, index: Indices, width: int, mask: Mask) -> Callable[[], None]:
         if output in self._checks:
             condition, *shown = (self.value_at(operand, index, width) for operand in output.owner.operands)
-            return lambda: self.status.report(self._checks.index(output), condition, shown, width, mask)
+            number, fixed = self._checks.index(output), list(output.owner.operands)[1:]
+            if all(views.uniform_constant(x) == 0 for x in fixed):
+                return lambda: self._status.note(number, condition, width, mask)
+            return lambda: self._status.report(number, condition, shown, width, mask)
         value = self.value_at(output, index, width).to(dtype_of(output))
         write = functools.partial(self._memory[output].store, _offset(output, index), value, width, mask)
         if not (isinstance(cast := output.owner, ops.Cast) and cast.checked):
@@ -342,6 +351,9 @@ def _elementwise(op: ops.Elementwise, fused: FusedFunction, index: Indices, widt
         return kind.emit_with_constant(mathlib, operands[0].widened(), number)
     if op.kind == "add" and not index and any(isinstance(each, ops.Attention) for each in fused.anchors):
         return fused.plus(op.input, operands[1], width)
+    if op.kind == "add" and dtype_of(op.result) == dtypes.F32 and is_rescaling(op.input.owner):
+        total, scale = (fused.value_at(x, index, width).widened() for x in op.input.owner.operands)
+        return total.intrinsic("fma", scale, operands[1].widened())
     return kind.emit(mathlib, *(operand.widened() for operand in operands))
 
 
@@ -352,7 +364,9 @@ def _as_activation(op: ops.Elementwise, fused: FusedFunction) -> tuple[Callable[
     for term, one in itertools.permutations(op.operands) if op.kind == "add" else ():
         inner = term.owner
         is_known = isinstance(inner, ops.Elementwise) and inner.kind in activations.PLUS_ONE
-        if is_known and term not in fused.rounded and views.uniform_constant(one) == 1:
+        # A jump could tell it from 1 + erf as written, but for one to the next code.
+        is_free = term not in fused.rounded or any(map(multiplies_codes, fused.anchors))
+        if is_known and is_free and views.uniform_constant(one) == 1:
             return activations.PLUS_ONE[inner.kind], inner.input
     return None
 
@@ -364,6 +378,9 @@ def _where(op: ops.Where, fused: FusedFunction, index: Indices, width: int) -> V
 
 @_emit.register
 def _cast(op: ops.Cast, fused: FusedFunction, index: Indices, width: int) -> Vec:
+    encoder = fused.builder.target.encoders.get(dtypes.NAMES[op.dtype])
+    if encoder and (source := quantizing.unclipped(op)):
+        return quantizing.encode(fused.value_at(source, index, width).widened(), op.dtype, encoder)
     x = fused.value_at(op.input, index, width)
     if op.saturate:
         x, limit = x.widened(), dtypes.largest_finite(op.dtype)

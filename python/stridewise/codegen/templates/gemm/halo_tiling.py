@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from stridewise.codegen.templates.gemm.halo import Halo, Sliding
 from stridewise.codegen.templates.gemm.limits import RESERVED_BYTES
+from stridewise.codegen.templates.mainloop.multipliers import promoted_columns
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 from stridewise.targets.wgmma import ROWS_TOGETHER, Wgmma
 
@@ -45,6 +46,9 @@ def registers(sliding: Sliding, halo: Halo, instruction: MatrixInstruction, targ
     vectors = (down * instruction.left_vectors + across * instruction.right_vectors) * (
         halo.multiplier == "wave"
     )
+    wgmma = target.warpgroup_instructions.get(instruction.operand_name)
+    if wgmma and wgmma.promotes(sliding.taps * sliding.channels):
+        loads += promoted_columns(halo.columns) // 2
     return halo.rows * halo.columns // threads + loads + 4 * vectors + _SPARE_REGISTERS
 
 

@@ -61,11 +61,16 @@ class TileProduct:
     ) -> None:
         instruction = fused.builder.target.instruction(operand)
         steps, lag = self._steps(problem, tiling, instruction)
-        self.problem, self.loop = problem, MainLoop(fused, tiling, operand, thread, steps, lag)
+        wgmma = fused.builder.target.warpgroup_instructions.get(operand)
+        self.promotes = (
+            tiling.multiplier == "warpgroup" and wgmma is not None and wgmma.promotes(problem.depth)
+        )
+        self.problem = problem
+        self.loop = MainLoop(fused, tiling, operand, thread, steps, 0 if self.promotes else lag)
         self._operand = operand
         self._depth = tiling.k_tiles * K_TILE_VECTORS * VECTOR_BYTES // instruction.operand.itemsize
         self.left, self.right = self._tiles()
-        self.multiplier = self.loop.multiplier(tiling.columns)
+        self.multiplier = self.loop.multiplier(tiling.columns, promotes=self.promotes)
         run, nbytes = self._stores()
         self._is_narrow = nbytes <= _NARROW_STORE_BYTES and run <= self.multiplier.instruction.run
         self._run, self._order = (run, ()) if self._is_narrow else self._runs(run)
@@ -94,7 +99,7 @@ class TileProduct:
 
     def preload(self, corner: Indices, registers: int) -> None:
         """Has the epilogue's operands arrive during the main loop, in so many registers at most."""
-        if not self._is_narrow:
+        if not (self._is_narrow or self.promotes):
             points = [
                 (row, column, x.width) for row, column, x in self._results(corner, self.multiplier.zeros())
             ]
@@ -115,9 +120,11 @@ class TileProduct:
 
     def _results(self, corner: Indices, sums: list[Vec]) -> Iterator[tuple[Index, Index, Vec]]:
         results = self.multiplier.results_along_rows if self._is_narrow else self.multiplier.results
-        return (
-            (corner[1] + row, corner[2] + column, values) for row, column, values in results(sums, self._run)
-        )
+        found = list(results(sums, self._run))
+        if self.loop.instruction.operand.itemsize == 1 and not self._is_narrow:
+            # Codes have several scales and offsets for each column, which would not all fit in registers.
+            found.sort(key=lambda each: each[1].constant)
+        return ((corner[1] + row, corner[2] + column, values) for row, column, values in found)
 
     def _steps(self, problem: Problem, tiling: Tiling, instruction: MatrixInstruction) -> tuple[int, int]:
         """And by how many the products lag."""

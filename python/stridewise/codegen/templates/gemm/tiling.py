@@ -119,6 +119,9 @@ def _warpgroup_tilings(
 
 def _tma_tilings(problem: Problem, wgmma: Wgmma, target: Target) -> Iterator[Tiling]:
     for (rows, columns), warpgroups, cluster in itertools.product(_TMA_SHAPES, (1, 2), (1, 2)):
+        # One warpgroup multiplies while the other adds, so they cannot take turns with whole tiles.
+        if warpgroups == 1 and wgmma.promotes(problem.depth):
+            continue
         waves = warpgroups * wgmma.threads // target.wave_size
         tiling = Tiling(rows * warpgroups, columns, waves, 1, stager="tma", multiplier="warpgroup")
         # A cluster moves at the pace of its slower workgroup, which pays only when it goes on for long.

@@ -11,7 +11,12 @@ from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import ZERO, Index, as_index
 from stridewise.codegen.emit.memory import Memory
 from stridewise.codegen.emit.registers import Vec
-from stridewise.codegen.templates.mainloop.multipliers import Multiplier, WarpgroupMultiplier, WaveMultiplier
+from stridewise.codegen.templates.mainloop.multipliers import (
+    Multiplier,
+    PromotingMultiplier,
+    WarpgroupMultiplier,
+    WaveMultiplier,
+)
 from stridewise.codegen.templates.mainloop.tiles import (
     K_TILE_BYTES,
     SharedTile,
@@ -118,7 +123,7 @@ class MainLoop:
         swizzle = (lambda _: ZERO) if padding else functools.partial(hardware_swizzle, row_vectors=vectors)
         return SharedTile(memory, rows, 1, swizzle, row_vectors=vectors, padding=padding)
 
-    def multiplier(self, columns: int) -> Multiplier:
+    def multiplier(self, columns: int, *, promotes: bool = False) -> Multiplier:
         """For a product with the tile's rows."""
         tiling, instruction = self.tiling, self.wgmma or self.instruction
         threads = self.wgmma.threads if self.wgmma else self.target.wave_size
@@ -128,7 +133,8 @@ class MainLoop:
         tops = [group // tiling.column_waves * height + n for n in range(0, height, instruction.rows)]
         lefts = [group % tiling.column_waves * width + n for n in range(0, width, instruction.columns)]
         if self.wgmma:
-            return WarpgroupMultiplier(self.builder, self.wgmma, lane, tops, lefts, self.lag)
+            kind = PromotingMultiplier if promotes else WarpgroupMultiplier
+            return kind(self.builder, self.wgmma, lane, tops, lefts, self.lag)
         return WaveMultiplier(self.builder, self.instruction, lane, tops, lefts)
 
     def run(

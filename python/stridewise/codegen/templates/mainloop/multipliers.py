@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from mlir import ir
 
@@ -23,6 +24,7 @@ from stridewise.codegen.templates.mainloop.tiles import (
     RowOrder,
     SharedTile,
 )
+from stridewise.targets.primitives import compute_by_now
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, SharedRead
 from stridewise.targets.wgmma import ROWS_TOGETHER, SharedOperand, Wgmma
 
@@ -30,6 +32,8 @@ Tile = SharedTile | GlobalTile
 Pairs = Sequence[tuple[Tile, Tile]]
 # Each doubling takes a shuffle for every two results.
 _MOST_ROWS_SWAPPED = 8
+# Their products take 64 registers beside the sums.
+_MOST_PROMOTED_COLUMNS = 128
 # From a first vector along K, and the number of one of the wave's operands, to a lane's part of that one.
 Reader = Callable[[int, int], list[Vec]]
 
@@ -242,6 +246,31 @@ class WarpgroupMultiplier(Multiplier):
         awaited = self.instruction.wait_group(scalars, in_flight)
         sums = [Vec(each, self.instruction.accumulator) for each in awaited]
         return [Vec.join(fragment) for fragment in chunks(sums, self.instruction.results_per_lane)]
+
+
+@dataclass
+class PromotingMultiplier(WarpgroupMultiplier):
+    """Each step's products start from zero, a few columns at a time, and then join the sums in f32."""
+
+    def multiply_all(self, pairs: Pairs, sums: list[Vec], meanwhile: Callable[[], None]) -> list[Vec]:
+        count = promoted_columns(len(self.lefts) * self.instruction.columns) // self.instruction.columns
+        pieces, totals = itertools.product(self.tops, self.lefts[::count]), list[Vec]()
+        for (top, leftmost), fragments in zip(pieces, chunks(sums, count), strict=True):
+            piece: Any = count * self.instruction.results_per_lane
+            for left, right in pairs:
+                assert isinstance(left, SharedTile) and isinstance(right, SharedTile)
+                for factors in zip(_operands(left, top), _operands(right, leftmost), strict=True):
+                    piece = self.instruction.multiply(*factors, piece)
+            if not totals:
+                meanwhile()
+            added = [a + b for a, b in zip(fragments, self._await(piece, 0), strict=True)]
+            compute_by_now(_scalars(added))
+            totals += added
+        return totals
+
+
+def promoted_columns(columns: int) -> int:
+    return columns if columns <= _MOST_PROMOTED_COLUMNS else columns // 2
 
 
 def _operands(tile: SharedTile, first_row: Index) -> list[SharedOperand]:
