@@ -318,6 +318,7 @@ def _attention(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *
             op.pieces, scores, np.broadcast_to(seen, scores.shape), _widen(for_each_head(v))
         )
     weights, log_sum = _weights_and_log_sum(op, scores, seen, -1)
+    weights = interpret(op.weight_function, [weights])[0] if op.weigh else weights
     mixed = weights @ _widen(for_each_head(v))
     return np.concatenate([mixed, log_sum], -1) if op.log_sum_exp else mixed
 

@@ -64,17 +64,27 @@ def apply_to(value: ir.Value, tensors: dict[ir.Value, ir.Value], shape: Shape) -
 
 def verify(op: ops.Attention) -> None:
     """The rest of the module must be valid."""
-    require(op.score in ir.SymbolTable(op.operation.parent.parent), f"there is no function @{op.score}")
-    function = op.score_function
-    is_private = isinstance(function, func.FuncOp) and function not in modules.graphs(function.parent)
-    require(is_private and not function.is_external, f"@{op.score} is not a private function with a body")
-    _verify_body(function, modules.returned(function))
+    function = _verified(op, op.score)
+    if op.weigh:
+        weigh = _verified(op, op.weigh)
+        types = list(map(dtype_of, (*weigh.arguments, *modules.returned(weigh))))
+        require(types == [dtypes.F32] * 2, f"@{op.weigh} must take one f32 and give one")
     given, factor = list(map(dtype_of, function.arguments)), dtype_of(op.input)
     fits = given[:1] in ([factor], [dtypes.computed_in(factor)])
     require(
         fits and given[1:] == list(map(dtype_of, op.score_operands)),
         f"@{op.score} must take an element of the product, and one of each of its operands",
     )
+
+
+def _verified(op: ops.Attention, name: str) -> func.FuncOp:
+    symbols = ir.SymbolTable(op.operation.parent.parent)
+    require(name in symbols, f"there is no function @{name}")
+    function = symbols[name]
+    is_private = isinstance(function, func.FuncOp) and function not in modules.graphs(function.parent)
+    require(is_private and not function.is_external, f"@{name} is not a private function with a body")
+    _verify_body(function, modules.returned(function))
+    return function
 
 
 def _verify_body(function: func.FuncOp, results: Sequence[ir.Value]) -> None:

@@ -14,12 +14,12 @@ from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.analysis.rescaling import is_rescaling
 from stridewise.passes.mark_rounding import rounded_values
-from stridewise.passes.raise_attention import MOST_SCORE_OPS
 from stridewise.support import dtypes, sizes
 
 # A scale further from 1 than this may be what keeps its operand in range.
 _LEAST_SCALE = 1 / 64
 _MOST_OPS_AFTER_A_PROJECTION = 4
+_MOST_OPS_OF_A_MASK = 16
 
 
 def simplify_attention_operands(graph: func.FuncOp) -> None:
@@ -124,7 +124,7 @@ def _own(attention: ops.Attention, mask: ir.Value, loaded: set[ir.Value]) -> ir.
         if not isinstance(op, View | Pointwise) and (spare_bytes := spare_bytes - _bytes(base)) > 0:
             # Booleans, say, are cheaper to load than the numbers that are made of them.
             continue
-        if not isinstance(op, View | Pointwise) or len(recipe) == MOST_SCORE_OPS:
+        if not isinstance(op, View | Pointwise) or len(recipe) == _MOST_OPS_OF_A_MASK:
             loaded.add(views.storage(mask))
             return mask
         recipe.append(op)

@@ -27,6 +27,7 @@ def decompose_attention(graph: func.FuncOp) -> None:
             op.input, op.operands[2], op.operands[1], modules.returned(op.score_function)[0]
         ):
             require(not op.pieces, "only an attention that fits one kernel can be in pieces")
+            require(not op.weigh, "only an attention that fits one kernel can weigh")
             result = value_of(Decomposition(Tensor(BuilderAt(op), op.result)).result())
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(conform(result, op.result.type))

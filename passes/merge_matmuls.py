@@ -1,7 +1,7 @@
 """Projections of one tensor by several weights, such as Q, K and V, become one wider matmul."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from mlir import ir
 from mlir.dialects import func
@@ -16,6 +16,7 @@ from stridewise.passes import history
 from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights
 from stridewise.passes.analysis.copy_cost import is_free_in_loads
 from stridewise.passes.analysis.gates import MOST_GATES, meet
+from stridewise.passes.analysis.rescaling import decoding_ops, epilogue_of, multiplies_codes, up_to_an_end
 from stridewise.passes.cleanup import erase_dead_ops, sort_topologically
 from stridewise.passes.join_columns import concatenated, join_columns
 
@@ -28,7 +29,14 @@ def merge_matmuls(graph: func.FuncOp) -> None:
     for op in modules.body(graph):
         if isinstance(op, ops.Matmul) and op.input not in weights and op.operands[1] in weights:
             siblings.setdefault((op.input, op.dtype, op.operands[1] in decoded), []).append(op)
+    decoding = decoding_ops(graph, weights)
     for matmuls in siblings.values():
+        if (
+            multiplies_codes(matmuls[0])
+            and matmuls[0].operands[1] in constants
+            and _merge_with_epilogues(graph, matmuls, constants, decoding)
+        ):
+            continue
         adds = {op: _bias_add(op, constants) for op in matmuls}
         for biased in (True, False):
             alike = [op for op in matmuls if (adds[op] is not None) == biased]
@@ -41,6 +49,38 @@ def merge_matmuls(graph: func.FuncOp) -> None:
                 _merge(g, chosen, constants, decoded, interleaved=are_gates)
     sort_topologically(graph)
     erase_dead_ops(graph)
+
+
+def _merge_with_epilogues(
+    graph: func.FuncOp, matmuls: Sequence[ops.Matmul], constants: set[ir.Value], decoding: set[Compute]
+) -> bool:
+    """Products of codes are rescaled and quantised by the same ops, each with constants of its own."""
+    chains = [list(epilogue_of(op)) for op in matmuls]
+    alike = itertools.takewhile(lambda step: _differ_in_constants(step, constants), zip(*chains))
+    steps = list(alike)
+    steps = steps[: len(up_to_an_end([step[0] for step in steps]))]
+    if len(matmuls) < 2 or not steps or not all(_only_feeds_matmuls(op.result, decoding) for op in steps[-1]):
+        return False
+    g = BuilderAt(modules.terminator(graph), ir.Location.fused([op.location for op in matmuls]))
+    last = len(shape_of(matmuls[0].result)) - 1
+    weights = concatenated(g, [op.operands[1] for op in matmuls], last, interleaved=False)
+    merged = build(g, ops.Matmul, Tensor(g, matmuls[0].input), weights, dtype=matmuls[0].dtype)
+    for step in steps:
+        operands = [
+            concatenated(g, same, last, interleaved=False) if same[0] in constants else merged
+            for same in zip(*(op.operands for op in step))
+        ]
+        merged = build(g, type(step[0]), *operands, **step[0].parameters)
+    _hand_out(g, merged, steps[-1], interleaved=False)
+    return True
+
+
+def _differ_in_constants(step: Sequence[Pointwise], constants: set[ir.Value]) -> bool:
+    """Whether each does the same to the result before it, which it reads as it is."""
+    forms = [(type(op), op.parameters, [x in constants for x in op.operands]) for op in step]
+    read = [[x for x in op.operands if x not in constants] for op in step]
+    is_direct = all(len(own) == 1 and isinstance(own[0].owner, Compute) for own in read)
+    return is_direct and all(form == forms[0] for form in forms)
 
 
 def _needs_no_epilogue(result: ir.Value) -> bool:
@@ -75,12 +115,12 @@ def _moves_elements(reader: ir.OpView, operand: ir.Value) -> bool:
     )
 
 
-def _only_feeds_matmuls(value: ir.Value) -> bool:
+def _only_feeds_matmuls(value: ir.Value, free: Collection[Compute] = ()) -> bool:
     pending, seen = [value], set[ir.OpView]()
     while pending:
         readers = [reader for reader, _ in views.readers(pending.pop())]
         between = {reader for reader in readers if not isinstance(reader, ops.Matmul | ops.Attention)} - seen
-        if not readers or not all(map(is_free_in_loads, between)):
+        if not readers or not all(op in free or is_free_in_loads(op) for op in between):
             return False
         seen |= between
         pending += (reader.result for reader in between)
@@ -109,6 +149,10 @@ def _merge(
     if ends[0] != matmuls[0]:
         biases = [operand for add in ends for operand in add.operands if operand in constants]
         merged += concatenated(g, biases, merged.ndim - 1, interleaved)
+    _hand_out(g, merged, ends, interleaved=interleaved)
+
+
+def _hand_out(g: Builder, merged: Tensor, ends: Sequence[Compute], *, interleaved: bool) -> None:
     bounds = itertools.accumulate((shape_of(end.result)[-1] for end in ends), initial=0)
     for n, (end, (start, stop)) in enumerate(zip(ends, itertools.pairwise(bounds))):
         history.hand_over(end, value_of(merged))

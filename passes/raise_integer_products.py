@@ -7,27 +7,24 @@ Along the summed axis the scales and zero points are constant, so they move out 
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import folding, ops, views
+from stridewise.dialects import ops, views
 from stridewise.dialects.building.builder import Builder, BuilderAt
 from stridewise.dialects.building.tensor import Tensor, build, value_of
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
-from stridewise.passes.analysis.terms import Viewed
+from stridewise.passes.analysis.quantizers import Quantized, as_quantized, unbroadcast
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.rewrite import apply_patterns, pattern
 from stridewise.support import dtypes, sizes
 
 # A longer sum could wrap, where the floats that it replaces would not.
 LONGEST_SAFE_SUM = (1 << 31) // 255**2
-# Flipping the top bit of an unsigned byte takes this from it.
-_SIGN_BIT = 128
 
 
 def raise_integer_products(graph: func.FuncOp) -> None:
@@ -35,37 +32,6 @@ def raise_integer_products(graph: func.FuncOp) -> None:
     if any(dtypes.is_code(dtype_of(x)) for op in graph.entry_block for x in op.operands):
         apply_patterns(graph, [multiply_codes])
         merge_duplicates(graph)
-
-
-@dataclass(frozen=True)
-class _Quantized:
-    """(codes - zero) × scale."""
-
-    codes: Viewed
-    zero: Viewed | None
-    scale: Viewed | None
-
-    @property
-    def is_fp8(self) -> bool:
-        return dtypes.is_e4m3(dtype_of(self.codes.value))
-
-    @property
-    def offset(self) -> int:
-        return _SIGN_BIT if dtype_of(self.codes.value) == dtypes.U8 else 0
-
-    def signed_codes(self, g: Builder, dtype: np.dtype = dtypes.I8) -> Tensor:
-        codes = Tensor(g, self.codes.value)
-        if self.offset:
-            codes = g.cast(codes ^ _SIGN_BIT, dtypes.I8)
-        return Viewed(value_of(g.cast(codes, dtype)), self.codes.views).build(g)
-
-    def signed_zero(self, g: Builder) -> Tensor | None:
-        """The zero point of the signed codes in i32, or None where it is 0."""
-        zero = g.cast(0 if self.zero is None else _once(g, self.zero), dtypes.I32) - self.offset
-        known = folding.cheap_value(value_of(zero))
-        if known is None or known.min() != known.max():
-            return zero
-        return g.constant(known.max(), dtypes.I32) if known.any() else None
 
 
 @pattern(ops.Matmul, ops.Conv)
@@ -79,7 +45,7 @@ def multiply_codes(op: ops.Contraction) -> ir.Value | None:
     is_float = dtypes.computed_in(op.dtype) == dtypes.F32
     if not (is_float or op.dtype == dtypes.I32):
         return None
-    a, b = map(_as_quantized, op.operands, summed)
+    a, b = map(as_quantized, op.operands, summed)
     if a is None or b is None or any(layout_of(operand).is_empty for operand in op.operands):
         return None
     g, wide = BuilderAt(op), dtypes.F32 if is_float else dtypes.I32
@@ -97,59 +63,14 @@ def multiply_codes(op: ops.Contraction) -> ir.Value | None:
         return None
     else:
         total = g.cast(_convolve(g, op, a, b) if isinstance(op, ops.Conv) else _multiply(g, a, b), wide)
-    scales = [] if a.scale is None else [_once(g, a.scale)]
-    scales += [] if b.scale is None else [_per_column(g, op, _once(g, b.scale))]
+    scales = [] if a.scale is None else [unbroadcast(g, a.scale)]
+    scales += [] if b.scale is None else [_per_column(g, op, unbroadcast(g, b.scale))]
     if scales:
         total *= functools.reduce(g.multiply, [g.cast(scale, wide) for scale in scales])
     return value_of(g.layout_like(g.cast(total, op.dtype), op.result))
 
 
-def _as_quantized(operand: ir.Value, summed: Shape) -> _Quantized | None:
-    whole = Viewed.of(operand)
-    for centred, scale in _readings(whole, "multiply"):
-        for widened, zero in _readings(centred, "subtract"):
-            codes = _codes_behind(widened)
-            if (
-                codes is not None
-                and all(term is None or _is_constant_along(term, summed) for term in (scale, zero))
-                and (zero is None or _is_a_code(zero, dtype_of(codes.value)))
-            ):
-                return _Quantized(codes, zero, scale)
-    return None
-
-
-def _readings(term: Viewed, kind: str) -> list[tuple[Viewed, Viewed | None]]:
-    """The term as an op of this kind, or as itself with the op left out."""
-    return [*((x, y) for x, y in term.operands(kind, either_order=kind == "multiply")), (term, None)]
-
-
-def _codes_behind(term: Viewed) -> Viewed | None:
-    cast = term.value.owner
-    is_widening = isinstance(cast, ops.Cast) and (dtypes.is_float(cast.dtype) or cast.dtype == dtypes.I32)
-    if not is_widening:
-        return None
-    is_fp8 = dtypes.is_e4m3(dtype_of(cast.input)) and dtypes.is_float(cast.dtype)
-    return (
-        Viewed.of(cast.input, term.views) if is_fp8 or dtypes.is_integer_code(dtype_of(cast.input)) else None
-    )
-
-
-def _is_constant_along(term: Viewed, axes: Shape) -> bool:
-    layout = views.derive(term.views, layout_of(term.value))
-    return layout is not None and all(layout.shape[a] == 1 or a in layout.repeated_axes for a in axes)
-
-
-def _is_a_code(zero: Viewed, dtype: np.dtype) -> bool:
-    if dtypes.is_e4m3(dtype):
-        value = folding.cheap_value(zero.value)
-        return value is not None and not value.any()
-    if (codes := _codes_behind(zero)) is not None:
-        return dtype_of(codes.value) == dtype
-    value, (lowest, highest) = folding.cheap_value(zero.value), dtypes.integer_range(dtype)
-    return value is not None and bool(np.all(value == np.clip(np.rint(value), lowest, highest)))
-
-
-def _multiply(g: Builder, a: _Quantized, b: _Quantized) -> Tensor:
+def _multiply(g: Builder, a: Quantized, b: Quantized) -> Tensor:
     left, right = a.signed_codes(g), b.signed_codes(g)
     left_zero, right_zero = a.signed_zero(g), b.signed_zero(g)
     total, last = build(g, ops.Matmul, left, right, dtype=dtypes.I32), left.ndim - 1
@@ -160,7 +81,7 @@ def _multiply(g: Builder, a: _Quantized, b: _Quantized) -> Tensor:
     return total
 
 
-def _convolve(g: Builder, op: ops.Conv, a: _Quantized, b: _Quantized) -> Tensor:
+def _convolve(g: Builder, op: ops.Conv, a: Quantized, b: Quantized) -> Tensor:
     x, weight, x_zero, weight_zero = a.signed_codes(g), b.signed_codes(g), a.signed_zero(g), b.signed_zero(g)
     sliding: dict[str, Any] = op.parameters | {"dtype": dtypes.I32, "precision": None}
     filters, *taps = weight.shape
@@ -184,16 +105,8 @@ def _per_column(g: Builder, op: ops.Contraction, x: Tensor) -> Tensor:
     return x if isinstance(op, ops.Matmul) or not x.ndim else g.transpose(x, (1, 0, *range(2, x.ndim)))
 
 
-def _centred_sum(g: Builder, x: _Quantized, zero: Tensor | None, axes: Shape) -> Tensor:
+def _centred_sum(g: Builder, x: Quantized, zero: Tensor | None, axes: Shape) -> Tensor:
     codes = value_of(x.signed_codes(g, dtypes.I32))
     codes = views.without_repeats(codes, [a for a in layout_of(codes).repeated_axes if a not in axes])
     total = g.sum(codes, axes, keepdims=True)
     return total if zero is None else total - zero * math.prod(shape_of(codes)[axis] for axis in axes)
-
-
-def _once(g: Builder, term: Viewed) -> Tensor:
-    """Without its broadcasts."""
-    if layout_of(term.value).size == 1:
-        return g.reshape(term.value, ())
-    value = value_of(term.build(g))
-    return Tensor(g, views.without_repeats(value, layout_of(value).repeated_axes))

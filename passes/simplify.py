@@ -9,16 +9,21 @@ from mlir.dialects import func
 
 from stridewise.dialects import elementwise, folding, ops, views
 from stridewise.dialects import module as modules
+from stridewise.dialects.building.builder import BuilderAt
+from stridewise.dialects.building.tensor import value_of
 from stridewise.dialects.intervals import Intervals, stays_in_range
 from stridewise.dialects.op import Anchor, Compute, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes import history
 from stridewise.passes.analysis.compile_time import compile_time_values
+from stridewise.passes.analysis.quantizers import as_quantized, quantized_from
+from stridewise.passes.analysis.terms import Viewed
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.eliminate_contiguous import drop_redundant_copy, read_through_copies
 from stridewise.passes.regroup_concats import regroup_concats
 from stridewise.passes.rewrite import apply_patterns, pattern
 from stridewise.passes.shorten_views import shorten_views
+from stridewise.support import dtypes
 from stridewise.support.sizes import greatest, is_fixed, known
 
 _LARGEST_INLINE_CONSTANT = 256
@@ -46,6 +51,7 @@ def simplify(graph: func.FuncOp) -> None:
             unflatten_softmax,
             fold_nan_guard_into_softmax,
             fold_zeros_into_conv,
+            drop_requantization,
         ],
     )
     regroup_concats(graph)
@@ -200,6 +206,18 @@ def fold_nan_guard_into_softmax(guard: ops.Where) -> ir.Value | None:
     if not isinstance(softmax, ops.Softmax) or views.uniform_constant(replacement) != 0:
         return None
     return softmax.rebuild(softmax.operands, layout_of(guard.result), nan_to_zero=True)
+
+
+@pattern(ops.Cast)
+def drop_requantization(cast: ops.Cast) -> ir.Value | None:
+    """Quantisers put a pair around every reshape, which gives back the same codes."""
+    real, grid = quantized_from(cast.result) or (None, None)
+    source = real and as_quantized(real, ())
+    # On the way through a narrower float, a code might move.
+    if not source or source.grid != grid or dtype_of(Viewed.of(real).value) != dtypes.F32:
+        return None
+    g = BuilderAt(cast)
+    return value_of(g.layout_like(source.codes.build(g), cast.result))
 
 
 def _fold_known_comparisons(graph: func.FuncOp) -> None:

@@ -20,7 +20,9 @@ _SHARES, _REACH = (0.1, 0.3, 0.5, 0.7, 0.9), 16
 
 
 def split_attention(op: ops.Attention, precision: str | None) -> ir.Value | None:
-    if op.pieces or op.log_sum_exp or (pieces := _best_pieces(op, op.factor_bytes(precision))) is None:
+    if op.pieces or op.log_sum_exp or op.weigh:
+        return None
+    if (pieces := _best_pieces(op, op.factor_bytes(precision))) is None:
         return None
     g, (*rows, columns) = BuilderAt(op), shape_of(op.result)
     partial = build(

@@ -9,8 +9,8 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.op import Op, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.passes.attention_pieces import ops_behind
 from stridewise.passes.cleanup import erase_dead_ops
-from stridewise.passes.raise_attention import ops_behind
 from stridewise.support import dtypes
 
 # What a softmax weight of 1 becomes in f16, to keep small ones clear of the subnormals, which gfx90a flushes.

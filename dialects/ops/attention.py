@@ -63,6 +63,8 @@ class Attention(Contraction, name="attention"):
     # The result is not normalised, and is for so many pieces of the keys: all their weighted values,
     # then their peak scores, their sums of weights, and flags, some of which are 1 if a key is seen.
     pieces = op.integer()
+    # From each weight to what multiplies the values instead, such as its code. It gives 0 for 0.
+    weigh = op.symbol()
 
     @classmethod
     def create(cls, result: ir.Type, operands: Sequence[ir.Value], attributes: dict[str, Any]) -> ir.Value:
@@ -72,6 +74,10 @@ class Attention(Contraction, name="attention"):
     @property
     def score_function(self) -> Any:
         return ir.SymbolTable(self.operation.parent.parent)[self.score]
+
+    @property
+    def weight_function(self) -> Any:
+        return ir.SymbolTable(self.operation.parent.parent)[self.weigh]
 
     @property
     def lengths(self) -> ir.Value | None:
@@ -112,6 +118,7 @@ class Attention(Contraction, name="attention"):
         log_sum_exp: bool | None = None,
         ranged_masks: Sequence[int] | None = None,
         pieces: int | None = None,
+        weigh: str | None = None,
         precision: str | None = None,
         dtype: np.dtype | None = None,
     ) -> TensorType:
@@ -141,6 +148,7 @@ class Attention(Contraction, name="attention"):
         if key_lengths or causal or window:
             for far in (k.shape[-2], 0 if first_position is None else abs(first_position), *(window or ())):
                 require_at_each_size(far <= limits.POSITIONS.most, f"i32 positions cannot reach {far}")
+        require(not weigh or (pieces is None and not log_sum_exp), "weighing leaves no pieces and no sum")
         if pieces is not None:
             require(
                 0 < pieces <= limits.POSITIONS.most // KEYS_IN_A_RUN, f"keys cannot be in {pieces} pieces"

@@ -24,7 +24,7 @@ from stridewise.passes.analysis.gates import Gates, gates_worth_fusing
 from stridewise.passes.analysis.norm_prologues import norm_prologues
 from stridewise.passes.analysis.placement import Placement
 from stridewise.passes.analysis.positions import table_values
-from stridewise.passes.analysis.rescaling import rescaling_ops
+from stridewise.passes.analysis.rescaling import decoding_ops, rescaling_ops
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
 from stridewise.support import dtypes
 from stridewise.support.graphs import reachable
@@ -50,6 +50,8 @@ class Group:
     feeds_contraction: set[Compute] = field(default_factory=set)
     # The one way in which the epilogue may cut up the seed's columns.
     gates: Gates | None = None
+    # In ops. A mere link in a chain takes no register or argument of its own, and counts half.
+    size: float = 1
 
     @property
     def members(self) -> list[Compute]:
@@ -76,7 +78,7 @@ class Grouping:
         constants = compile_time_values(graph)
         self._decoded, self._tables = decoded_weights(graph), table_values(graph)
         self.norm_prologues = norm_prologues(graph)
-        self._rescaling = rescaling_ops(graph)
+        self._rescaling, self._decoding = rescaling_ops(graph), decoding_ops(graph, constants | self._decoded)
         self.groups: list[Group] = []
         self._position: dict[ir.OpView, int] = {}
         self._known_reads: dict[Compute, dict[ir.OpView, list[int]]] = {}
@@ -159,7 +161,7 @@ class Grouping:
         sites = {(r, r.operands[at], 0 if isinstance(r, Pointwise) else at) for r, at in inside}
         copies = sum(group.inlined.get(reader, 1) for reader, _, _ in sites)
         in_loads = any(ops.is_factor(r, at) or r in group.feeds_contraction for r, at in inside)
-        is_expected = op.result in self._decoded or op.result in self.norm_prologues
+        is_expected = op.result in self._decoded or op.result in self.norm_prologues or op in self._decoding
         affordable = (is_expected or is_free_in_loads(op) if in_loads else isinstance(op, Map)) and (
             copies <= _MOST_RECOMPUTATIONS or isinstance(op, ops.Iota) or _widens_floats(op)
         )
@@ -199,8 +201,9 @@ class Grouping:
         may_wait = inlined and (op.result in self._decoded or not loops.repeats(self._phases.of(group.seed)))
         if not (may_wait or self._in_step(group, op)):
             return False
-        if len(group.members) >= _MOST_OPS or not self._schedule.merge(group.seed, op):
+        if group.size >= _MOST_OPS or not self._schedule.merge(group.seed, op):
             return False
+        group.size += 0.5 if _is_a_link(op) else 1
         del self._free[op]
         return True
 
@@ -264,6 +267,11 @@ def _is_better_stored(codes: ir.Value, cast: Compute) -> bool:
         if len(readers) == 1 and isinstance(readers[0], Pointwise):
             readers = [reader for reader, _ in views.readers(readers[0].result)]
     return any(isinstance(reader, Compute) and not isinstance(reader, Pointwise) for reader in readers)
+
+
+def _is_a_link(op: Compute) -> bool:
+    """Whether it has one operand, apart from numbers."""
+    return isinstance(op, Pointwise) and sum(views.uniform_constant(x) is None for x in op.operands) < 2
 
 
 def _widens_floats(op: ir.OpView) -> bool:

@@ -1,4 +1,4 @@
-"""The steps that take a product of codes to its true scale, and on to codes again."""
+"""The steps that take a product of codes to its true scale, and on to codes again, and from those."""
 
 from collections.abc import Iterator
 
@@ -18,11 +18,28 @@ def multiplies_codes(op: object) -> bool:
 
 def rescaling_ops(graph: func.FuncOp) -> set[Compute]:
     """They belong in the product's epilogue, or its sums would be stored in 32 bits."""
+    products = filter(multiplies_codes, modules.body(graph))
+    return {op for product in products for op in up_to_an_end(list(epilogue_of(product)))}
+
+
+def up_to_an_end(chain: list[Pointwise]) -> list[Pointwise]:
+    """As far as its last result that is worth storing."""
+    ends = [n for n, op in enumerate(chain) if dtypes.is_code(dtype_of(op.result)) or _is_rescaled(op)]
+    return chain[: max(ends, default=-1) + 1]
+
+
+def decoding_ops(graph: func.FuncOp, weights: set[ir.Value]) -> set[Compute]:
+    """Those from stored codes to an attention's factor. They cost little beside its scores."""
     found: set[Compute] = set()
-    for product in filter(multiplies_codes, modules.body(graph)):
-        chain = list(_chain(product))
-        ends = [n for n, op in enumerate(chain) if dtypes.is_code(dtype_of(op.result)) or _is_rescaled(op)]
-        found.update(chain[: max(ends, default=-1) + 1])
+    attentions = (op for op in modules.body(graph) if isinstance(op, ops.Attention))
+    for value in (factor for op in attentions for factor in list(op.operands)[: op.FACTORS]):
+        chain: list[Compute] = []
+        while isinstance(op := views.storage(value).owner, Pointwise):
+            if len(sources := [x for x in op.operands if x not in weights]) != 1:
+                break
+            chain.append(op)
+            if dtypes.is_code(dtype_of(value := sources[0])):
+                found.update(chain)
     return found
 
 
@@ -44,7 +61,7 @@ def _is_a_sum_of_codes(value: ir.Value) -> bool:
     return multiplies_codes(op)
 
 
-def _chain(op: Compute) -> Iterator[Pointwise]:
+def epilogue_of(op: Compute) -> Iterator[Pointwise]:
     """Each is the only reader of the one before, and reads no other whole tensor."""
     while len(reads := list(views.readers(op.result))) == 1:
         ((op, position),) = reads

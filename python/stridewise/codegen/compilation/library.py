@@ -55,6 +55,9 @@ class KernelSource:
         if attention := next((op for op in computed if isinstance(op, ops.Attention)), None):
             shown, rest = ["attention"], re.sub(f"score = {_SYMBOL}", "score = @score", rest)
             rest += f"\nfunc.func private @score{_unnamed(attention.score_function)}"
+            if attention.weigh:
+                rest = re.sub(f"weigh = {_SYMBOL}", "weigh = @weigh", rest)
+                rest += f"\nfunc.func private @weigh{_unnamed(attention.weight_function)}"
         name = "_".join([*shown, cache.digest(rest)[:12]])
         return KernelSource(name, f"func.func private @{name}{rest}")
 

@@ -73,7 +73,26 @@ def attend_by_waves(problem: AttentionProblem, tiling: Tiling) -> None:
         weights, mixed, state = own.softmax.advance(state, scoring.finish(score(step)), step.number, mixed)
         return mixing.mix(weights, value_tile.stage(step.stage), mixed) + state
 
-    own.store(loop.run(ThreadStager(loop, transfers, once), own.start(), attend, peel=own.is_unrolled))
+    if not problem.op.weigh:
+        own.store(loop.run(ThreadStager(loop, transfers, once), own.start(), attend, peel=own.is_unrolled))
+        return
+
+    # A weight can be quantised only once its row's sum is known, so the keys are walked twice.
+    def measure(step: Step, state: list[Vec]) -> list[Vec]:
+        return own.softmax.advance(state, scoring.finish(score(step)), step.number, [])[2]
+
+    def mix(step: Step, mixed: list[Vec]) -> list[Vec]:
+        weights = weigh(scoring.finish(score(step)), step.number)
+        return mixing.mix(weights, value_tile.stage(step.stage), mixed)
+
+    stager = ThreadStager(loop, lambda step: [own.key_transfer(step)], once)
+    weigh = own.softmax.weigher(loop.run(stager, own.softmax.start(), measure, peel=False))
+    stager.drain()
+    loop.builder.barrier()
+    stager = ThreadStager(loop, transfers)
+    mixed = loop.run(stager, mixing.zeros(), mix, peel=False)
+    stager.drain()
+    own.results.store_columns(mixing.finish(mixed))
 
 
 class _WaveWorkgroup(Workgroup):

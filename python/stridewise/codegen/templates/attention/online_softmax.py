@@ -16,6 +16,7 @@ from stridewise.codegen.templates.attention.problem import AttentionProblem
 from stridewise.codegen.templates.attention.results import Results
 from stridewise.codegen.templates.attention.scores import Scores
 from stridewise.codegen.templates.mainloop.multipliers import Multiplier
+from stridewise.dialects import module as modules
 from stridewise.passes.widen_attention import F16_PEAK_WEIGHT
 from stridewise.support import dtypes
 
@@ -133,6 +134,32 @@ class OnlineSoftmax:
             results.store_for_each_row(
                 0, [where(count, x, -math.inf) for count, x in zip(counts, logarithms)]
             )
+
+    def weigher(self, state: list[Vec]) -> Callable[[list[Vec], Index], list[Vec]]:
+        """Given the final state: from a step's fragments of Q Kᵀ to what the op makes of their weights."""
+        op, fused, (references, sums, seen) = self._problem.op, self._fused, self._parts(state)
+        shifts = [where(reference > -math.inf, reference, 0) for reference in references]
+        totals = [self._across_row(part, Vec.__add__) for part in sums]
+        counts = [
+            self._scores.sees_a_key(row, self._across_row(x, operator.or_))
+            for row, x in zip(self._rows, seen)
+        ]
+        if op.nan_to_zero or op.masked_to_zero:
+            counts = [count & (x > 0 if op.nan_to_zero else x.differs(0)) for count, x in zip(counts, totals)]
+        zero, one = (Vec.constant(x, dtypes.F32) for x in (0, 1))
+
+        def weighed(row: Vec, shift: Vec, scale: Vec, counted: Vec) -> Vec:
+            weights = where(counted, self._weights(row - shift, one, zero) * scale, 0)
+            with fused.builder.forgetting():
+                fused.assume(op.weight_function.arguments[0], (), weights)
+                return fused.value_at(*modules.returned(op.weight_function), (), row.width).spread(row.width)
+
+        def weigh(products: list[Vec], step: Index) -> list[Vec]:
+            rows, unit, _ = self._scores.of(products, step, seen)
+            return list(map(weighed, (row * unit for row in rows), shifts, scales, counts))
+
+        scales = [1 / total for total in totals]
+        return weigh
 
     def _moved(self, olds: list[Vec], peaks: list[Vec]) -> tuple[list[Vec], list[Vec], list[Vec]]:
         """For each row: whether its reference moves, its new one, and what to subtract from its scores."""

@@ -32,6 +32,8 @@ def tiling_options(problem: AttentionProblem) -> list[Option[Tiling]]:
 
 
 def _ranked_tilings(problem: AttentionProblem, fills: bool) -> list[Tiling]:
+    if problem.op.weigh:
+        return list(wave_tilings(problem, fills))
     fused, factors = problem.fused, (problem.q, problem.k, problem.v_by_key)
     wgmma = fused.builder.target.warpgroup_instructions.get(problem.operand)
     is_copied = wgmma and all(can_be_copied(fused, x, wgmma.operand) for x in factors)

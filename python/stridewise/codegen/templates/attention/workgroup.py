@@ -30,7 +30,7 @@ class Workgroup:
         self.key_order = self.scoring.interleaving(run)
         self.scores = Scores(problem, self.scoring, run, self.tiles, self.batch, self.first_row)
         self.softmax = OnlineSoftmax(problem, self.scoring, self.scores)
-        self._results = Results(problem, place, self.mixing, self.scores.rows)
+        self.results = Results(problem, place, self.mixing, self.scores.rows)
 
     @property
     def is_unrolled(self) -> bool:
@@ -61,7 +61,7 @@ class Workgroup:
         if loop.copier and loop.taken.terms and (loop.wgmma or self.tiling.stages > 2):
             # The first copies started before it was known that their steps would be taken.
             loop.copier.wait_group(0)
-        self.softmax.store(state, self._results, self.mixing.finish(mixed))
+        self.softmax.store(state, self.results, self.mixing.finish(mixed))
 
     def _prepare_products(self) -> tuple[SharedTile, Multiplier, Multiplier]:
         """The tile of keys, and the multipliers that make scores and that mix values."""
