@@ -12,7 +12,7 @@ from stridewise.dialects import module as modules
 from stridewise.errors import Error
 from stridewise.passes.attach_checks import attach_checks
 from stridewise.passes.bundle_maps import bundle_maps
-from stridewise.passes.calibration.histograms import CODES
+from stridewise.passes.calibration.histograms import CODES, FNUZ
 from stridewise.passes.calibration.overflow import narrow_calibrated
 from stridewise.passes.calibration.quantize import quantize_products
 from stridewise.passes.calibration.samples import Samples, as_samples
@@ -122,10 +122,16 @@ def default_pipeline(
     keep_f32: Collection[str] = (),
     calibration: object = None,
     user_passes: Sequence[Pass] = (),
+    fnuz: bool = False,
 ) -> list[Pass]:
+    """With `fnuz`, fp8 is quantised to that format, and not to OCP's."""
     samples = _samples_for(precision, calibration)
     # What is not quantised is narrowed.
-    code, precision = (precision, "f16") if precision in CODES else (None, precision)
+    code, precision = (
+        (FNUZ if fnuz and precision == "fp8" else CODES[precision], "f16")
+        if precision in CODES
+        else (None, precision)
+    )
     options: dict[str, dict[str, Any]] = {
         "preserve-output-layout": {"layout": output_layout},
         "choose-layouts": {"precision": precision},
@@ -144,7 +150,7 @@ def default_pipeline(
         places = {each.run: number for number, each in enumerate(others)}
         others[places[narrow_precision]] = Pass(narrow_calibrated, {"precision": precision, **calibrated})
         if code:
-            others.insert(places[choose_layouts], Pass(quantize_products, {"precision": code, **calibrated}))
+            others.insert(places[choose_layouts], Pass(quantize_products, {"code": code, **calibrated}))
     striding = [Pass(set_input_strides, {"strides": input_strides})] if input_strides else []
     return [inlining, recording, *striding, preserving, *user_passes, *others]
 

@@ -38,6 +38,7 @@ class Code:
 
 
 CODES = {"int8": Code("i8", -128, 127, is_linear=True), "fp8": Code("f8e4m3fn", -448, 448, is_linear=False)}
+FNUZ = Code("f8e4m3fnuz", -240, 240, is_linear=False)
 # Room for larger values than the samples have. It costs an integer half a bit, and a float nothing.
 _HEADROOM_OF_AN_INTEGER, _HEADROOM_OF_A_FLOAT = 1.4, 2
 

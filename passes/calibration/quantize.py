@@ -24,7 +24,7 @@ from stridewise.passes.calibration.coded_layers import (
     replace_product,
     share_with_residuals,
 )
-from stridewise.passes.calibration.histograms import CODES, Code, Histogram
+from stridewise.passes.calibration.histograms import Code, Histogram
 from stridewise.passes.calibration.samples import Samples, arguments_of, observe
 from stridewise.passes.cleanup import erase_dead_ops, merge_duplicates
 from stridewise.passes.narrow_precision import is_kept, kept_names
@@ -42,10 +42,10 @@ _Source = tuple[ir.Value, int]
 
 
 def quantize_products(
-    graph: func.FuncOp, *, precision: str, keep_f32: Collection[str], calibration: Samples
+    graph: func.FuncOp, *, code: Code, keep_f32: Collection[str], calibration: Samples
 ) -> None:
     """Quantises the matmuls and convolutions that have constant weights."""
-    code, kept, samples = CODES[precision], kept_names(keep_f32), arguments_of(graph, calibration)
+    kept, samples = kept_names(keep_f32), arguments_of(graph, calibration)
     constants, body = compile_time_values(graph), modules.body(graph)
     phases = loops.Phases(body)
     products = [

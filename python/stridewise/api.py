@@ -64,7 +64,7 @@ def compile(
     options: dict[str, Any] = {"output_layout": output_layout, "precision": precision, "keep_f32": keep_f32}
     require_types(target=target, tune=tune, **binding, **options)
     targets = choose_targets(target)
-    passes = pipeline(patterns, input_strides=input_strides, calibration=calibration, **options)
+    passes = pipeline(patterns, targets, input_strides=input_strides, calibration=calibration, **options)
     cached, errors = None, []
     model_files = sources.model_files(Path(model).absolute()) if is_mlir_file(model) else []
     if is_onnx_file(model):
@@ -142,10 +142,11 @@ def require_types(**keywords: Any) -> None:
             raise Error(f"`{name}` must be {wanted}, not {value!r:.80}")
 
 
-def pipeline(patterns: Iterable[Pattern] = (), **options: Any) -> list[Pass]:
+def pipeline(patterns: Iterable[Pattern] = (), targets: Sequence[Target] = (), **options: Any) -> list[Pass]:
     """The passes that `compile` runs for these keywords."""
     checked = as_patterns(patterns)
-    return default_pipeline(user_passes=[as_pass(checked)] if checked else [], **options)
+    fnuz = bool(targets) and all("f8e4m3fnuz" in chip.matrix_instructions for chip in targets)
+    return default_pipeline(user_passes=[as_pass(checked)] if checked else [], fnuz=fnuz, **options)
 
 
 def choose_targets(names: str | Sequence[str] | None, device: str | None = None) -> list[Target]:

@@ -84,3 +84,13 @@ def test_a_sample_is_neither_overwritten_nor_skipped(stridewise):
     assert stridewise("run", "model.onnx", *flags, "-o", "sample1.npz").status != 0
     assert Path("sample1.npz").read_bytes() == before
     assert 'cannot read "absent.npz"' in stridewise("compile", "model.onnx", *flags, "absent.npz").err
+
+
+def test_an_overflow_that_the_samples_did_not_show_is_named(stridewise):
+    save_perceptron(1)
+    np.savez("sample0.npz", x=normal((32, 64)) * np.float32(4e4))
+    flags = "--calibration", "sample1.npz"
+    outcome = stridewise(*VERIFY, *flags)
+    assert "is the first to overflow f16" in outcome.out
+    assert stridewise(*VERIFY, *flags, *cure(outcome)).status == 0
+    assert "overflows f16" in stridewise("run", *VERIFY[1:]).err

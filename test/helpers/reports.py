@@ -21,6 +21,6 @@ def report(model, chip="gfx942", *, count_accesses=False, **options):
         return report_kernels(graph, find_target(chip), count_accesses=count_accesses)
 
 
-def assemblies(model, chip="gfx942"):
-    with fused_graph(model) as graph:
+def assemblies(model, chip="gfx942", **options):
+    with fused_graph(model, **options) as graph:
         return [kernel.code.decode() for kernel in compile_calls(graph, find_target(chip), "asm")[1].values()]

@@ -81,7 +81,7 @@ def test_a_hidden_layer_is_stored_as_codes_at_any_size(precision, code, most):
         perceptron(), rows(9, 21), precision=precision, dims={"n": (1, 64)}, calibration=samples
     )
     assert 5e-3 < error < most
-    assert dtypes.BY_NAME[code] == written_types(program)[-2]
+    assert dtypes.NAMES[written_types(program)[-2]].removesuffix("uz") == code
     assert [name for name, _ in program.layer_errors] == ["first", "second"]
     assert all(error / 3 < own < error for _, own in program.layer_errors)
 
@@ -159,3 +159,37 @@ def test_bad_samples_are_refused(calibration, message):
 def test_samples_without_a_precision_are_refused():
     with pytest.raises(sw.Error, match="no use without a `precision`"):
         sw.compile(perceptron(), target=checks.TARGET, dims={"n": 32}, calibration=[rows(1)])
+
+
+@pytest.mark.parametrize(
+    ("target", "code"), [("gfx942", "f8e4m3fnuz"), ("gfx950", "f8e4m3fn"), ("gfx942,gfx1201", "f8e4m3fn")]
+)
+def test_fp8_is_the_chips_own_format_unless_they_differ(target, code):
+    options = {"precision": "fp8", "dims": {"n": 32}, "calibration": [rows(1)]}
+    program = sw.compile(perceptron(), target=target, **options)
+    assert written_types(program)[-2] == dtypes.BY_NAME[code]
+    want = reference_outputs(perceptron(), rows(9))["y"]
+    assert relative_error(program.run(rows(9), device="sim")["y"], want) < 0.07
+
+
+def test_a_nan_fails_an_int8_run_and_passes_through_fp8():
+    feeds = rows(9)
+    feeds["x"][31, 63] = np.nan
+    options = {"dims": {"n": 32}, "calibration": [rows(1)]}
+    with pytest.raises(sw.Error, match=r'node "first" \(MatMul\): its input holds a NaN'):
+        checks.compile_and_run(perceptron(), feeds, precision="int8", **options)
+    _, (got,) = checks.compile_and_run(perceptron(), feeds, precision="fp8", **options)
+    assert np.isnan(got[31]).all() and np.isfinite(got[:31]).all()
+
+
+@pytest.mark.parametrize(
+    ("keep_f32", "stored"), [((), ["i8", "i8", "f32"]), (["Add"], ["i8", "f32", "i8", "f32"])]
+)
+def test_a_residual_reads_the_codes_of_a_convolutions_input(keep_f32, stored):
+    text = """(float[1, 32, 12, 12] x) => (float[1, 32, 12, 12] y) {
+        a = Conv(x, w, b) r = Relu(a) c = Conv(r, v) y = Add(c, r) }"""
+    weights = {name: normal((32, 32, 1, 1), seed=n) / 6 for n, name in enumerate("wv")}
+    model = parse_model(text, initializers=weights | {"b": normal(32)})
+    feeds, sample = ({"x": normal((1, 32, 12, 12), seed=seed)} for seed in (8, 9))
+    program, error = error_of(model, feeds, precision="int8", calibration=[sample], keep_f32=keep_f32)
+    assert error < 0.03 and [dtypes.NAMES[x] for x in written_types(program)] == stored

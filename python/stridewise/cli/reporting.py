@@ -59,7 +59,7 @@ def report(arguments: argparse.Namespace) -> None:
     sizes = {name: keywords.pop(name, None) for name in ("shapes", "dims")}
     console.report(f"compiling {arguments.model}")
     module = read_model(arguments.model, input_strides=keywords.get("input_strides"), **sizes)
-    data = compilation.gather(module, pipeline(**keywords), chip, tune=tune)
+    data = compilation.gather(module, pipeline(targets=[chip], **keywords), chip, tune=tune)
     path = arguments.output
     console.show(page.render({"model": Path(arguments.model).name, "settings": settings, **data}), path)
     if path != console.STANDARD_STREAM:

@@ -45,7 +45,7 @@ def module_at(
     **options: Any,
 ) -> ir.Module:
     chip = None if stage == IMPORTED else choose_target(target)
-    passes = pipeline(input_strides=input_strides, **options)
+    passes = pipeline(targets=[chip] if chip else [], input_strides=input_strides, **options)
     early_stages = {
         IMPORTED: [each for each in passes if each.run is set_input_strides],
         "graph": list(itertools.takewhile(lambda each: each.run is not fuse_layernorm, passes)),

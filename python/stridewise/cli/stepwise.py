@@ -23,8 +23,8 @@ from stridewise.tools import debugging, sample_sizes
 def all_steps_agree(
     arguments: argparse.Namespace, keywords: Mapping[str, Any], given: Mapping[str, np.ndarray]
 ) -> bool:
-    passes = api.pipeline(**flags.pass_keywords(keywords))
     target = api.choose_target(keywords.get("target"))
+    passes = api.pipeline(targets=[target], **flags.pass_keywords(keywords))
     module = stages.module_at(stages.IMPORTED, arguments.model, **keywords)
     feeds = _feeds(module, arguments, given)
     # No pass or kernel is at fault then, and a kernel that is given infinities agrees with the interpreter.

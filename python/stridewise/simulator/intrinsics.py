@@ -254,6 +254,22 @@ def _mfma(module: HostModule, call: Call) -> Value:
     return _multiply_bytes(module, call, resolver, a, b, call.arguments[2])
 
 
+def _scaled_mfma(module: HostModule, call: Call) -> Value:
+    a, b, total, a_format, b_format, a_byte, a_scale, b_byte, b_scale = call.arguments
+    if {a_format.name, b_format.name} - {"0", "1", "4"} or {a_byte.name, b_byte.name} != {"0"}:
+        raise Error(f"{call.callee} can be simulated only on fp8 and fp4, with scales in the lowest byte")
+
+    def eight_words(x: Value) -> Value:
+        places = ", ".join(f"i32 {n % vector_shape(x.type)[0]}" for n in range(8))
+        return module.compute("<8 x i32>", f"shufflevector {x}, {x}, <8 x i32> <{places}>")
+
+    rest = eight_words(module.cast("bitcast", total, "<4 x i32>"))
+    for place, word in enumerate((a_scale, b_scale, a_format, b_format), 4):
+        rest = module.compute(rest.type, f"insertelement {rest}, {word}, i32 {place}")
+    module.meet(call.callee, "sw_mfma_scaled", eight_words(a), eight_words(b), rest)
+    return module.result_of_meeting(call.type)
+
+
 def _wmma_of_bytes(module: HostModule, call: Call) -> Value:
     a_signed, a, b_signed, b, total, clamp = call.arguments
     _require_unclamped(call, clamp)
@@ -293,6 +309,7 @@ _HANDLERS: dict[str, Handler] = {
     r"amdgcn\.wmma\.i32\.16x16x16\.iu8\.v8i32\..+": _wmma_of_bytes,
     r"amdgcn\.mfma\.f32\.16x16x32\.fp8\.fp8": _mfma,
     r"amdgcn\.wmma\.f32\.16x16x16\.fp8\.fp8\..+": _wmma_of_fp8,
+    r"amdgcn\.mfma\.scale\.f32\.16x16x128\.f8f6f4\..+": _scaled_mfma,
     r"amdgcn\.cvt\.pk\.fp8\.f32": _encode_fp8,
     r"amdgcn\.fdot2": _packed_dot,
     r"amdgcn\.sdot4": _byte_dot,

@@ -16,6 +16,8 @@ from stridewise.targets.amd_instructions import (
     packed_dot,
     rdna3_wmma,
     rdna4_wmma,
+    scaled_mfma,
+    wide_fp8_mfma,
 )
 from stridewise.targets.amd_memory import LOADS_TO_LDS, buffer_loads, with_transposing_reads
 from stridewise.targets.amdgpu import AmdGpu
@@ -93,12 +95,13 @@ _cdna4 = partial(
         "f16": with_transposing_reads(mfma("f16", 32)),
         "bf16": with_transposing_reads(mfma("bf16", 32)),
         "i8": mfma("i8", 64),
-        "f8e4m3fn": fp8_mfma("f8e4m3fn"),
+        "f8e4m3fn": wide_fp8_mfma(),
     },
     rates=_gcn_rates(
-        2.4, 64, {"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192, "f8e4m3fn": 4096}, shared_reads=256
+        2.4, 64, {"f32": 256, "f16": 4096, "bf16": 4096, "i8": 8192, "f8e4m3fn": 8192}, shared_reads=256
     ),
     encoders=OCP_ENCODERS,
+    scaled_multiply=scaled_mfma,
     async_copy=LOADS_TO_LDS,
     shared_bytes=160 << 10,
     rounds_to_bf16=True,

@@ -9,7 +9,9 @@ from mlir.dialects import amdgpu, arith, llvm, vector
 
 from stridewise.support import dtypes
 from stridewise.targets.primitives import call_intrinsic, compute_by_now, pieces, register_type
-from stridewise.targets.target import Flushing, MatrixInstruction, lane_by_lane
+from stridewise.targets.target import Flushing, MatrixInstruction, ScaledOperand, lane_by_lane
+
+_SCALED_FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1fn": 4}
 
 
 def mfma(operand: str, depth: int, *, reduced_precision: bool = False) -> MatrixInstruction:
@@ -37,6 +39,33 @@ def fp8_mfma(operand: str) -> MatrixInstruction:
         return call_intrinsic("llvm.amdgcn.mfma.f32.16x16x32.fp8.fp8", total.type, *words, total, *modifiers)
 
     return _sixteen_square("MFMA", emit, operand, 32, wave_size=64)
+
+
+def scaled_mfma(left: ScaledOperand, right: ScaledOperand, total: ir.Value) -> ir.Value:
+    """CDNA4's."""
+    word = register_type(dtypes.I32)
+    formats = [arith.constant(word, _SCALED_FORMATS[x.type_name]) for x in (right, left)]
+    lowest_byte = arith.constant(word, 0)
+    scales = lowest_byte, right.scale, lowest_byte, left.scale
+    name = "llvm.amdgcn.mfma.scale.f32.16x16x128.f8f6f4"
+    return call_intrinsic(name, total.type, right.words, left.words, total, *formats, *scales)
+
+
+def wide_fp8_mfma() -> MatrixInstruction:
+    """The scaled one with scales of 1, which is twice as fast as CDNA4's plain one."""
+    plain = fp8_mfma("f8e4m3fn")
+
+    def operand(vectors: Sequence[ir.Value]) -> ScaledOperand:
+        words = vector.bitcast(register_type(dtypes.I32, 8), vector.shuffle(*vectors, list(range(32))))
+        return ScaledOperand(plain.operand_name, words, arith.constant(register_type(dtypes.I32), 127))
+
+    return dataclasses.replace(
+        plain,
+        name="MFMA 16x16x128",
+        vectors_deep=8,
+        vectors=lambda lane: [lane // 16, lane // 16 + 4],
+        multiply=lambda left, right, total: scaled_mfma(operand(left), operand(right), total),
+    )
 
 
 def ocp_on_fnuz(instruction: MatrixInstruction) -> MatrixInstruction:

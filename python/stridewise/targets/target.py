@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -104,6 +104,15 @@ class MatrixInstruction:
             self.results(lane) == [(row, self.vectors(lane)[0] * self.run) for row in self.left_rows(lane)]
             for lane in range(self.rows * self.columns // self.results_per_lane)
         )
+
+
+class ScaledOperand(NamedTuple):
+    """A lane's part of a block-scaled factor."""
+
+    type_name: str
+    words: ir.Value
+    # An i32 that holds an E8M0.
+    scale: ir.Value
 
 
 @dataclass(frozen=True)
@@ -269,6 +278,8 @@ class Target:
     rounds_to_bf16: bool = False
     # Whether a multiply-add in f32 takes f16 factors as they are.
     widens_in_fma: bool = False
+    # Adds left × rightᵀ to 16 × 16 sums, from 128 codes of each row in blocks of 32.
+    scaled_multiply: Callable[[ScaledOperand, ScaledOperand, ir.Value], ir.Value] | None = None
     # By the type of the codes.
     encoders: Mapping[str, Encoder] = field(default_factory=dict)
     # How many dies, each with an L2 cache of its own, take workgroups in turn.

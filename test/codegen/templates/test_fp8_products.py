@@ -7,7 +7,7 @@ import pytest
 
 from helpers import checks
 from helpers.checks import small_integers
-from helpers.reports import assemblies
+from helpers.reports import assemblies, report
 from helpers.schedules import choosing, kind
 from stridewise.support import dtypes
 
@@ -34,7 +34,7 @@ def test_every_code_times_every_other(name, chip):
     arrays = [x.view(dtypes.BY_NAME[name]) for x in (a, b)]
     assert_exact(linear, *arrays, chip=chip)
     (code,) = assemblies(checks.build(linear, *arrays)[0], chip)
-    assert ("_fp8_fp8" in code) == (name in NATIVE[chip])
+    assert ("_fp8_fp8" in code or "_f8f6f4" in code) == (name in NATIVE[chip])
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -63,3 +63,10 @@ def test_a_zero_point_or_two_formats_leave_a_float_product():
     a, b = small_integers((32, 64), FORMATS[0]), small_integers((32, 64), FORMATS[1], 1)
     assert_exact(linear, a, b, chip="gfx942")
     assert_exact(lambda g, a, b: (g.cast(a, "f32") - 1) @ g.transpose(g.cast(b, "f32")), a, a, chip="gfx942")
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950", "gfx1201"])
+def test_a_large_product_keeps_the_matrix_cores_busier_than_lds(chip):
+    x = np.zeros((4096, 4096), dtypes.BY_NAME["f8e4m3fnuz" if chip == "gfx942" else "f8e4m3fn"])
+    (kernel,) = report(checks.build(linear, x, x)[0], chip)
+    assert kernel.times.lds_ratio < 1 and not kernel.resources.spills

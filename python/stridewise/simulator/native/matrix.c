@@ -1,6 +1,7 @@
 // The matrix instructions: D = A B + C, with operands that the kernel has widened to f32.
 //
 // In the formulas, `l` is the lane and `e` the position in its vector. B is laid out like A, with n for m.
+#include <math.h>
 #include <string.h>
 
 #include "simulator.h"
@@ -102,3 +103,48 @@ void sw_mfma_32x32x16(Worker *worker) { multiply(worker, (Shape){MFMA, 32, 16});
 void sw_wmma_gfx11(Worker *worker) { multiply(worker, (Shape){WMMA_GFX11, 16, 16}); }
 void sw_wmma_gfx12(Worker *worker) { multiply(worker, (Shape){WMMA_GFX12, 16, 16}); }
 void sw_wmma_gfx12_bytes(Worker *worker) { multiply(worker, (Shape){WMMA_GFX12_BYTES, 16, 16}); }
+
+// CDNA4's scaled MFMA, 16 × 16 × 128. Its operands come as they are in the registers.
+enum { E4M3 = 0, E5M2 = 1, E2M1 = 4, SCALED_DEPTH = 128, BLOCK = 32 };
+
+typedef struct {
+  float sums[4];
+  // For A and for B.
+  uint32_t scales[2], formats[2];
+} ScaledLane;
+
+static float decode(unsigned code, int format) {
+  const int bits = format == E2M1 ? 4 : 8, mantissa = format == E4M3 ? 3 : format == E5M2 ? 2 : 1;
+  const int bias = (1 << (bits - mantissa - 2)) - 1, size = code & ((1 << (bits - 1)) - 1);
+  const int exponent = size >> mantissa, fraction = size & ((1 << mantissa) - 1);
+  float value = ldexpf(fraction + (exponent ? 1 << mantissa : 0), (exponent ? exponent : 1) - bias - mantissa);
+  if (format == E4M3 && size == 0x7F) value = NAN;
+  if (format == E5M2 && exponent == 31) value = fraction ? NAN : INFINITY;
+  return code >> (bits - 1) ? -value : value;
+}
+
+// A lane of group g holds k from 32g in fp4, and from 16g and 64 + 16g in fp8. It has the scale of block g.
+static double scaled_element(Worker *worker, int operand, int m, int k) {
+  const ScaledLane *lanes = (ScaledLane *)worker->exchange.operands[2];
+  const uint8_t(*bytes)[32] = (void *)worker->exchange.operands[operand];
+  const int format = lanes->formats[operand], scale = lanes[k / BLOCK * 16 + m].scales[operand] & 0xFF;
+  const unsigned code = format == E2M1 ? bytes[k / 32 * 16 + m][k % 32 / 2] >> k % 2 * 4 & 0xF
+                                       : bytes[k % 64 / 16 * 16 + m][k / 64 * 16 + k % 16];
+  return scale == 0xFF ? NAN : ldexp(decode(code, format), scale - 127);
+}
+
+void sw_mfma_scaled(Worker *worker) {
+  const Shape shape = {MFMA, 16, SCALED_DEPTH};
+  require_valid_operands(worker, shape);
+  double factors[2][16][SCALED_DEPTH];
+  for (int operand = 0; operand < 2; operand++)
+    for (int m = 0; m < 16; m++)
+      for (int k = 0; k < SCALED_DEPTH; k++) factors[operand][m][k] = scaled_element(worker, operand, m, k);
+  for (int lane = 0; lane < 64; lane++)
+    for (int e = 0; e < 4; e++) {
+      const double *a = factors[0][output_m(shape, lane / 16, e)], *b = factors[1][lane % 16];
+      double sum = ((ScaledLane *)worker->exchange.operands[2])[lane].sums[e];
+      for (int k = 0; k < SCALED_DEPTH; k++) sum += a[k] * b[k];
+      ((float *)worker->exchange.result)[4 * lane + e] = sum;
+    }
+}

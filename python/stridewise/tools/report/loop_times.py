@@ -11,8 +11,8 @@ from stridewise.targets.target import SIMDS_PER_UNIT, Target
 from stridewise.tools.report.assembly import access_bytes, by_kind
 
 _QUARTER_RATE = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos|mul_(lo|hi)_[iu]32|mad_(co_)?[iu]64)")
-_MATRIX = re.compile(r"(\d+)x(\d+)x(\d+)_?(b?f16|x?f32|iu?8)")
-_OPERANDS = {"xf32": "tf32", "iu8": "i8"}
+_MATRIX = re.compile(r"(\d+)x(\d+)x(\d+)_?(b?f16|x?f32|iu?8|fp8|f8f6f4)")
+_OPERANDS = {"xf32": "tf32", "iu8": "i8", "fp8": "f8e4m3fn", "f8f6f4": "f8e4m3fn"}
 
 
 class LoopTimes(NamedTuple):

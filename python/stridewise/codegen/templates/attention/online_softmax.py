@@ -152,7 +152,9 @@ class OnlineSoftmax:
             weights = where(counted, self._weights(row - shift, one, zero) * scale, 0)
             with fused.builder.forgetting():
                 fused.assume(op.weight_function.arguments[0], (), weights)
-                return fused.value_at(*modules.returned(op.weight_function), (), row.width).spread(row.width)
+                return fused.value_at(modules.returned(op.weight_function)[0], (), row.width).spread(
+                    row.width
+                )
 
         def weigh(products: list[Vec], step: Index) -> list[Vec]:
             rows, unit, _ = self._scores.of(products, step, seen)

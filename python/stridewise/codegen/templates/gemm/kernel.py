@@ -6,6 +6,7 @@ from mlir import ir
 
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.prefetching import prefetch_constants
+from stridewise.codegen.templates.gemm.block_scaled import ScaledProduct, emit_block_scaled
 from stridewise.codegen.templates.gemm.cost import Schedule, schedule_options
 from stridewise.codegen.templates.gemm.gated import GatedProblem
 from stridewise.codegen.templates.gemm.halo import Halo, Sliding, emit_halo
@@ -42,6 +43,9 @@ def emit_gemm(fused: FusedFunction) -> None:
         problem: Problem = GatedProblem.of(describe(op, tuple(order)), gates)
     else:
         problem = describe(op, conv_order(fused) if isinstance(op, ops.Conv) else fused.storage_order(shape))
+    if scaled := ScaledProduct.of(fused, problem):
+        emit_block_scaled(fused, scaled, fused.choose(*scaled.options(fused)))
+        return
     operand = fused.builder.target.multiplied_as(op.operand_name(op.input))
     vector = VectorProduct.of(fused, problem, operand)
     others = functools.partial(schedule_options, fused, problem, operand)
