@@ -3,6 +3,7 @@
 An emitter takes the code generator's math library and register values, which have Python's operators.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -18,6 +19,9 @@ INTEGERS = "integers"
 NUMBERS = "numbers"
 BITS = "integers or booleans"
 ANY = "any type"
+
+# erf is 1 from here on, and its table has so many points to a unit.
+_ERF_REACH, _ERF_POINTS = 6, 8192
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,18 @@ def _library(name: str) -> Callable[..., Any]:
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
-    return np.vectorize(math.erf, otypes=[np.float64])(x)
+    """NumPy has none. Three terms of its series from the nearest point of a table are exact in f64."""
+    size = np.minimum(np.abs(x), _ERF_REACH)
+    nearest = np.rint(np.fmin(size, _ERF_REACH) * _ERF_POINTS)
+    at, step = nearest / _ERF_POINTS, size - nearest / _ERF_POINTS
+    values, slopes = (table[nearest.astype(np.intp)] for table in _erf_table())
+    return np.copysign(values + slopes * step * (1 - step * (at - step * (2 * at * at - 1) / 3)), x)
+
+
+@functools.cache
+def _erf_table() -> tuple[np.ndarray, np.ndarray]:
+    points = np.arange(_ERF_REACH * _ERF_POINTS + 1) / _ERF_POINTS
+    return np.vectorize(math.erf)(points), 2 / math.sqrt(math.pi) * np.exp(-points * points)
 
 
 def _truncate_divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:

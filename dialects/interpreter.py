@@ -22,12 +22,15 @@ from stridewise.dialects.weight_files import Reader
 from stridewise.errors import CheckFailed, check_failure
 from stridewise.support import dtypes, forking, limits, packing, sizes
 from stridewise.support.binding import bind
+from stridewise.support.parts import in_parts
 
 Known = dict[ir.Value, np.ndarray]
 # Is shown each value as it is computed.
 Observer = Callable[[ir.Value, np.ndarray], None]
 _LARGEST_REMEMBERED = 1 << 16
 _MOST_REMEMBERED = 256
+# A convolution multiplies as many taps at once as copy so many elements.
+_UNROLLED = 1 << 22
 
 
 def interpret(
@@ -155,8 +158,16 @@ def ops_behind(value: ir.Value, known: Known) -> list[Op] | None:
 # A fork during one of OpenBLAS's products hangs.
 @forking.postponed()
 def evaluate(op: Op, operands: Sequence[np.ndarray]) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.asarray(_meaning(op, *operands)).astype(dtype_of(op.result), copy=False)
+    def whole(*arrays: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return np.asarray(_meaning(op, *arrays)).astype(dtype_of(op.result), copy=False)
+
+    if isinstance(op, ops.Elementwise | ops.Cast | ops.Where | ops.RowOp):
+        combined = op.axes if isinstance(op, ops.RowOp) else ()
+        # A score function's constants are single elements.
+        alike = np.broadcast_arrays(*operands)
+        return in_parts(whole, alike, [axis for axis in range(alike[0].ndim) if axis not in combined])
+    return whole(*operands)
 
 
 def _widen(x: np.ndarray) -> np.ndarray:
@@ -164,7 +175,10 @@ def _widen(x: np.ndarray) -> np.ndarray:
 
 
 def _factor(op: ops.Contraction, x: np.ndarray) -> np.ndarray:
-    return _widen(x.astype(op.dtype, copy=False))
+    """Codes become floats, which BLAS sums exactly. What a batch repeats is widened once."""
+    once = x[tuple(slice(None if stride else 1) for stride in x.strides[:-2])]
+    is_code = dtypes.is_code(x.dtype) and x.dtype != op.dtype
+    return np.broadcast_to(once.astype(np.float64) if is_code else _widen(once), x.shape)
 
 
 def _combiner(kind: str) -> Any:
@@ -190,7 +204,7 @@ _FORMULAS: dict[type[Op], Callable[..., Any]] = {
     ops.Iota: lambda op: np.broadcast_to(np.indices(op.shape, sparse=True)[op.axis], op.shape),
     ops.Pad: lambda op, x, fill: _padded(x, op.low, op.high, fill),
     ops.Concat: lambda op, x, y: np.concatenate([x, y], op.axis),
-    ops.Matmul: lambda op, a, b: _factor(op, a) @ _factor(op, b),
+    ops.Matmul: lambda op, a, b: _as_result(op, product(op, a, b, ())),
 }
 for _op, _formula in _FORMULAS.items():
     _meaning.register(_op, _formula)
@@ -291,18 +305,20 @@ def _weights_and_log_sum(op: Op, x: np.ndarray, visible: Any, axes: Any) -> tupl
 
 @_meaning.register
 def _attention(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *others: np.ndarray) -> Any:
-    *batch, queries, keys = op.scores_shape
+    batch = op.scores_shape[:-2]
 
     def for_each_head(x: np.ndarray) -> np.ndarray:
         group = ops.group_size(q.shape, x.shape)
         return (x if group == 1 else np.repeat(x[..., None, :, :], group, -3)).reshape(*batch, *x.shape[-2:])
 
-    function, operands = (
-        op.score_function,
-        list(map(for_each_head, others[: len(others) - len(op.key_ranges)])),
-    )
+    heads = [for_each_head(x) for x in (k, v, *others[: len(others) - len(op.key_ranges)])]
+    return in_parts(functools.partial(_heads, op), [q, *heads], range(len(batch)))
+
+
+def _heads(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    function, operands, queries, keys = op.score_function, list(others), q.shape[-2], k.shape[-2]
     length = operands.pop(0).astype(np.int64) if op.key_lengths else keys
-    product = _widen(q) @ _widen(for_each_head(k)).swapaxes(-1, -2)
+    product = _widen(q) @ _widen(k).swapaxes(-1, -2)
     scores, *visible = interpret(function, [product.astype(dtype_of(function.arguments[0])), *operands])
     key, (first, end) = (
         np.arange(keys),
@@ -314,12 +330,10 @@ def _attention(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *
     seen = functools.reduce(np.logical_and, visible, in_window & (key < length))
     scores = np.where(key < length, scores, -np.inf)
     if op.pieces:
-        return _attention_in_pieces(
-            op.pieces, scores, np.broadcast_to(seen, scores.shape), _widen(for_each_head(v))
-        )
+        return _attention_in_pieces(op.pieces, scores, np.broadcast_to(seen, scores.shape), _widen(v))
     weights, log_sum = _weights_and_log_sum(op, scores, seen, -1)
     weights = interpret(op.weight_function, [weights])[0] if op.weigh else weights
-    mixed = weights @ _widen(for_each_head(v))
+    mixed = weights @ _widen(v)
     return np.concatenate([mixed, log_sum], -1) if op.log_sum_exp else mixed
 
 
@@ -371,25 +385,33 @@ def _segment_reduce(op: ops.SegmentReduce, x: np.ndarray, starts: np.ndarray, en
 
 @_meaning.register
 def _conv(op: ops.Conv, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return product(
-        op, x.astype(op.dtype, copy=False), weight.astype(op.dtype, copy=False), shape_of(op.result)
+    shape = shape_of(op.result)[1:]
+    return in_parts(
+        lambda images: _as_result(op, product(op, images, weight, (len(images), *shape))), [x], [0]
     )
+
+
+def _as_result(op: ops.Contraction, sums: np.ndarray) -> np.ndarray:
+    """Integers wrap."""
+    is_integer = dtypes.is_integer(op.dtype) and sums.dtype == np.float64
+    return (sums.astype(np.int64) if is_integer else sums).astype(op.dtype, copy=False)
 
 
 def product(op: ops.Matmul | ops.Conv, x: np.ndarray, weight: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """The op on factors of any type, where its result has this shape. Codes are multiplied as floats."""
-    x, weight = (
-        y.astype(np.float64) if dtypes.is_code(y.dtype) and y.dtype != op.dtype else _widen(y)
-        for y in (x, weight)
-    )
+    """The op on factors of any type, where a convolution's result has this shape."""
+    x, weight = _factor(op, x), _factor(op, weight)
     if isinstance(op, ops.Matmul):
         return x @ weight
-    filters = weight.reshape(op.groups, shape[1] // op.groups, *weight.shape[1:])
-    grouped = (shape[0], op.groups, weight.shape[1], math.prod(shape[2:]))
-    products = (
-        filters[(..., *tap)] @ taken.reshape(grouped)
-        for tap, taken in _taps(op, x, weight.shape[2:], 0, shape)
-    )
+    channels, taps = weight.shape[1], [taken for _, taken in _taps(op, x, weight.shape[2:], 0, shape)]
+    # BLAS takes no strided matrix, and NumPy's own loop is a hundred times slower.
+    by_tap = weight.reshape(op.groups, shape[1] // op.groups, channels, len(taps)).swapaxes(2, 3).copy()
+    grouped, together = (shape[0], op.groups, channels, math.prod(shape[2:])), _UNROLLED // (x.size + 1) + 1
+
+    def multiply(some: slice) -> np.ndarray:
+        pixels = np.concatenate([taken.reshape(grouped) for taken in taps[some]], 2)
+        return by_tap[:, :, some].reshape(*by_tap.shape[:2], pixels.shape[2]) @ pixels
+
+    products = (multiply(slice(first, first + together)) for first in range(0, len(taps), together))
     return functools.reduce(np.add, products).reshape(shape)
 
 

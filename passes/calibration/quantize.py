@@ -35,10 +35,12 @@ from stridewise.support import dtypes, sizes
 LAYER_ERRORS = "sw.layer_errors"
 # A shorter sum, such as an image's first, gains nothing, and its errors do not average out.
 _FEWEST_CHANNELS = 16
-_SAMPLES_FOR_THE_SUMMARY = 4
+_SAMPLES_FOR_THE_SUMMARY, _ROWS_FOR_THE_SUMMARY = 4, 256
 
 # A product's input, and the axis of its channels.
 _Source = tuple[ir.Value, int]
+# For a product and its input or result: a part of it in each of the first samples.
+_Excerpts = dict[tuple[Product, ir.Value], list[np.ndarray]]
 
 
 def quantize_products(
@@ -55,10 +57,10 @@ def quantize_products(
         and _repays(op, constants)
         and not (is_kept(op, kept) or loops.repeats(phases.of(op)))
     ]
-    inputs = _calibrate(graph, products, samples, code)
+    inputs, excerpts = _calibrate(graph, products, samples, code)
     planned = (_plan(op, inputs[_source(op)], code) for op in products if _source(op) in inputs)
     layers = list(filter(None, planned))
-    _record_errors(graph, layers, samples[:_SAMPLES_FOR_THE_SUMMARY], code)
+    _record_errors(graph, layers, excerpts, code)
     if code.is_linear:
         refuse_nan(layers)
     share_with_residuals(layers, code, lambda op: is_kept(op, kept))
@@ -93,10 +95,14 @@ def _source(op: Product) -> _Source:
 
 def _calibrate(
     graph: func.FuncOp, products: list[Product], samples: list[list[np.ndarray]], code: Code
-) -> dict[_Source, Input]:
+) -> tuple[dict[_Source, Input], _Excerpts]:
     histograms = {(x, axis): Histogram(shape_of(x)[axis]) for x, axis in map(_source, products)}
+    excerpts: _Excerpts = {(op, x): [] for op in products for x in (op.input, op.result)}
 
     def record(value: ir.Value, array: np.ndarray) -> None:
+        for op in {value.owner, *(use.owner for use in value.uses)}:
+            if (kept := excerpts.get((op, value))) is not None and len(kept) < _SAMPLES_FOR_THE_SUMMARY:
+                kept.append(_excerpt(op, array))
         for axis in range(array.ndim):
             if histogram := histograms.get((value, axis)):
                 histogram.add(np.moveaxis(array, axis, -1))
@@ -113,7 +119,7 @@ def _calibrate(
             histogram.steps(code, code.largest - zero).reshape(shape), zero, histogram.means.reshape(shape)
         )
 
-    return {source: fitted(source, each) for source, each in histograms.items() if each.has_a_range}
+    return {source: fitted(source, each) for source, each in histograms.items() if each.has_a_range}, excerpts
 
 
 def _plan(op: Product, x: Input, code: Code) -> Layer | None:
@@ -144,24 +150,21 @@ def _plan(op: Product, x: Input, code: Code) -> Layer | None:
     return Layer(op, x, codes, *(each.swapaxes(0, 1) if is_conv else each for each in (steps, offsets)))
 
 
-def _record_errors(
-    graph: func.FuncOp, layers: list[Layer], samples: list[list[np.ndarray]], code: Code
-) -> None:
+def _excerpt(op: Product, array: np.ndarray) -> np.ndarray:
+    """Of its input or its result: the first image, or some of the rows."""
+    if isinstance(op, ops.Conv):
+        return array[:1].copy()
+    return array[..., :: -(-math.prod(array.shape[:-1]) // _ROWS_FOR_THE_SUMMARY) or 1, :].copy()
+
+
+def _record_errors(graph: func.FuncOp, layers: list[Layer], excerpts: _Excerpts, code: Code) -> None:
     """Each layer's own relative error, given the float model's input to it."""
-    by_result, inputs = {layer.op.result: n for n, layer in enumerate(layers)}, {x.op.input for x in layers}
-    squares, seen = np.zeros((len(layers), 2)), dict[ir.Value, np.ndarray]()
-
-    def compare(value: ir.Value, exact: np.ndarray) -> None:
-        if value in inputs:
-            seen[value] = exact
-        if value in by_result:
-            op, x, codes, steps, offsets = layers[by_result[value]]
-            factors = code.rounded(seen[op.input] / x.steps + x.zero), codes
+    squares = np.zeros((len(layers), 2))
+    for sums, (op, x, codes, steps, offsets) in zip(squares, layers):
+        for given, exact in zip(excerpts[op, op.input], excerpts[op, op.result]):
+            factors = code.rounded(given / x.steps + x.zero), codes
             difference = interpreter.product(op, *factors, exact.shape) * steps + offsets - exact
-            squares[by_result[value]] += np.square(difference).sum(), np.square(exact, dtype=np.float64).sum()
-
-    for number, arguments in enumerate(samples if layers else ()):
-        observe(graph, arguments, number, compare)
+            sums += np.square(difference).sum(), np.square(exact, dtype=np.float64).sum()
     errors = np.sqrt(squares[:, 0] / np.maximum(squares[:, 1], np.finfo(np.float64).tiny))
     graph.attributes[LAYER_ERRORS] = ir.ArrayAttr.get(
         [

@@ -67,6 +67,14 @@ def test_a_weight_that_is_added_before_registering_is_seen():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_a_weight_that_was_added_unseen_is_refused():
+    stridewise.ort.register()
+    options, value = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(OTHER)
+    onnxruntime.SessionOptions.add_initializer.__wrapped__(options, "w", value)
+    with pytest.raises(Exception, match=r'"w" was added .* call stridewise\.ort\.register'):
+        open_session(product(), options)
+
+
 def test_a_run_may_replace_an_initializer_that_is_an_input():
     session = open_session(product(", float[64, 32] w"))
     assert_uses(W, session)

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from ctypes import c_char_p, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -155,16 +155,23 @@ class Reader:
 
 
 class WeightReader(Reader):
-    def __init__(self, api: Api, path: Path | None, added: Mapping[str, Any]) -> None:
+    def __init__(
+        self, api: Api, path: Path | None, added: Mapping[str, Any], replaced: Container[str]
+    ) -> None:
         """Given the model's path, it leaves external data in its files. `added` has `OrtValue`s, by name."""
         super().__init__(api)
-        self.path, self.added = path, added
+        self.path, self.added, self._replaced = path, added, replaced
 
     def initializer(self, value: Handle, into: TensorProto) -> None:
         api, into.name = self.api, self.name(value)
         if into.name in self.added:
             into.CopyFrom(ort_values.as_tensor(into.name, self.added[into.name]))
             return
+        if into.name in self._replaced:
+            raise Error(
+                f'initializer "{into.name}" was added to the options where the provider cannot read it; '
+                "call stridewise.ort.register() before add_initializer"
+            )
         tensor = api.ValueInfo_GetInitializerValue(value)
         if not (self.path and (info := api.ValueInfo_GetExternalInitializerInfo(value))):
             self._tensor(tensor, into)

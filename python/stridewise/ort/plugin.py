@@ -11,6 +11,7 @@ from typing import Any
 
 from stridewise.errors import Error
 from stridewise.ort import c_api, native
+from stridewise.ort.added_names import AddedNames
 from stridewise.ort.c_api import Handle, pointers
 from stridewise.ort.piece import Piece
 from stridewise.ort.provider import Provider
@@ -91,12 +92,12 @@ class Plugin:
         entries = self.api.GetSessionOptionsConfigEntries(options)
         config, index = self._pairs(entries), self._pairs(pointers(about)[0])[_INDEX]
         self.api.ReleaseKeyValuePairs(entries)
-        provider = Provider(self.api, config, index, log)
+        provider = Provider(self.api, config, AddedNames(self.api, options), index, log)
         table = pointers(ep)[0] = self._table(c_api.OrtEp, GetName="name")
         self._providers[table] = provider
 
     def ReleaseEp(self, factory: Handle, ep: Handle) -> None:
-        del self._providers[ep]
+        self._providers.pop(ep).added_names.close()
         native.free(ep)
 
     def GetPreferredDataLayout(self, ep: Handle, layout: Handle) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from stridewise.errors import Error
 from stridewise.frontends.onnx import model_file
 from stridewise.ort import c_api, claims, initializers
+from stridewise.ort.added_names import AddedNames
 from stridewise.ort.c_api import Api, Handle
 from stridewise.ort.graphs import WeightReader
 from stridewise.ort.piece import Piece
@@ -19,9 +20,12 @@ _PREFIX = f"ep.{NAME.lower()}."
 
 
 class Provider:
-    def __init__(self, api: Api, config: Mapping[str, str], device_id: str, log: Handle) -> None:
+    def __init__(
+        self, api: Api, config: Mapping[str, str], added_names: AddedNames, device_id: str, log: Handle
+    ) -> None:
         """`config` has the entries of the session's options."""
         self._api, self._config, self._device_id, self._log = api, config, device_id, log
+        self.added_names = added_names
         # Pieces share them, as the two branches of a merged decoder do.
         self._weights = Weights()
         self._reader: WeightReader | None = None
@@ -54,7 +58,7 @@ class Provider:
         if self._reader is None:
             added = initializers.added(self._config)
             path = None if added else _path_with_weights(self._api.Graph_GetModelPath(graph))
-            self._reader = WeightReader(self._api, path, added)
+            self._reader = WeightReader(self._api, path, added, self.added_names)
         return Piece(self._reader, graph, node, self._settings(), self._weights)
 
     def report(self) -> None:
