@@ -19,8 +19,8 @@ class AddedNames:
         self._stand_in = api.CreateTensorWithDataAsOrtValue(memory, *data, None, 0, TensorProto.FLOAT)
         api.ReleaseMemoryInfo(memory)
 
-    def __contains__(self, name: str) -> bool:
-        if name not in self._absent:
+    def __contains__(self, name: object) -> bool:
+        if isinstance(name, str) and name not in self._absent:
             with contextlib.suppress(Error):
                 self._api.AddInitializer(self._options, name.encode(errors="replace"), self._stand_in)
                 self._absent.add(name)
