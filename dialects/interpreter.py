@@ -397,12 +397,18 @@ def _as_result(op: ops.Contraction, sums: np.ndarray) -> np.ndarray:
     return (sums.astype(np.int64) if is_integer else sums).astype(op.dtype, copy=False)
 
 
-def product(op: ops.Matmul | ops.Conv, x: np.ndarray, weight: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """The op on factors of any type, where a convolution's result has this shape."""
+def product(
+    op: ops.Matmul | ops.Conv,
+    x: np.ndarray,
+    weight: np.ndarray,
+    shape: Sequence[int],
+    at: Callable[[Any], Any] = sizes.usual,
+) -> np.ndarray:
+    """The op on factors of any type. A convolution's result has this shape, and `at` fixes its pads."""
     x, weight = _factor(op, x), _factor(op, weight)
     if isinstance(op, ops.Matmul):
         return x @ weight
-    channels, taps = weight.shape[1], [taken for _, taken in _taps(op, x, weight.shape[2:], 0, shape)]
+    channels, taps = weight.shape[1], [taken for _, taken in _taps(op, x, weight.shape[2:], 0, shape, at)]
     # BLAS takes no strided matrix, and NumPy's own loop is a hundred times slower.
     by_tap = weight.reshape(op.groups, shape[1] // op.groups, channels, len(taps)).swapaxes(2, 3).copy()
     grouped, together = (shape[0], op.groups, channels, math.prod(shape[2:])), _UNROLLED // (x.size + 1) + 1
@@ -422,11 +428,16 @@ def _pool(op: ops.Pool, x: np.ndarray) -> np.ndarray:
 
 
 def _taps(
-    op: Op, x: np.ndarray, window: Sequence[int], fill: Any, shape: Sequence[int]
+    op: Op,
+    x: np.ndarray,
+    window: Sequence[int],
+    fill: Any,
+    shape: Sequence[int],
+    at: Callable[[Any], Any] = sizes.usual,
 ) -> Iterator[tuple[Any, np.ndarray]]:
     """Each position in a sliding window, with the input element that it sees at every output position."""
     kept = (0,) * (x.ndim - len(window))
-    x = _padded(x, kept + op.low, kept + op.high, fill)
+    x = _padded(x, kept + at(op.low), kept + at(op.high), fill)
     counts = shape[len(kept) :]
     for tap in itertools.product(*map(range, window)):
         seen = (

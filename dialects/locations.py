@@ -8,6 +8,8 @@ from mlir import ir
 
 from stridewise.errors import Error
 
+_SPECULATED = "speculated"
+
 
 class Node(NamedTuple):
     name: str
@@ -23,8 +25,19 @@ class LocatedError(Error):
         self.line: int | None = location.start_line if location.is_a_file() else None
 
 
-def node_location(node: Node) -> ir.Location:
-    return ir.Location.name(node.name, ir.Location.name(node.op_type))
+def node_location(node: Node, *, speculated: bool = False) -> ir.Location:
+    mark = ir.Location.name(_SPECULATED) if speculated else None
+    return ir.Location.name(node.name, ir.Location.name(node.op_type, mark))
+
+
+def is_speculated(location: ir.Location) -> bool:
+    """Whether one of its nodes is computed even when the model would skip it, on values of any size."""
+    if location.is_a_fused():
+        return any(map(is_speculated, location.locations))
+    if not (location.is_a_name() and location.child_loc.is_a_name()):
+        return False
+    mark = location.child_loc.child_loc
+    return mark.is_a_name() and mark.name_str == _SPECULATED
 
 
 def nodes_of(location: ir.Location) -> list[Node]:

@@ -43,7 +43,7 @@ def _may_overflow(value: ir.Value) -> bool:
         return any(map(_may_overflow, op.operands))
     if (number := views.uniform_constant(value)) is not None:
         return abs(number) > dtypes.largest_finite(dtypes.F16)
-    return dtype_of(value) not in (dtypes.F16, dtypes.BOOL) and dtype_of(value).itemsize > 1
+    return dtype_of(value) == dtypes.E8M0 or (dtype_of(value) != dtypes.F16 and dtype_of(value).itemsize > 1)
 
 
 def _is_made_of(value: ir.Value, constants: set[ir.Value]) -> bool:

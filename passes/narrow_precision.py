@@ -1,6 +1,5 @@
 """Applies `precision`. It runs after fusion, when it is known which tensors pass between kernels."""
 
-import contextlib
 import math
 import warnings
 from collections.abc import Collection, Iterable
@@ -9,13 +8,14 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import elementwise, folding, interpreter, ops, views
+from stridewise.dialects import elementwise, folding, ops, views
 from stridewise.dialects import module as modules
-from stridewise.dialects.locations import nodes_of
+from stridewise.dialects.locations import is_speculated, nodes_of
 from stridewise.dialects.op import Looping, Map, Op
 from stridewise.dialects.tensor_type import TensorType, dtype_of, layout_of
 from stridewise.errors import Error
 from stridewise.passes.analysis.rescaling import is_rescaling, multiplies_codes
+from stridewise.passes.analysis.weight_sizes import is_a_weight_beyond_f16
 from stridewise.passes.cleanup import merge_duplicates
 from stridewise.passes.outline import unshare_kernels
 from stridewise.runtime.plan import POINTER_ALIGNMENT
@@ -48,6 +48,10 @@ def narrow_except(
             f"keep_f32 has no effect for {absent}: no such node or operator is computed", stacklevel=2
         )
 
+    def stays_wide(op: ir.OpView) -> bool:
+        # An overflow in what the model never computes must not fail the run.
+        return is_kept(op, kept) or (precision == "f16" and is_speculated(op.location))
+
     unshare_kernels(graph)
     callees = modules.kernels(graph)
     calls = {op: callees[op.callee.value] for op in modules.calls(graph)}
@@ -55,12 +59,12 @@ def narrow_except(
         outside = dict(zip(kernel.arguments, call.operands))
         for op in modules.body(kernel):
             factors = list(op.operands)[: op.FACTORS] if isinstance(op, ops.Contraction) else []
-            if dtypes.F32 not in map(dtype_of, factors) or is_kept(op, kept) or not unfit.isdisjoint(factors):
+            if dtypes.F32 not in map(dtype_of, factors) or stays_wide(op) or not unfit.isdisjoint(factors):
                 continue
-            if precision != "f16" or not any(_is_a_weight_beyond_f16(x, outside) for x in factors):
+            if precision != "f16" or not any(is_a_weight_beyond_f16(x, outside) for x in factors):
                 op.attributes["precision"] = ir.StringAttr.get(precision)
     if precision != "tf32":
-        eligible = {call: kernel for call, kernel in calls.items() if not is_kept(call, kept)}
+        eligible = {call: kernel for call, kernel in calls.items() if not stays_wide(call)}
         _narrow_buffers(eligible, _activations(calls) - unfit, dtypes.BY_NAME[precision])
         _narrow_loop_buffers(graph, eligible.values(), dtypes.BY_NAME[precision])
         for kernel in eligible.values():
@@ -163,23 +167,6 @@ def _is_only_a_factor(value: ir.Value) -> bool:
         else ops.is_factor(reader, position) and reader.precision is not None
         for reader, position in views.readers(value)
     )
-
-
-def _is_a_weight_beyond_f16(factor: ir.Value, outside: dict[ir.Value, ir.Value]) -> bool:
-    stored = views.storage(factor)
-    if isinstance(stored.owner, ops.Contiguous | ops.Pad):
-        return _is_a_weight_beyond_f16(stored.owner.input, outside)
-    weight = None
-    # Passes also run on IR that has come without its weights. Assembling it will say so.
-    with contextlib.suppress(Error):
-        if stored in outside and dtype_of(stored) == dtypes.F32:
-            weight = interpreter.constant_value(outside[stored])
-    return weight is not None and largest_finite_size(weight) > dtypes.largest_finite(dtypes.F16)
-
-
-def largest_finite_size(array: np.ndarray) -> float:
-    peak = max(array.max(initial=0), -array.min(initial=0))
-    return float(peak if np.isfinite(peak) else np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 def _is_scores(value: ir.Value) -> bool:

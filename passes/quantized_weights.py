@@ -9,13 +9,20 @@ from stridewise.dialects import ops
 from stridewise.dialects.layout import Layout, Shape
 from stridewise.dialects.op import Pointwise, View
 from stridewise.dialects.tensor_type import layout_of, shape_of
-from stridewise.passes.analysis.compile_time import decoded_weights
+from stridewise.passes.analysis.compile_time import compile_time_values, decoded_weights
+from stridewise.passes.analysis.microscaling import microscaling_ops
 from stridewise.passes.cleanup import copy_for_each_reader
+from stridewise.support.graphs import reachable
 
 
 def decode_for_each_reader(graph: func.FuncOp) -> None:
     """Gives every reader its own copy of the decoding ops, since shared ones would store their result."""
-    copy_for_each_reader(graph, decoded_weights(graph))
+    decoding = [op.result for op in microscaling_ops(graph)]
+    between = reachable(
+        decoding, lambda x: (use.owner.result for use in x.uses if isinstance(use.owner, View))
+    )
+    constants = compile_time_values(graph) if decoding else set()
+    copy_for_each_reader(graph, decoded_weights(graph) | set(between) - constants)
 
 
 def decoded_in_order(

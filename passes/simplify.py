@@ -213,8 +213,10 @@ def drop_requantization(cast: ops.Cast) -> ir.Value | None:
     """Quantisers put a pair around every reshape, which gives back the same codes."""
     real, grid = quantized_from(cast.result) or (None, None)
     source = real and as_quantized(real, ())
+    if not source or source.grid != grid:
+        return None
     # On the way through a narrower float, a code might move.
-    if not source or source.grid != grid or dtype_of(Viewed.of(real).value) != dtypes.F32:
+    if (term := Viewed.of(real)).unrounded() != term or dtype_of(term.value) != dtypes.F32:
         return None
     g = BuilderAt(cast)
     return value_of(g.layout_like(source.codes.build(g), cast.result))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # For a builder, a bool of rank 0. Where it is false, the ops being built are computed only to be thrown away.
 _IS_LIVE: dict["Builder", Tensor | None] = {}
+_SPECULATING: list["Builder"] = []
 
 
 def ensure(g: "Builder", condition: Any, message: str, value: Any = 0, limit: Any = 0) -> None:
@@ -66,3 +67,17 @@ def only_if(g: "Builder", is_taken: Any) -> Iterator[None]:
         _IS_LIVE[g] = outer
         if outer is None:
             del _IS_LIVE[g]
+
+
+@contextlib.contextmanager
+def speculating(g: "Builder", is_taken: Any) -> Iterator[None]:
+    """As `only_if`, for a whole subgraph. Its nodes are marked, so that `precision` leaves them alone."""
+    with only_if(g, is_taken), contextlib.ExitStack() as stack:
+        if is_taken is not None:
+            _SPECULATING.append(g)
+            stack.callback(_SPECULATING.remove, g)
+        yield
+
+
+def is_speculating(g: "Builder") -> bool:
+    return g in _SPECULATING

@@ -3,11 +3,15 @@
 from typing import NamedTuple
 
 from mlir import ir
+from mlir.dialects import func
 
-from stridewise.dialects import ops
+from stridewise.dialects import module as modules
+from stridewise.dialects import ops, views
+from stridewise.dialects.op import Compute, Pointwise
 from stridewise.dialects.tensor_type import dtype_of
 from stridewise.passes.analysis.terms import Viewed
 from stridewise.support import dtypes
+from stridewise.support.graphs import reachable
 
 _CODES = ("f8e4m3fn", "f8e5m2", "f4e2m1fn")
 
@@ -26,6 +30,18 @@ def microscaled_factors(op: ir.OpView) -> list[Microscaled]:
         return []
     found = [each for x in op.operands if (each := _read(Viewed.of(x)))]
     return found if len(found) == 2 and any(each.scales for each in found) else []
+
+
+def microscaling_ops(graph: func.FuncOp) -> list[Compute]:
+    """Those between such a matmul and its stored codes and scales."""
+    products = {op: factors for op in modules.body(graph) if (factors := microscaled_factors(op))}
+    stored = {x.value for factors in products.values() for each in factors for x in each[:2] if x}
+
+    def sources(op: Compute) -> list[Compute]:
+        values = (x for x in map(views.storage, op.operands) if x not in stored)
+        return [x.owner for x in values if isinstance(x.owner, Pointwise)]
+
+    return reachable((op for product in products for op in sources(product)), sources)
 
 
 def _read(term: Viewed) -> Microscaled | None:

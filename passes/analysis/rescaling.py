@@ -9,9 +9,8 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.op import Compute, Pointwise
 from stridewise.dialects.tensor_type import dtype_of, layout_of
-from stridewise.passes.analysis.microscaling import microscaled_factors
+from stridewise.passes.analysis.microscaling import microscaling_ops
 from stridewise.support import dtypes
-from stridewise.support.graphs import reachable
 
 
 def multiplies_codes(op: object) -> bool:
@@ -35,11 +34,7 @@ def decoding_ops(graph: func.FuncOp, weights: set[ir.Value]) -> set[Compute]:
 
     They cost little beside an attention's scores, and some chips multiply microscaled codes as they are.
     """
-    found: set[Compute] = set()
-    for product in modules.body(graph):
-        if factors := microscaled_factors(product):
-            stored = {term.value for each in factors for term in (each.codes, each.scales) if term}
-            found.update(_ops_from(stored, product))
+    found = set(microscaling_ops(graph))
     attentions = (op for op in modules.body(graph) if isinstance(op, ops.Attention))
     for value in (factor for op in attentions for factor in list(op.operands)[: op.FACTORS]):
         chain: list[Compute] = []
@@ -50,14 +45,6 @@ def decoding_ops(graph: func.FuncOp, weights: set[ir.Value]) -> set[Compute]:
             if dtypes.is_code(dtype_of(value := sources[0])):
                 found.update(chain)
     return found
-
-
-def _ops_from(stored: set[ir.Value], product: Compute) -> list[Compute]:
-    def sources(op: Compute) -> list[Compute]:
-        values = (x for x in map(views.storage, op.operands) if x not in stored)
-        return [x.owner for x in values if isinstance(x.owner, Pointwise)]
-
-    return reachable(sources(product), sources)
 
 
 def is_rescaling(op: ir.OpView) -> bool:

@@ -10,7 +10,7 @@ from stridewise.dialects import ops, views
 from stridewise.dialects.building import checks
 from stridewise.dialects.building.builder import BuilderAt
 from stridewise.dialects.building.tensor import Tensor, build, builder_of, building, value_of
-from stridewise.dialects.op import Literal, Op, View
+from stridewise.dialects.op import Literal, Op, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.calibration.histograms import Code
 from stridewise.support import dtypes
@@ -68,7 +68,8 @@ def share_with_residuals(layers: list[Layer], code: Code, is_kept: Callable[[ir.
     for x, fitted in images.items() if code.is_linear else ():
         others = [(use.owner, use.operand_number) for use in x.uses if use.owner not in products]
         others = [(op, at) for op, at in others if not (isinstance(op, ops.Unary) and op.kind == "isnan")]
-        if all(_is_a_sum(op) and not is_kept(op) for op, _ in others):
+        is_stored = isinstance(views.storage(x).owner, Op)
+        if is_stored and all(_ends_a_block(op, at, products) and not is_kept(op) for op, at in others):
             for op, position in others:
                 g = BuilderAt(op)
                 codes = g.cast(_codes(Tensor(g, x), fitted, code), dtypes.F32)
@@ -90,7 +91,16 @@ def refuse_nan(layers: list[Layer]) -> None:
     for x, op in {layer.op.input: layer.op for layer in reversed(layers)}.items():
         if not all(is_safe(value.owner) for value in reachable([x], sources)):
             g = BuilderAt(op)
-            checks.ensure(g, ~g.isnan(views.storage(x)), "its input holds a NaN, which int8 cannot")
+            checks.ensure(g, ~g.isnan(x), "its input holds a NaN, which int8 cannot")
+
+
+def _ends_a_block(op: ir.OpView, position: int, products: Collection[Product]) -> bool:
+    """Whether it adds an operand to what quantised products have made of something."""
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        return list(value.owner.operands) if isinstance(value.owner, Pointwise | View) else []
+
+    return _is_a_sum(op) and any(x.owner in products for x in reachable([op.operands[1 - position]], sources))
 
 
 def _is_a_sum(op: ir.OpView) -> bool:

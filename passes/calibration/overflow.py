@@ -9,8 +9,9 @@ from mlir.dialects import func
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops
 from stridewise.dialects.op import View
+from stridewise.passes.analysis.weight_sizes import largest_finite_size
 from stridewise.passes.calibration.samples import Samples, arguments_of, observe
-from stridewise.passes.narrow_precision import largest_finite_size, narrow_except
+from stridewise.passes.narrow_precision import narrow_except
 from stridewise.passes.outline import unshare_kernels
 from stridewise.support import dtypes
 from stridewise.support.graphs import reachable

@@ -12,7 +12,7 @@ from mlir.dialects import func
 
 from stridewise.dialects import interpreter, loops, ops, views
 from stridewise.dialects import module as modules
-from stridewise.dialects.locations import nodes_of
+from stridewise.dialects.locations import is_speculated, nodes_of
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis import windows
 from stridewise.passes.analysis.compile_time import compile_time_values
@@ -25,7 +25,7 @@ from stridewise.passes.calibration.coded_layers import (
     share_with_residuals,
 )
 from stridewise.passes.calibration.histograms import Code, Histogram
-from stridewise.passes.calibration.samples import Samples, arguments_of, observe
+from stridewise.passes.calibration.samples import Samples, arguments_of, observe, sizes_of
 from stridewise.passes.cleanup import erase_dead_ops, merge_duplicates
 from stridewise.passes.narrow_precision import is_kept, kept_names
 from stridewise.passes.raise_integer_products import LONGEST_SAFE_SUM
@@ -55,12 +55,12 @@ def quantize_products(
         for op in body
         if isinstance(op, Product)
         and _repays(op, constants)
-        and not (is_kept(op, kept) or loops.repeats(phases.of(op)))
+        and not (is_kept(op, kept) or is_speculated(op.location) or loops.repeats(phases.of(op)))
     ]
     inputs, excerpts = _calibrate(graph, products, samples, code)
     planned = (_plan(op, inputs[_source(op)], code) for op in products if _source(op) in inputs)
     layers = list(filter(None, planned))
-    _record_errors(graph, layers, excerpts, code)
+    _record_errors(graph, layers, excerpts, [sizes_of(graph, each) for each in samples], code)
     if code.is_linear:
         refuse_nan(layers)
     share_with_residuals(layers, code, lambda op: is_kept(op, kept))
@@ -157,13 +157,15 @@ def _excerpt(op: Product, array: np.ndarray) -> np.ndarray:
     return array[..., :: -(-math.prod(array.shape[:-1]) // _ROWS_FOR_THE_SUMMARY) or 1, :].copy()
 
 
-def _record_errors(graph: func.FuncOp, layers: list[Layer], excerpts: _Excerpts, code: Code) -> None:
+def _record_errors(
+    graph: func.FuncOp, layers: list[Layer], excerpts: _Excerpts, points: list[sizes.Point], code: Code
+) -> None:
     """Each layer's own relative error, given the float model's input to it."""
     squares = np.zeros((len(layers), 2))
     for sums, (op, x, codes, steps, offsets) in zip(squares, layers):
-        for given, exact in zip(excerpts[op, op.input], excerpts[op, op.result]):
+        for given, exact, point in zip(excerpts[op, op.input], excerpts[op, op.result], points):
             factors = code.rounded(given / x.steps + x.zero), codes
-            difference = interpreter.product(op, *factors, exact.shape) * steps + offsets - exact
+            difference = interpreter.product(op, *factors, exact.shape, point) * steps + offsets - exact
             sums += np.square(difference).sum(), np.square(exact, dtype=np.float64).sum()
     errors = np.sqrt(squares[:, 0] / np.maximum(squares[:, 1], np.finfo(np.float64).tiny))
     graph.attributes[LAYER_ERRORS] = ir.ArrayAttr.get(

@@ -46,6 +46,13 @@ def arguments_of(graph: func.FuncOp, samples: Samples) -> list[list[np.ndarray]]
     return found
 
 
+def sizes_of(graph: func.FuncOp, arguments: list[np.ndarray]) -> sizes.Point:
+    inputs = zip(modules.input_names(graph), graph.arguments, arguments)
+    return bind(
+        ranges.dims_in(graph), [(f'input "{name}"', shape_of(x), array.shape) for name, x, array in inputs]
+    )
+
+
 def observe(
     graph: func.FuncOp, arguments: list[np.ndarray], number: int, observer: interpreter.Observer
 ) -> None:
@@ -66,7 +73,7 @@ def _kept(value: Any) -> Any:
 
 
 def _arguments(graph: func.FuncOp, sample: Mapping[str, Any]) -> list[np.ndarray]:
-    names, arrays, shapes = modules.input_names(graph), [], []
+    names, arrays = modules.input_names(graph), []
     if set(sample) != set(names):
         raise Error(f"it has the inputs {quoted(map(str, sample))}, but the model's are {quoted(names)}")
     for name, value in zip(names, graph.arguments):
@@ -75,8 +82,7 @@ def _arguments(graph: func.FuncOp, sample: Mapping[str, Any]) -> list[np.ndarray
         if not np.isfinite(array.astype(dtypes.wider(dtype), copy=False)).all():
             raise Error(f"{label} holds a NaN or an infinity, from which no range can be learnt")
         arrays.append(array)
-        shapes.append((label, shape_of(value), array.shape))
-    sizes.check(ranges.requirements(graph), bind(ranges.dims_in(graph), shapes))
+    sizes.check(ranges.requirements(graph), sizes_of(graph, arrays))
     if arrays and not any(array.size for array in arrays):
         raise Error("its inputs are empty")
     return arrays

@@ -193,3 +193,18 @@ def test_a_residual_reads_the_codes_of_a_convolutions_input(keep_f32, stored):
     feeds, sample = ({"x": normal((1, 32, 12, 12), seed=seed)} for seed in (8, 9))
     program, error = error_of(model, feeds, precision="int8", calibration=[sample], keep_f32=keep_f32)
     assert error < 0.03 and [dtypes.NAMES[x] for x in written_types(program)] == stored
+
+
+def test_a_correction_to_the_input_leaves_the_input_exact():
+    weight, x = normal((32, 32, 1, 1)) / 1e4, normal((1, 32, 8, 8))
+    options = {"precision": "int8", "calibration": [{"x0": x / 4}]}
+    checks.check(lambda g, x: x + g.conv(x, weight), x, tolerance=3e-3, **options)
+
+
+def test_pads_may_change_with_the_sizes():
+    text = """(float[1, 16, h, 9] x) => (float[1, 16, ?, 5] y) {
+        y = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w) }"""
+    model = parse_model(text, initializers={"w": normal((16, 16, 3, 3))})
+    *samples, feeds = ({"x": normal((1, 16, h, 9), seed=h)} for h in (8, 11, 13))
+    program, error = error_of(model, feeds, precision="int8", dims={"h": (4, 16)}, calibration=samples)
+    assert error / 2 < program.layer_errors[0][1] < 2 * error < 0.06

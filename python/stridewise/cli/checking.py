@@ -53,20 +53,20 @@ def check(
     default = _QUANTIZED_TOLERANCE if keywords.get("precision") in ("int8", "fp8") else default
     tolerance = default if arguments.tolerance is None else arguments.tolerance
 
+    def run(feeds: running.Arrays) -> running.Arrays:
+        try:
+            return runner.run(feeds)
+        except CheckFailed as error:
+            if error.is_overflow and runner.plan is not None:
+                precision.explain_loss(arguments.model, keywords, feeds, tolerance)
+            raise
+
     points = [each for sampler in runner.samplers(arguments, given) for each in _points(runner, sampler)]
     agreements = []
     for values in points:
         if values:
             console.show(f"at {sample_sizes.spell(values)}:")
-        try:
-            feeds, outputs = runner.execute(given, values)
-        except CheckFailed as error:
-            if not error.is_overflow or runner.plan is None:
-                raise
-            feeds, _ = runner._replace(run=dict).execute(given, values)
-            if not precision.explain_loss(arguments.model, keywords, feeds, tolerance):
-                raise
-            return console.FAILURE
+        feeds, outputs = runner._replace(run=run).execute(given, values)
         try:
             expected = reference(feeds)
         except Error as error:

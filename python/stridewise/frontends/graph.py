@@ -9,7 +9,7 @@ from mlir.dialects import func
 
 from stridewise.dialects import locations
 from stridewise.dialects import module as modules
-from stridewise.dialects.building import arguments
+from stridewise.dialects.building import arguments, checks
 from stridewise.dialects.building.assumptions import assume
 from stridewise.dialects.building.builder import Builder, Operand, strided_layout
 from stridewise.dialects.building.tensor import Tensor, value_of
@@ -107,7 +107,9 @@ def at_node(g: Graph, name: str, op_type: str) -> Iterator[None]:
     """Attributes the ops built inside, and the errors raised there, to one node of a model."""
     outer = g._location
     with outer.context:
-        g._location = locations.node_location(locations.Node(name, op_type))
+        g._location = locations.node_location(
+            locations.Node(name, op_type), speculated=checks.is_speculating(g)
+        )
     try:
         with locations.blame(g._location):
             yield

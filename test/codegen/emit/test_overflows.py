@@ -106,3 +106,34 @@ def test_results_past_the_edge_of_a_tile_are_not_watched():
 def test_a_models_own_cast_overflows_as_it_says():
     x = with_element(normal((64, 64)), 0, 1e6)
     assert compiled(lambda g, x: g.cast(x, "f16"), x)(x)[0].flat[0] == np.inf
+
+
+def test_a_factor_from_bf16_is_watched():
+    x = with_element(normal((40, 64)), 7, 1e5).astype(normal((), "bf16").dtype)
+    with pytest.raises(sw.Error, match="overflows f16"):
+        compiled(lambda g, x: g.cast(x, "f32") @ weight(64, 64), x)(x)
+
+
+def test_a_weight_that_decodes_beyond_f16_stays_in_f32():
+    codes = np.random.default_rng(0).integers(-127, 128, (64, 64), np.int8)
+    checks.check(lambda g, x: x @ (g.cast(codes, "f32") * 1000), normal((40, 64)), precision="f16")
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        """y = If(no)<then_branch = a() => (float[40, 64] t) { b = Mul(x, big) t = MatMul(b, w) },
+            else_branch = e() => (float[40, 64] u) { u = MatMul(x, w) }>""",
+        """y = Loop(steps, "", x)<body = b(int64 i, bool c, float[40, 64] s) => (bool d, float[40, 64] t) {
+            p = MatMul(s, w) t = Mul(p, big) d = Identity(no) }>""",
+    ],
+    ids=["branch", "loop"],
+)
+def test_what_the_model_would_skip_cannot_overflow(nodes):
+    constants = {"w": weight(64, 64), "big": np.float32(1e6), "steps": np.int64(3)}
+    model = parse_model(
+        f"(float[40, 64] x, bool no) => (float[40, 64] y) {{ {nodes} }}", initializers=constants
+    )
+    x = normal((40, 64))
+    _, (got,) = checks.compile_and_run(model, {"x": x, "no": np.array(False)}, precision="f16")
+    checks.assert_close(got, x @ constants["w"] * (constants["big"] if "Loop" in nodes else 1), 4e-3)

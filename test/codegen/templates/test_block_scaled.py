@@ -114,3 +114,12 @@ def test_mxfp4_weights_from_onnx_with_fp8_activations_and_any_number_of_rows(pre
         x = small_integers((n, 256))
         np.testing.assert_array_equal(program.run({"x": x}, device=checks.DEVICE)["y"], x @ weight)
     assert is_scaled(model, **options)
+
+
+def test_products_that_share_a_factor_each_read_its_codes():
+    def function(g, a, a_scales, b, b_scales):
+        x, weight = decoded(g, a, a_scales), g.transpose(decoded(g, b, b_scales))
+        return x @ weight[:, :24], x @ weight[:, 24:]
+
+    g, _ = checks.build(function, *operands(random.Random(2).choice, 40, 64, 128, 32))
+    assert ["v_mfma_scale" in code for code in assemblies(g, "gfx950")] == [True, True]

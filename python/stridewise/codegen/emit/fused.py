@@ -364,7 +364,7 @@ def _as_activation(op: ops.Elementwise, fused: FusedFunction) -> tuple[Callable[
     for term, one in itertools.permutations(op.operands) if op.kind == "add" else ():
         inner = term.owner
         is_known = isinstance(inner, ops.Elementwise) and inner.kind in activations.PLUS_ONE
-        # A jump could tell it from 1 + erf as written, but for one to the next code.
+        # Its last bits differ from 1 + erf's. Before a jump those matter, unless the jump only requantises.
         is_free = term not in fused.rounded or any(map(multiplies_codes, fused.anchors))
         if is_known and is_free and views.uniform_constant(one) == 1:
             return activations.PLUS_ONE[inner.kind], inner.input

@@ -28,8 +28,9 @@ class Overflows:
 
     def watch(self, value: ir.Value, x: Vec, width: int, mask: Mask) -> Callable[[], None]:
         """Gives the function that counts these elements of a value, as far as they are inside the mask."""
-        if value not in self._entries or x.dtype != dtypes.F32:
+        if value not in self._entries or x.dtype == dtypes.F16:
             return lambda: None
+        x = x.to(dtypes.F32)
         ragged = tuple(bound for bound in mask if bound.varies)
         sizes = where(self._builder.holds(ragged, width), abs(x), 0) if ragged else abs(x)
         largest = functools.reduce(_larger, (sizes[n] for n in range(sizes.width)))
@@ -49,7 +50,7 @@ class Overflows:
             # An infinity was one before it was rounded.
             fits = (peak < _LEAST_OVERFLOWING) | peak.equals(math.inf)
             status.report(
-                self._entries[value], fits, [peak.to(dtypes.I32), Vec.constant(0, dtypes.I32)], 1, ()
+                self._entries[value], fits, [peak.to(dtypes.I64), Vec.constant(0, dtypes.I64)], 1, ()
             )
 
     def _peak(self, value: ir.Value) -> Vec:

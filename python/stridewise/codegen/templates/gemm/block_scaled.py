@@ -84,10 +84,12 @@ class ScaledProduct(NamedTuple):
                 _ROWS_IN_A_TRIP, rounds * loaded
             )
 
-        results = self.problem.batch * self.problem.left.rows * self.problem.right.rows
-        return by_work(
-            _SCHEDULES, lambda at: [cost(x, self.problem.at(at)) for x in _SCHEDULES], results, results
+        problem = self.problem
+        rows, columns, depth = problem.left.rows, problem.right.rows, problem.depth
+        work, elements = (
+            problem.batch * n for n in (rows * columns * depth, rows * columns + (rows + columns) * depth)
         )
+        return by_work(_SCHEDULES, lambda at: [cost(x, problem.at(at)) for x in _SCHEDULES], work, elements)
 
 
 def emit_block_scaled(fused: FusedFunction, product: ScaledProduct, schedule: BlockScaled) -> None:

@@ -84,7 +84,7 @@ def if_(
         with _speculating(cond, node, go_on_if_known=True), trial:
             both = []
             for branch, is_taken in ((then_branch, cond), (else_branch, ~cond)):
-                with checks.only_if(g, is_taken):
+                with checks.speculating(g, is_taken):
                     both.append(branch(outputs=node.used_outputs))
             results = [_selected(g, cond, a, b) for a, b in zip(*both)]
     if results is None:
@@ -140,7 +140,7 @@ def loop(
             if number and not is_known and not (known_terms and number < _MOST_STEPS_TO_A_BOUND):
                 require(M is not None, "the loop has no trip count")
                 require_few_steps(M or 0)
-            with checks.only_if(g, running):
+            with checks.speculating(g, running):
                 goes_on, carried, row = step(number)
             rows.append(row)
             final = carried if running is None else [_selected(g, running, *v) for v in zip(carried, final)]
@@ -164,7 +164,7 @@ def _changing_loop(
     def step(carried: list[Value], rows: list[Tensor]) -> tuple[list[Value], list[Value]]:
         running, given = _condition(g, carried[0]), carried[1:]
         known = dict(zip(counters, rows[1:])) | passed_on
-        with checks.only_if(g, None if trips.is_exact else running):
+        with checks.speculating(g, None if trips.is_exact else running):
             results = _numbered_step(g, body, known, rows[0], given)
         require(len(results) > count, f"its body must give a condition and {count} carried values")
         updated = [given[n] if n in known else results[1 + n] for n in range(count)]
