@@ -85,7 +85,8 @@ def test_the_layers_reach_every_template():
         for name, layer in LAYERS.items():
             module = module_of(layer.graph())
             run_passes(module, api.pipeline())
-            for chip in ("gfx942", "sm_90") if "gemm" in name or "conv" in name else ("gfx942",):
+            chips = ("gfx942", "sm_90") if "gemm" in name or "conv" in name else ("gfx942",)
+            for chip in ("gfx950",) if "scaled" in name else chips:
                 for function in modules.functions(module):
                     if function != modules.main_graph(module):
                         kernel.compile_kernel(function, find_target(chip), "gpu")

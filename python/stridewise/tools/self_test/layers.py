@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from stridewise import api
-from stridewise.dialects import interpreter
+from stridewise.dialects import interpreter, ops
 from stridewise.dialects import module as modules
-from stridewise.dialects.building.tensor import Tensor
+from stridewise.dialects.building.tensor import Tensor, build
 from stridewise.frontends.graph import Graph, module_of
 from stridewise.support import dtypes
 from stridewise.support.sizes import Dim, Int, Point
@@ -116,6 +116,26 @@ def _tiny_linear(g: Graph, x: Tensor, weight: Tensor) -> Tensor:
     return linear(g, g.contiguous(x * 2.0**-17), weight * 2.0**10)
 
 
+def _rounded(g: Graph, x: Tensor, type_name: str) -> Tensor:
+    most = dtypes.largest_finite(dtypes.BY_NAME[type_name])
+    return g.cast(g.cast(g.minimum(g.maximum(g.cast(x, "f32"), -most), most), type_name), "f32")
+
+
+def _fp8_linear(g: Graph, x: Tensor, weight: Tensor) -> Tensor:
+    """Chips differ in their format of fp8, under the same mnemonics."""
+    return g.cast(linear(g, *(_rounded(g, each * 128, "f8e4m3fn") for each in (x, weight))) * 2.0**-14, "f16")
+
+
+def _block_scaled_linear(g: Graph, x: Tensor, weight: Tensor) -> Tensor:
+    def scaled(x: Tensor, type_name: str) -> Tensor:
+        blocks = g.reshape(x, (x.shape[0], -1, 32))
+        exponents = g.cast(g.cast(abs(blocks[:, :, :1]) * 2, "i32") + 125, "u8")
+        scales = g.cast(build(g, ops.Bitcast, exponents, dtype=dtypes.E8M0), "f32")
+        return g.reshape(_rounded(g, blocks, type_name) * scales, x.shape)
+
+    return g.cast(linear(g, scaled(x, "f8e4m3fn"), scaled(weight, "f4e2m1fn")) * 2.0**-4, "f16")
+
+
 def _one_key_ahead(g: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The other keys' weights are below f16's normal range, and together are a sixth of the sum."""
     lead = np.zeros(k.shape[1], np.float16)
@@ -150,6 +170,8 @@ LAYERS = {
     "gemm-f32-large": layer(linear, "f32", (1530, 132), (1400, 132)),
     "gemm-gated": layer(_gated, "f16", (21, 264), (144, 264)),
     "gemm-i8": layer(lambda g, *xs: linear(g, *(g.cast(x, "i32") for x in xs)), "i8", (515, 144), (520, 144)),
+    "gemm-fp8": layer(_fp8_linear, "f16", (515, 144), (520, 144)),
+    "gemm-block-scaled": layer(_block_scaled_linear, "f16", (131, 160), (136, 160)),
     "gemm-split": layer(linear, "f16", (29, 4104), (72, 4104)),
     "gemm-thin": layer(Graph.matmul, "f16", (1, 1032), (1032, 2056)),
     "gemm-matvec": layer(_decoder_step, "f16", (1, 1032), (2056, 1032), (1032,)),
