@@ -27,13 +27,6 @@ class Grid(NamedTuple):
     scale: float
     zero: float
 
-    @property
-    def codes(self) -> tuple[float, float]:
-        """The least and the greatest."""
-        if dtypes.is_e4m3(self.dtype):
-            return -dtypes.largest_finite(self.dtype), dtypes.largest_finite(self.dtype)
-        return dtypes.integer_range(self.dtype)
-
 
 @dataclass(frozen=True)
 class Quantized:
@@ -88,11 +81,8 @@ def as_quantized(operand: ir.Value, summed: Shape) -> Quantized | None:
 def quantized_from(codes: ir.Value) -> tuple[ir.Value, Grid] | None:
     """The f32 that these are the nearest codes to, as QuantizeLinear has them."""
     cast, dtype = codes.owner, dtype_of(codes)
-    is_code = dtypes.is_integer_code(dtype) or dtypes.is_e4m3(dtype)
-    if not (is_code and isinstance(cast, ops.Cast) and dtype_of(cast.input) == dtypes.F32):
+    if not isinstance(cast, ops.Cast) or (x := unclipped(cast)) is None:
         return None
-    x, most = _peeled(cast.input, "minimum")
-    x, least = _peeled(x, "maximum")
     x, zero = _peeled(x, "subtract" if dtypes.is_e4m3(dtype) else "add")
     if dtypes.is_e4m3(dtype):
         is_nearest = not zero
@@ -101,7 +91,20 @@ def quantized_from(codes: ir.Value) -> tuple[ir.Value, Grid] | None:
     x, scale = _peeled(x, "divide")
     grid = Grid(dtype, scale or 0, zero or 0)
     is_sane = _LEAST_SCALE < grid.scale < 1 / _LEAST_SCALE and float(grid.zero).is_integer()
-    return (x, grid) if is_nearest and is_sane and (least, most) == grid.codes else None
+    return (x, grid) if is_nearest and is_sane else None
+
+
+def unclipped(cast: ops.Cast) -> ir.Value | None:
+    """The f32 that is clipped to the whole range of an integer code or an e4m3, and then cast to it."""
+    if dtypes.is_e4m3(cast.dtype):
+        ends = -dtypes.largest_finite(cast.dtype), dtypes.largest_finite(cast.dtype)
+    elif dtypes.is_integer_code(cast.dtype):
+        ends = dtypes.integer_range(cast.dtype)
+    else:
+        return None
+    x, most = _peeled(cast.input, "minimum")
+    x, least = _peeled(x, "maximum")
+    return x if (least, most) == ends and dtype_of(x) == dtypes.F32 else None
 
 
 def _peeled(value: ir.Value, kind: str) -> tuple[ir.Value, float | None]:

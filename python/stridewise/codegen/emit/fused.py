@@ -379,7 +379,7 @@ def _where(op: ops.Where, fused: FusedFunction, index: Indices, width: int) -> V
 @_emit.register
 def _cast(op: ops.Cast, fused: FusedFunction, index: Indices, width: int) -> Vec:
     encoder = fused.builder.target.encoders.get(dtypes.NAMES[op.dtype])
-    if encoder and (source := quantizing.unclipped(op)):
+    if encoder and (source := quantizing.source_of(op)):
         return quantizing.encode(fused.value_at(source, index, width).widened(), op.dtype, encoder)
     x = fused.value_at(op.input, index, width)
     if op.saturate:
