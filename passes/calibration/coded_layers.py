@@ -22,10 +22,10 @@ _SAFE_KINDS = ("add", "subtract", "multiply", "maximum", "minimum")
 
 
 class Input(NamedTuple):
-    """A code is its value over its channel's step, plus the zero. The arrays broadcast against it."""
+    """A code is its value over its channel's step, plus its zero. The arrays broadcast against it."""
 
     steps: np.ndarray
-    zero: float
+    zeros: np.ndarray
     means: np.ndarray
 
 
@@ -73,7 +73,7 @@ def share_with_residuals(layers: list[Layer], code: Code, is_kept: Callable[[ir.
             for op, position in others:
                 g = BuilderAt(op)
                 codes = g.cast(_codes(Tensor(g, x), fitted, code), dtypes.F32)
-                centred = codes - fitted.zero if fitted.zero else codes
+                centred = _plus(codes, -fitted.zeros)
                 op.operands[position] = value_of(g.cast(centred * g.constant(fitted.steps), dtype_of(x)))
 
 
@@ -115,6 +115,13 @@ def _without_repeats(g: BuilderAt, x: ir.Value) -> Tensor:
 def _codes(x: Tensor, fitted: Input, code: Code) -> Tensor:
     g = builder_of(x)
     scaled = g.cast(x, dtypes.F32) * g.constant(1 / fitted.steps)
-    shifted = scaled + fitted.zero if fitted.zero else scaled
+    shifted = _plus(scaled, fitted.zeros)
     rounded = g.rint(shifted) if code.is_linear else shifted
     return g.cast(g.minimum(g.maximum(rounded, code.least), code.largest), code.dtype)
+
+
+def _plus(x: Tensor, zeros: np.ndarray) -> Tensor:
+    """One number for all channels needs no load."""
+    if zeros.min() < zeros.max():
+        return x + builder_of(x).constant(zeros)
+    return x + float(zeros.max()) if zeros.any() else x

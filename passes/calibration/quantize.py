@@ -113,11 +113,14 @@ def _calibrate(
     padded = {_source(op) for op in products if isinstance(op, ops.Conv) and set(op.low + op.high) != {0}}
 
     def fitted(source: _Source, histogram: Histogram) -> Input:
-        zero = 0 if histogram.is_signed or source in padded or not code.is_linear else -code.largest
+        is_shifted = code.is_linear and not (histogram.is_signed or source in padded)
+        steps, means = histogram.steps(code, code.largest * (1 + is_shifted)), histogram.means
+        zeros = np.full_like(steps, -code.largest * is_shifted)
+        if not (code.is_linear or source in padded):
+            # A float's error grows with its size, so each channel is centred. Its 0 stays exact.
+            zeros = code.rounded(-means / steps).astype(np.float32)
         shape = (-1, *[1] * (len(shape_of(source[0])) - 1 - source[1]))
-        return Input(
-            histogram.steps(code, code.largest - zero).reshape(shape), zero, histogram.means.reshape(shape)
-        )
+        return Input(*(each.reshape(shape) for each in (steps, zeros, means)))
 
     return {source: fitted(source, each) for source, each in histograms.items() if each.has_a_range}, excerpts
 
@@ -146,7 +149,11 @@ def _plan(op: Product, x: Input, code: Code) -> Layer | None:
     codes = code.rounded(scaled / steps)
     # With these the mean input gives the exact result, whatever its zero and the weights' rounding.
     means, rounded = along_weight(x.means / x.steps), codes.astype(np.float32) * steps
-    offsets = (scaled * means - rounded * (means + x.zero)).sum(summed, keepdims=True).astype(np.float32)
+    offsets = (
+        (scaled * means - rounded * (means + along_weight(x.zeros)))
+        .sum(summed, keepdims=True)
+        .astype(np.float32)
+    )
     return Layer(op, x, codes, *(each.swapaxes(0, 1) if is_conv else each for each in (steps, offsets)))
 
 
@@ -164,7 +171,7 @@ def _record_errors(
     squares = np.zeros((len(layers), 2))
     for sums, (op, x, codes, steps, offsets) in zip(squares, layers):
         for given, exact, point in zip(excerpts[op, op.input], excerpts[op, op.result], points):
-            factors = code.rounded(given / x.steps + x.zero), codes
+            factors = code.rounded(given / x.steps + x.zeros), codes
             difference = interpreter.product(op, *factors, exact.shape, point) * steps + offsets - exact
             sums += np.square(difference).sum(), np.square(exact, dtype=np.float64).sum()
     errors = np.sqrt(squares[:, 0] / np.maximum(squares[:, 1], np.finfo(np.float64).tiny))

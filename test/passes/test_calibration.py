@@ -208,3 +208,11 @@ def test_pads_may_change_with_the_sizes():
     *samples, feeds = ({"x": normal((1, 16, h, 9), seed=h)} for h in (8, 11, 13))
     program, error = error_of(model, feeds, precision="int8", dims={"h": (4, 16)}, calibration=samples)
     assert error / 2 < program.layer_errors[0][1] < 2 * error < 0.06
+
+
+def test_fp8_spends_its_bits_on_what_varies():
+    weight, level = normal((64, 32)), 20 * normal(64, seed=5)
+    g, feeds = checks.build(lambda g, x: x @ weight - level @ weight, normal((64, 64), seed=9) + level)
+    samples = [{"x0": normal((64, 64), seed=1) + level}]
+    _, (got,) = checks.compile_and_run(g, feeds, precision="fp8", calibration=samples)
+    assert relative_error(got, *checks.interpret(g, feeds)) < 0.08
