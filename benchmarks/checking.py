@@ -134,5 +134,11 @@ def _code_faults(program: sw.Program, precision: str) -> list[str]:
 
 def _is_mostly_fma_mix(bitcode: bytes, target: Target) -> bool:
     """That instruction has no intrinsic, so only the machine code shows it."""
-    loop = main_loop(target.backend.assembly(llvm_modules.parse(bitcode), target.name))
-    return 2 * loop["v_fma_mix_f32"] > loop.total()
+    assembly = target.backend.assembly(llvm_modules.parse(bitcode), target.name)
+    if loop := main_loop(assembly):
+        return 2 * loop["v_fma_mix_f32"] > loop.total()
+    # A short sum is unrolled whole, among the code that finds and stores its results.
+    is_a_product = "\nmatmul" in assembly or "_matmul" in assembly
+    return is_a_product and assembly.count("v_fma_mix_f32") > len(
+        re.findall(r"\bv_(fmac?|mul)_f32", assembly)
+    )

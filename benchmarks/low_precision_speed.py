@@ -38,7 +38,7 @@ def export(name: str, folder: Path) -> Record:
 
 
 def compile_model(name: str, path: Path, precision: str, saved: Path) -> Record:
-    samples = None if precision == "f16" else [MODELS[name][0].inputs()]
+    samples = None if precision == "f16" else [{key: x[:1] for key, x in MODELS[name][0].inputs().items()}]
     started = time.perf_counter()
     sw.compile(path, precision=precision, calibration=samples).save(saved)
     return {"seconds": time.perf_counter() - started}
@@ -121,15 +121,15 @@ def main() -> None:
         "--folder", type=Path, default=models.DEFAULT_FOLDER, help="where the ONNX files are kept"
     )
     options = parser.parse_args()
-    names = [name for name in options.cases if name in MODELS]
+    print("| case | ours | peer | which | ratio | error | compile, s |\n|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as threads:
-        prepared = list(threads.map(partial(prepare, folder=options.folder, scratch=Path(scratch)), names))
-        print("| case | ours | peer | which | ratio | error | compile, s |\n|---|---|---|---|---|---|---|")
+        names = (name for name in options.cases if name in MODELS)
+        preparing = {name: threads.submit(prepare, name, options.folder, Path(scratch)) for name in names}
         for name in options.cases:
             if name in PRODUCTS:
                 show_product(PRODUCTS[name])
             else:
-                show_model(name, prepared[names.index(name)])
+                show_model(name, preparing[name].result())
 
 
 if __name__ == "__main__":

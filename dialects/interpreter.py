@@ -20,9 +20,8 @@ from stridewise.dialects.op import Op
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.dialects.weight_files import Reader
 from stridewise.errors import CheckFailed, check_failure
-from stridewise.support import dtypes, forking, limits, packing, sizes
+from stridewise.support import dtypes, forking, limits, packing, parts, sizes
 from stridewise.support.binding import bind
-from stridewise.support.parts import in_parts
 
 Known = dict[ir.Value, np.ndarray]
 # Is shown each value as it is computed.
@@ -166,8 +165,11 @@ def evaluate(op: Op, operands: Sequence[np.ndarray]) -> np.ndarray:
         combined = op.axes if isinstance(op, ops.RowOp) else ()
         # A score function's constants are single elements.
         alike = np.broadcast_arrays(*operands)
-        return in_parts(whole, alike, [axis for axis in range(alike[0].ndim) if axis not in combined])
-    return whole(*operands)
+        return parts.in_parts(whole, alike, [axis for axis in range(alike[0].ndim) if axis not in combined])
+    result = whole(*operands)
+    # A batch of copies, as calibration makes of a single sample, stays as cheap as one.
+    has_copies = any(x.shape[:1] == result.shape[:1] and x.strides[:1] == (0,) for x in operands)
+    return parts.as_repeating(result) if has_copies and len(result) > 1 and result.strides[0] else result
 
 
 def _widen(x: np.ndarray) -> np.ndarray:
@@ -176,7 +178,7 @@ def _widen(x: np.ndarray) -> np.ndarray:
 
 def _factor(op: ops.Contraction, x: np.ndarray) -> np.ndarray:
     """Codes become floats, which BLAS sums exactly. What a batch repeats is widened once."""
-    once = x[tuple(slice(None if stride else 1) for stride in x.strides[:-2])]
+    once = parts.without_repeats(x, x.ndim - 2)
     is_code = dtypes.is_code(x.dtype) and x.dtype != op.dtype
     return np.broadcast_to(once.astype(np.float64) if is_code else _widen(once), x.shape)
 
@@ -204,7 +206,9 @@ _FORMULAS: dict[type[Op], Callable[..., Any]] = {
     ops.Iota: lambda op: np.broadcast_to(np.indices(op.shape, sparse=True)[op.axis], op.shape),
     ops.Pad: lambda op, x, fill: _padded(x, op.low, op.high, fill),
     ops.Concat: lambda op, x, y: np.concatenate([x, y], op.axis),
-    ops.Matmul: lambda op, a, b: _as_result(op, product(op, a, b, ())),
+    ops.Matmul: lambda op, *factors: parts.once(
+        lambda a, b: _as_result(op, product(op, a, b, ())), factors, range(factors[0].ndim - 2)
+    ),
 }
 for _op, _formula in _FORMULAS.items():
     _meaning.register(_op, _formula)
@@ -312,7 +316,7 @@ def _attention(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *
         return (x if group == 1 else np.repeat(x[..., None, :, :], group, -3)).reshape(*batch, *x.shape[-2:])
 
     heads = [for_each_head(x) for x in (k, v, *others[: len(others) - len(op.key_ranges)])]
-    return in_parts(functools.partial(_heads, op), [q, *heads], range(len(batch)))
+    return parts.in_parts(functools.partial(_heads, op), [q, *heads], range(len(batch)))
 
 
 def _heads(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *others: np.ndarray) -> np.ndarray:
@@ -338,14 +342,14 @@ def _heads(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *othe
 
 
 def _attention_in_pieces(pieces: int, scores: np.ndarray, seen: np.ndarray, v: np.ndarray) -> np.ndarray:
-    parts = []
+    found = []
     for piece in range(pieces):
         own = np.arange(scores.shape[-1]) // ops.KEYS_IN_A_RUN % pieces == piece
         peak = np.fmax.reduce(scores[..., own], -1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores[..., own] - np.where(peak == -np.inf, 0, peak))
         total, sees = weights.sum(-1, keepdims=True), seen.any(-1, keepdims=True)
-        parts.append((weights @ v[..., own, :], peak, total, sees))
-    return np.concatenate([x for kind in zip(*parts) for x in kind], -1)
+        found.append((weights @ v[..., own, :], peak, total, sees))
+    return np.concatenate([x for kind in zip(*found) for x in kind], -1)
 
 
 @_meaning.register
@@ -386,7 +390,7 @@ def _segment_reduce(op: ops.SegmentReduce, x: np.ndarray, starts: np.ndarray, en
 @_meaning.register
 def _conv(op: ops.Conv, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     shape = shape_of(op.result)[1:]
-    return in_parts(
+    return parts.in_parts(
         lambda images: _as_result(op, product(op, images, weight, (len(images), *shape))), [x], [0]
     )
 

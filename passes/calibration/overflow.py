@@ -13,7 +13,7 @@ from stridewise.passes.analysis.weight_sizes import largest_finite_size
 from stridewise.passes.calibration.samples import Samples, arguments_of, observe
 from stridewise.passes.narrow_precision import narrow_except
 from stridewise.passes.outline import unshare_kernels
-from stridewise.support import dtypes
+from stridewise.support import dtypes, parts
 from stridewise.support.graphs import reachable
 
 # Other inputs than the samples may give values that are so many times as large.
@@ -56,7 +56,9 @@ def peaks_of(graph: func.FuncOp, samples: Samples) -> dict[ir.Value, float]:
 
     def record(value: ir.Value, array: np.ndarray) -> None:
         if array.dtype == dtypes.F32 and array.size:
-            peaks[value] = max(peaks.get(value, 0), largest_finite_size(array))
+            peaks[value] = max(
+                peaks.get(value, 0), largest_finite_size(parts.without_repeats(array, array.ndim))
+            )
 
     for number, arguments in enumerate(arguments_of(graph, samples)):
         observe(graph, arguments, number, record)

@@ -29,7 +29,7 @@ from stridewise.passes.calibration.samples import Samples, arguments_of, observe
 from stridewise.passes.cleanup import erase_dead_ops, merge_duplicates
 from stridewise.passes.narrow_precision import is_kept, kept_names
 from stridewise.passes.raise_integer_products import LONGEST_SAFE_SUM
-from stridewise.support import dtypes, sizes
+from stridewise.support import dtypes, parts, sizes
 
 # The graph's attribute that holds each quantised layer's name and error.
 LAYER_ERRORS = "sw.layer_errors"
@@ -105,7 +105,7 @@ def _calibrate(
                 kept.append(_excerpt(op, array))
         for axis in range(array.ndim):
             if histogram := histograms.get((value, axis)):
-                histogram.add(np.moveaxis(array, axis, -1))
+                histogram.add(parts.without_repeats(np.moveaxis(array, axis, -1), array.ndim - 1))
 
     for number, arguments in enumerate(samples if products else ()):
         observe(graph, arguments, number, record)

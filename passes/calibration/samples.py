@@ -81,7 +81,10 @@ def _arguments(graph: func.FuncOp, sample: Mapping[str, Any]) -> list[np.ndarray
         array = host_arrays.converted(host_arrays.from_python(sample[name], dtype, label), dtype, label)
         if not np.isfinite(array.astype(dtypes.wider(dtype), copy=False)).all():
             raise Error(f"{label} holds a NaN or an infinity, from which no range can be learnt")
-        arrays.append(array)
+        # Where the batch is fixed, a single entry stands for a batch of its copies.
+        batch = shape_of(value)[:1]
+        is_single = array.shape[:1] == (1,) and batch and sizes.is_fixed(batch)
+        arrays.append(np.broadcast_to(array, batch + array.shape[1:]) if is_single else array)
     sizes.check(ranges.requirements(graph), sizes_of(graph, arrays))
     if arrays and not any(array.size for array in arrays):
         raise Error("its inputs are empty")

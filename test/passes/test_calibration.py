@@ -216,3 +216,18 @@ def test_fp8_spends_its_bits_on_what_varies():
     samples = [{"x0": normal((64, 64), seed=1) + level}]
     _, (got,) = checks.compile_and_run(g, feeds, precision="fp8", calibration=samples)
     assert relative_error(got, *checks.interpret(g, feeds)) < 0.08
+
+
+def test_a_single_entry_is_a_sample_for_a_fixed_batch():
+    weight, x = normal((16, 16, 3, 3)) / 12, normal((4, 16, 6, 6))
+
+    def function(g, x):
+        y = g.pool("max", g.conv(x, weight, padding=1), (2, 2), 2)
+        return g.reshape(g.transpose(y, (0, 2, 3, 1)), (4, -1)) @ normal((144, 8))
+
+    g, feeds = checks.build(function, x)
+    single, copies = (
+        checks.compile_and_run(g, feeds, precision="int8", calibration=[{"x0": sample}])[1][0]
+        for sample in (x[:1], x[:1].repeat(4, 0))
+    )
+    assert relative_error(single, copies) < 1e-4 < 5e-3 < relative_error(single, *checks.interpret(g, feeds))
