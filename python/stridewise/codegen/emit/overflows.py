@@ -15,6 +15,7 @@ from stridewise.codegen.emit.checks import StatusWords
 from stridewise.codegen.emit.index import Mask
 from stridewise.codegen.emit.registers import Vec, where
 from stridewise.support import dtypes
+from stridewise.targets.primitives import compute_by_now
 
 # Halfway from f16's largest value to the next power of two.
 _LEAST_OVERFLOWING = 65520.0
@@ -43,6 +44,12 @@ class Overflows:
             llvm.StoreOp(where(self._builder.holds(whole), raised, peak).value, self._peaks[value])
 
         return count
+
+    def watch_factor(self, value: ir.Value, x: Vec, width: int, mask: Mask) -> None:
+        self.watch(value, x, width, mask)()
+        if value in self._peaks:
+            # Left for the kernel's end, the maxima would keep every f32 of a tile in registers.
+            compute_by_now([self._peak(value).value])
 
     def report(self, status: StatusWords) -> None:
         for value in self._peaks:

@@ -238,7 +238,7 @@ def load_factor(
 
     def finish(dtype: np.dtype) -> Vec:
         if dtype == dtypes.F16:
-            fused.overflows.watch(factor.value, loaded, width, exists)()
+            fused.overflows.watch_factor(factor.value, loaded, width, exists)
         operand = _as_operand(loaded, dtype)
         return operand if masked else fused.select(inside, operand, 0, width).spread(width)
 
