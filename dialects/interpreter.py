@@ -165,8 +165,9 @@ def evaluate(op: Op, operands: Sequence[np.ndarray]) -> np.ndarray:
         combined = op.axes if isinstance(op, ops.RowOp) else ()
         # A score function's constants are single elements.
         alike = np.broadcast_arrays(*operands)
-        return parts.in_parts(whole, alike, [axis for axis in range(alike[0].ndim) if axis not in combined])
-    result = whole(*operands)
+        result = parts.in_parts(whole, alike, [axis for axis in range(alike[0].ndim) if axis not in combined])
+    else:
+        result = whole(*operands)
     # A batch of copies, as calibration makes of a single sample, stays as cheap as one.
     has_copies = any(x.shape[:1] == result.shape[:1] and x.strides[:1] == (0,) for x in operands)
     return parts.as_repeating(result) if has_copies and len(result) > 1 and result.strides[0] else result
