@@ -37,6 +37,8 @@ _MOST_ROW_OPS = 4
 _MOST_RECOMPUTATIONS = 4
 # So many roots, each taken so many times over, cost more than the launch that would store them.
 _FEWEST_DEAR_ELEMENTS, _FEWEST_DEAR_REPEATS = 1 << 14, 32
+# Fewer take less time to store one by one than a launch does.
+_FEWEST_SCATTERED_ELEMENTS, _FILTERS_OF_A_THREAD = 1 << 20, 8
 
 
 @dataclass(eq=False)
@@ -255,7 +257,23 @@ def _as_consumer(group: Group, op: Compute) -> Placement | None:
         return None
     if isinstance(op, ops.Reduce):
         return group.per_row() if _shares_rows(group, op, agreed, as_consumer=True) else None
-    return agreed if isinstance(op, Pointwise) or _shares_rows(group, op, agreed) else None
+    if isinstance(op, Pointwise):
+        return None if _is_scattered(group, op, agreed) else agreed
+    return agreed if _shares_rows(group, op, agreed) else None
+
+
+def _is_scattered(group: Group, op: Compute, placement: Placement) -> bool:
+    """Whether a convolution would store each result alone, as a transposed one's in a channels-first image.
+
+    Neighbours in memory then come from filters far apart. A kernel that turns the image over is faster.
+    """
+    layout = layout_of(op.result)
+    if not isinstance(group.seed, ops.Conv) or usual(layout.size) < _FEWEST_SCATTERED_ELEMENTS:
+        return False
+    points, innermost = group.space.points, next(a for a in layout.order[::-1] if usual(layout.shape[a]) > 1)
+    filters, rest = divmod(placement.step(innermost), usual(points.strides[1]) or 1)
+    is_stored = not all(isinstance(reader, Pointwise) for reader, _ in views.readers(op.result))
+    return is_stored and not rest and _FILTERS_OF_A_THREAD <= filters < usual(points.shape[1])
 
 
 def _is_better_stored(codes: ir.Value, cast: Compute) -> bool:

@@ -7,6 +7,7 @@ kernel, and code generation to find the element of each output that belongs to a
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
@@ -16,6 +17,7 @@ from stridewise.dialects.layout import Layout, Shape, inverse
 from stridewise.dialects.op import Anchor, Pointwise, View
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.passes.analysis.gates import Gates, GateViews
+from stridewise.support.sizes import usual
 from stridewise.support.strided import moves
 
 
@@ -54,6 +56,13 @@ class Placement:
         viewed = self.numberings[-1].reshape(shape)
         earlier = self.numberings if viewed is None else self.numberings[:-1]
         return replace(self, numberings=(*earlier, _canonical(viewed or Layout.dense(shape))))
+
+    def step(self, axis: int) -> int:
+        """How far the points' number moves from the value's first element to its neighbour along an axis."""
+        number = usual(self.numberings[-1].strides[axis])
+        for earlier in self.numberings[-2::-1]:
+            number = int(np.dot(np.unravel_index(number, usual(earlier.shape)), usual(earlier.strides)))
+        return number
 
     def after(self, view: View) -> "Placement | None":
         """The placement of a view's result, given its operand's. None unless the view is one-to-one."""

@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 
+import stridewise as sw
 from helpers import checks
 from helpers.checks import small_integers
+from helpers.node_models import Fixed, node_model
+from helpers.onnx_models import assert_same
+from stridewise.passes.analysis import grouping
+from stridewise.tools.verification import reference_outputs
 
 
 def repeated(g, x, factors):
@@ -84,3 +89,18 @@ def test_weights_whose_sums_would_overflow_are_left_apart():
     weight = np.full((8, 8, 3, 3), 16384, np.float16)
     x = np.full((1, 8, 5, 5), 2**-10, np.float16)
     kernels(lambda g, x: g.conv(repeated(g, x, (2, 2)), g.constant(weight), padding=1), x)
+
+
+@pytest.mark.parametrize(
+    ("filters", "layout", "is_turned"), [(24, "dense", True), (3, "dense", False), (24, None, False)]
+)
+def test_a_transposed_convolution_does_not_store_its_results_one_by_one(
+    monkeypatch, filters, layout, is_turned
+):
+    monkeypatch.setattr(grouping, "_FEWEST_SCATTERED_ELEMENTS", 100)
+    constants = Fixed(small_integers((16, filters, 2, 2), seed=1)), Fixed(small_integers((filters,), seed=2))
+    model, feeds = node_model("ConvTranspose", small_integers((2, 16, 5, 3)), *constants, strides=[2, 2])
+    channels_last = 60 * filters, 1, 6 * filters, filters
+    program = sw.compile(model, target=checks.TARGET, output_layout={"y0": layout or channels_last})
+    assert len(program.launches) == 1 + is_turned
+    assert_same(program.run(feeds, device=checks.DEVICE), reference_outputs(model, feeds))
