@@ -74,8 +74,9 @@ def test_softmax_of_huge_and_masked_scores():
 
 
 @pytest.mark.parametrize("method", ["layernorm", "cumsum"])
-def test_rows_that_are_read_along_memory_and_stored_across_it(method):
-    x = small_integers((2, 24, 40), "f16").transpose(0, 2, 1)
+@pytest.mark.parametrize("rows", [24, 1656], ids=["walked along", "walked across"])
+def test_rows_that_are_read_along_memory_and_stored_across_it(method, rows):
+    x = small_integers((2, rows, 40), "f16").transpose(0, 2, 1)
     check(lambda g, x: g.contiguous(getattr(g, method)(x, axis=1)), x, launches=1)
 
 

@@ -27,6 +27,8 @@ _VECTORS_IN_FLIGHT, _MOST_LOADS_IN_FLIGHT = 4, 8
 _MOST_LOADS_IN_REGISTERS = 8
 # For a thread and for a workgroup, counted over all the tensors that are read or written along a row.
 _MOST_ELEMENTS_IN_REGISTERS = 160, 1 << 16
+# So many can be stored one by one in less time than a launch takes.
+_MOST_SCATTERED_ELEMENTS = 1 << 17
 # A shorter row would spend more on its ragged ends than whole vectors save.
 _SHORTEST_PEELED_ROW = 256
 # Where sizes change: how much longer a row takes with twice or half the threads that would suit it.
@@ -52,10 +54,12 @@ class Division:
 def walked_layout(fused: FusedFunction, operand: Layout, axes: Axes) -> Layout:
     """The operand's, unless only the result's rows run across memory.
 
-    Walking across rows serves both fairly well. Walking along them would store single elements.
+    Walking across rows serves both fairly well. Walking along them would store single elements, which suits
+    only a tensor so small that walking across would leave a few workgroups with all of it.
     """
     stored = [output for output in fused.outputs if not fused.placements[output].per_row]
-    if not stored or not _innermost_run(operand, axes)[0]:
+    is_small = sizes.known(operand.size <= _MOST_SCATTERED_ELEMENTS)
+    if not stored or is_small or not _innermost_run(operand, axes)[0]:
         return operand
     steps = fused.steps(operand.shape, stored[0])
     result = Layout.dense(operand.shape, sorted(range(operand.rank), key=lambda axis: -steps[axis]))
