@@ -29,6 +29,8 @@ _STEP, _COST_OF_PIECEMEAL_LOADS = 64, 1.5
 _COST_OF_GROUPS = 1.2
 # So few are added elementwise, which the next kernel may do as it loads.
 _MOST_ADDED = 8
+# From here on, rounding even shares up to whole steps adds little.
+_LONG_SUM = 8192
 
 
 def split_matmul(op: ops.Matmul, constants: set[ir.Value], precision: str | None) -> ir.Value | None:
@@ -48,7 +50,7 @@ def split_matmul(op: ops.Matmul, constants: set[ir.Value], precision: str | None
 
     length = split_cost.cheapest(
         split_cost.product_time(batch, rows, columns, usual(depth), itemsize, lie_along_k=lie_along_k),
-        lambda: {length: time(length) for length in split_cost.piece_lengths(depth, _STEP)},
+        lambda: {length: time(length) for length in _lengths(depth)},
     )
     if length is None:
         return None
@@ -103,6 +105,13 @@ def split_conv(op: ops.Conv, constants: set[ir.Value], precision: str | None) ->
         **sliding,
     )
     return _merged(op, g.reshape(partials, (images, count, filters, *space)), 1)
+
+
+def _lengths(depth: Int) -> list[int]:
+    """A long sum with few divisors may have no other length that gives a suitable number of pieces."""
+    counts = range(2, _MOST_ADDED + 1) if sizes.is_fixed(depth) and depth >= _LONG_SUM else ()
+    shares = (-(-depth // (count * _STEP)) * _STEP for count in counts)
+    return list(dict.fromkeys([*split_cost.piece_lengths(depth, _STEP), *shares]))
 
 
 def _are_added(count: Int) -> bool:

@@ -191,6 +191,7 @@ def test_a_changing_length(method):
         (lambda g, a, b: a @ b, [(48, 200_000), (200_000, 32)], 2),
         (lambda g, a, b: a @ b, [(1100, 5032), (5032, 48)], 2),
         (lambda g, a, b: a @ b, [(128, 3072), (3072, 768)], 1),
+        (lambda g, a, b: a @ b, [(200, 13_696), (13_696, 640)], 2),
     ],
 )
 def test_only_what_would_leave_a_chip_idle_is_split(function, shapes, count):
