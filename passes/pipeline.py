@@ -41,6 +41,7 @@ from stridewise.passes.raise_integer_products import raise_integer_products
 from stridewise.passes.raise_layernorm import raise_layernorm
 from stridewise.passes.record_requirements import record_requirements
 from stridewise.passes.separate_pools import separate_pools
+from stridewise.passes.separate_taps import separate_taps
 from stridewise.passes.set_input_strides import set_input_strides
 from stridewise.passes.simplify import simplify
 from stridewise.passes.split_long_rows import split_long_rows
@@ -90,6 +91,7 @@ PASSES = {
             separate_pools,
             fold_upsampling,
             crop_last,
+            separate_taps,
             choose_layouts,
             eliminate_contiguous,
             widen_attention,
@@ -134,6 +136,7 @@ def default_pipeline(
     )
     options: dict[str, dict[str, Any]] = {
         "preserve-output-layout": {"layout": output_layout},
+        "separate-taps": {"precision": precision},
         "choose-layouts": {"precision": precision},
         "place-loop-values": {"precision": precision},
         "widen-attention": {"precision": precision},
