@@ -335,17 +335,19 @@ def _heads(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, *othe
     seen = functools.reduce(np.logical_and, visible, in_window & (key < length))
     scores = np.where(key < length, scores, -np.inf)
     if op.pieces:
-        return _attention_in_pieces(op.pieces, scores, np.broadcast_to(seen, scores.shape), _widen(v))
+        return _attention_in_pieces(op, scores, np.broadcast_to(seen, scores.shape), _widen(v))
     weights, log_sum = _weights_and_log_sum(op, scores, seen, -1)
     weights = interpret(op.weight_function, [weights])[0] if op.weigh else weights
     mixed = weights @ _widen(v)
     return np.concatenate([mixed, log_sum], -1) if op.log_sum_exp else mixed
 
 
-def _attention_in_pieces(pieces: int, scores: np.ndarray, seen: np.ndarray, v: np.ndarray) -> np.ndarray:
+def _attention_in_pieces(
+    op: ops.Attention, scores: np.ndarray, seen: np.ndarray, v: np.ndarray
+) -> np.ndarray:
     found = []
-    for piece in range(pieces):
-        own = np.arange(scores.shape[-1]) // ops.KEYS_IN_A_RUN % pieces == piece
+    for piece in range(op.pieces):
+        own = np.arange(scores.shape[-1]) // op.keys_in_a_run % op.pieces == piece
         peak = np.fmax.reduce(scores[..., own], -1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores[..., own] - np.where(peak == -np.inf, 0, peak))
         total, sees = weights.sum(-1, keepdims=True), seen.any(-1, keepdims=True)

@@ -12,7 +12,9 @@ from stridewise.dialects.tensor_type import shape_of
 from stridewise.passes.analysis import split_cost
 from stridewise.support import sizes
 
-_MOST_PIECES = 64
+_MOST_PIECES, _VECTOR = 64, 4
+# Fewer keys are worth dividing only in f32 without matrix cores, so a chip with those must lose little by it.
+_FEW_KEYS, _LEAST_SAVING_WITH_FEW_KEYS = 256, 8 * split_cost.LAUNCH
 # A cache of keys grows while the queries stay few, so it is judged between these lengths, within its range.
 _GROWN_CACHE, _FEW_QUERIES = (1024, 16384), 16
 # Other sizes are judged so far along their ranges, up to so many times the usual size.
@@ -49,7 +51,7 @@ def _best_pieces(op: ops.Attention, itemsize: int) -> int | None:
     q, k, v = (shape_of(x) for x in list(op.operands)[: op.FACTORS])
     heads = math.gcd(ops.group_size(q, k), ops.group_size(q, v))
     shape, (before, after, _) = (math.prod(q[:-2]) // heads, q[-2] * heads, k[-2]), op.window_of_keys
-    is_cached = sizes.known(q[-2] <= _FEW_QUERIES)
+    is_cached, run = sizes.known(q[-2] <= _FEW_QUERIES), ops.KEYS_IN_A_RUN[itemsize]
 
     def sampled(share: float) -> tuple[int, int, int]:
         point = {dim.name: sizes.part_way(dim, share, dim.usual * _REACH) for dim in sizes.dims_of(shape)}
@@ -68,5 +70,11 @@ def _best_pieces(op: ops.Attention, itemsize: int) -> int | None:
         return statistics.geometric_mean(time_at(*sample, pieces) for sample in samples)
 
     samples = list(dict.fromkeys(map(sampled, _SHARES)))
-    most = min(max(keys for *_, keys in samples) // ops.KEYS_IN_A_RUN, _MOST_PIECES)
-    return split_cost.cheapest(time(1), lambda: {1 << n: time(1 << n) for n in range(1, most.bit_length())})
+    most_keys = max(keys for *_, keys in samples)
+    runs = min(most_keys / run, _MOST_PIECES)
+    counts = [1 << n for n in range(1, int(runs).bit_length())]
+    # A piece for each run. With a few empty ones, a row of partial results is whole vectors.
+    counts += [math.ceil(runs / _VECTOR) * _VECTOR] if counts else []
+    pieces = split_cost.cheapest(time(1), lambda: {count: time(count) for count in counts})
+    least_saving = _LEAST_SAVING_WITH_FEW_KEYS * (most_keys < _FEW_KEYS)
+    return pieces if pieces and time(1) - time(pieces) >= least_saving else None

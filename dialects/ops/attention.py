@@ -16,8 +16,9 @@ from stridewise.dialects.tensor_type import TensorType, shape_of
 from stridewise.support import dtypes, limits, sizes
 from stridewise.support.sizes import Int
 
-# An attention in pieces deals its keys to them in turn, so many at a time.
-KEYS_IN_A_RUN = 128
+# An attention in pieces deals its keys to them in turn, in runs. By the bytes in a factor, these hold whole
+# steps of any kernel.
+KEYS_IN_A_RUN = {2: 128, 4: 32}
 
 
 class KeyWindow(NamedTuple):
@@ -97,6 +98,10 @@ class Attention(Contraction, name="attention"):
         return (*shape_of(self.input)[:-1], shape_of(self.operands[1])[-2])
 
     @property
+    def keys_in_a_run(self) -> int:
+        return KEYS_IN_A_RUN[min(self.factor_bytes(), 4)]
+
+    @property
     def window_of_keys(self) -> KeyWindow:
         before, after = (None if size < 0 else size for size in self.window or (-1, -1))
         return KeyWindow(before, 0 if self.causal else after, self.first_position)
@@ -150,9 +155,8 @@ class Attention(Contraction, name="attention"):
                 require_at_each_size(far <= limits.POSITIONS.most, f"i32 positions cannot reach {far}")
         require(not weigh or (pieces is None and not log_sum_exp), "weighing leaves no pieces and no sum")
         if pieces is not None:
-            require(
-                0 < pieces <= limits.POSITIONS.most // KEYS_IN_A_RUN, f"keys cannot be in {pieces} pieces"
-            )
+            most = limits.POSITIONS.most // max(KEYS_IN_A_RUN.values())
+            require(0 < pieces <= most, f"keys cannot be in {pieces} pieces")
             require(not log_sum_exp, "pieces have no log_sum_exp")
             return TensorType.dense(dtypes.computed_in(v.dtype), (*q.shape[:-1], pieces * (v.shape[-1] + 3)))
         summed = dtypes.computed_in(v.dtype) if log_sum_exp else summed_in(v.dtype, dtype)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from stridewise.dialects.ops import KEYS_IN_A_RUN
 from stridewise.support import sizes
 from stridewise.support.sizes import Int
 from stridewise.targets.target import VECTOR_BYTES
@@ -134,9 +135,12 @@ def _tiles_time(
 
 def attention_time(batch: int, rows: int, keys: int, width: int, itemsize: int, pieces: int) -> float:
     """`width` is that of a key and its value. A workgroup takes a tile of rows, however few there are."""
-    workgroups = batch * -(-rows // _ATTENTION_ROWS) * pieces
+    longest = min(-(-keys // (KEYS_IN_A_RUN[itemsize] * pieces)) * KEYS_IN_A_RUN[itemsize], keys)
+    # Where few f32 queries leave the chip idle, a workgroup takes half as many, in as much time.
+    is_halved = itemsize == 4 and batch * pieces * rows < 1.5 * _UNITS * _ATTENTION_ROWS
+    workgroups = batch * -(-rows // (_ATTENTION_ROWS >> is_halved)) * pieces
     products = _ATTENTION_ROWS * width / _ATTENTION_PRODUCTS_OF_A_UNIT[itemsize]
     each = max(_WAIT_FOR_A_KEY + products * _COST_OF_BEING_ALONE, -(-workgroups // _UNITS) * products)
     # Each has several tiles in flight, so two for a unit get all of the bandwidth.
     streaming = streaming_time(batch * keys * width * itemsize, 4 * min(workgroups, 2 * _UNITS))
-    return max(LAUNCH + (keys / pieces + _KEYS_FOR_A_START) * each, streaming)
+    return max(LAUNCH + (longest + _KEYS_FOR_A_START) * each, streaming)

@@ -97,3 +97,9 @@ def test_fused_ir_with_pieces_and_key_ranges_compiles_again(monkeypatch, tmp_pat
     program, (got,) = checks.compile_and_run(path, feeds)
     checks.assert_close(got, *checks.interpret(g, feeds))
     assert len(program.launches) == 3
+
+
+@pytest.mark.parametrize(("keys", "head", "launches"), [(150, 160, 2), (150, 32, 1)])
+def test_few_f32_keys_are_divided_only_where_their_steps_are_long(keys, head, launches):
+    q, k, v = (normal((1, 1, n, head), seed=seed) for seed, n in enumerate((37, keys, keys)))
+    check(lambda g, q, k, v: g.attention(q, k, v, causal=True), q, k, v, launches=launches)

@@ -10,7 +10,6 @@ from stridewise.codegen.emit import mathlib
 from stridewise.codegen.emit.index import ZERO, Index, as_index
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.attention.problem import AttentionProblem, Place
-from stridewise.dialects import ops
 from stridewise.support import dtypes, sizes
 
 
@@ -43,7 +42,7 @@ class KeyTiles:
     def __init__(self, problem: AttentionProblem, place: Place, rows: int, keys: int, thread: Index) -> None:
         self._problem, self._builder, self._place, self.keys = problem, problem.fused.builder, place, keys
         builder, op, window = self._builder, problem.op, problem.op.window_of_keys
-        self._all, self._in_a_run = problem.key_tiles(keys), ops.KEYS_IN_A_RUN // keys
+        self._all, self._in_a_run = problem.key_tiles(keys), op.keys_in_a_run // keys
         self.count, self._first = as_index(self._all), ZERO
         whole = problem.k.rows // keys
         self._plain_from: Vec | None = None

@@ -69,7 +69,7 @@ class AttentionProblem:
 
     def key_tiles(self, keys: int) -> int:
         """How many tiles of so many keys a piece has. Where there is no key, a tile is all masked."""
-        run = ops.KEYS_IN_A_RUN if self.pieces > 1 else keys
+        run = self.op.keys_in_a_run if self.pieces > 1 else keys
         return sizes.maximum(-(-self.k.rows // (run * self.pieces)), 1) * (run // keys)
 
     def widths(self) -> list[int]:
