@@ -48,6 +48,8 @@ def cost(op: Op) -> Cost:
         # Shared keys and values are repeated for each head.
         elements = max(elements, results, math.prod(op.scores_shape[:-2]) * op.scores_shape[-1] * depth)
         turns = len(op.score_function.entry_block.operations)
+    elif isinstance(op, ops.Recurrence):
+        depth, turns = shape_of(op.weight)[-1], op.steps * len(op.cell_function.entry_block.operations)
     elif isinstance(op, ops.Contraction):
         depth = shape_of(op.input)[-1] if isinstance(op, ops.Matmul) else shape_of(op.operands[1])[1] * turns
     products = results * depth // (_PRODUCTS_FOR_AN_ELEMENT if dtypes.is_float(dtype_of(op.result)) else 1)

@@ -356,6 +356,18 @@ def _attention_in_pieces(
 
 
 @_meaning.register
+def _recurrence(op: ops.Recurrence, initial: np.ndarray, weight: np.ndarray, *others: np.ndarray) -> Any:
+    limits.ROLLED_STEPS.check(op.steps, "a recurrence has {} steps")
+    history, function, weight = [initial], op.cell_function, _widen(weight)
+    for step in range(op.steps):
+        wide = [(_widen(history[-1][0]) @ weight).astype(initial.dtype), *(x[step] for x in others)]
+        sums, *elements = (np.split(x, x.shape[-1] // op.units, -1) for x in wide)
+        states = interpret(function, [*sums, *history[-1], *itertools.chain(*elements)])
+        history.append(np.stack([np.broadcast_to(state, initial.shape[1:]) for state in states]))
+    return np.stack(history)
+
+
+@_meaning.register
 def _scan(op: ops.Scan, x: np.ndarray) -> np.ndarray:
     x = _widen(x)
     return _combiner(op.kind).accumulate(x, op.axis, x.dtype)

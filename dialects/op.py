@@ -18,6 +18,7 @@ from stridewise.support.sizes import Condition, Int, Requirement, is_fixed, know
 SCHEDULE = "sw.schedule"
 # The base of a parameter that may change with the sizes, and is then a dictionary.
 ANY_ATTRIBUTE = "any"
+_SYMBOL = "symbol_ref"
 
 
 class Parameter:
@@ -104,7 +105,7 @@ def text() -> Parameter:
 
 def symbol() -> Parameter:
     """The name of a function."""
-    return Parameter("symbol_ref", _value, ir.FlatSymbolRefAttr.get, _is_symbol)
+    return Parameter(_SYMBOL, _value, ir.FlatSymbolRefAttr.get, _is_symbol)
 
 
 def path() -> Parameter:
@@ -192,6 +193,8 @@ class Op(ir.OpView):
     # The type rule: operand types, then parameters by keyword. It raises Error for an illegal op.
     # Its signature also declares the op to MLIR, so it names each operand.
     infer: ClassVar[Callable[..., TensorType]]
+    # With the spare ones, if it has `*others`.
+    OPERAND_SLOTS: ClassVar[int] = 0
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:
@@ -215,6 +218,9 @@ class Op(ir.OpView):
     @classmethod
     def create(cls, result: ir.Type, operands: Sequence[ir.Value], attributes: dict[str, Any]) -> ir.Value:
         """As `build`, from what MLIR holds, and with no check."""
+        if cls.OPERAND_SLOTS:
+            present = ir.DenseI32ArrayAttr.get([int(n < len(operands)) for n in range(cls.OPERAND_SLOTS)])
+            attributes = attributes | {"operandSegmentSizes": present}
         return ir.Operation.create(cls.OPERATION_NAME, [result], list(operands), attributes).result
 
     @property
@@ -230,6 +236,13 @@ class Op(ir.OpView):
     @property
     def parameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.PARAMETERS}
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        """Those that its parameters name, by the parameter."""
+        symbols = (name for name, each in self.PARAMETERS.items() if each.base == _SYMBOL)
+        named = {name: getattr(self, name) for name in symbols if name in self.attributes}
+        return {name: ir.SymbolTable(self.operation.parent.parent)[x] for name, x in named.items()}
 
     @property
     def changing_parameters(self) -> dict[str, Any]:

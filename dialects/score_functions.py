@@ -1,48 +1,29 @@
-"""An attention's score function: a private function of rank-0 tensors, which equal attentions share."""
+"""An attention's score function: from an element of the product and of each operand, to the score."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import elementwise, ops
+from stridewise.dialects import element_functions, elementwise, ops
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Shape
-from stridewise.dialects.op import Pointwise, require
-from stridewise.dialects.tensor_type import TensorType, dtype_of, shape_of
+from stridewise.dialects.op import require
+from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.support import dtypes
 from stridewise.support.graphs import postorder
 
 
 def define(types: Iterable[np.dtype], compute: Callable[..., Sequence[ir.Value]]) -> str:
-    """Names a function whose body `compute` builds from its arguments. It goes before the current one."""
-    user = ir.InsertionPoint.current.block.owner
-    inputs = [TensorType.dense(dtype, ()).to_mlir() for dtype in types]
-    symbols = ir.SymbolTable(user.operation.parent)
-    with ir.Location.unknown():
-        function = func.FuncOp("score", (inputs, []), visibility="private", ip=ir.InsertionPoint(user))
-        end = func.ReturnOp([], ip=ir.InsertionPoint(function.add_entry_block()))
-        try:
-            with ir.InsertionPoint(end):
-                results = list(compute(*function.arguments))
-                _verify_body(function, results)
-                func.ReturnOp(results)
-        except BaseException:
-            function.erase()
-            raise
-    end.erase()
-    modules.update_signature(function)
-    for number in itertools.count():
-        name = f"score_{number}"
-        function.attributes["sym_name"] = ir.StringAttr.get(name)
-        if name not in symbols:
-            break
-        if symbols[name].get_asm(use_local_scope=True) == function.get_asm(use_local_scope=True):
-            function.erase()
-            break
-    return name
+    """Names one whose body `compute` builds from its arguments."""
+
+    def checked(*arguments: ir.Value) -> list[ir.Value]:
+        results = list(compute(*arguments))
+        _verify_body(ir.InsertionPoint.current.block.owner, results)
+        return results
+
+    return element_functions.define("score", types, checked)
 
 
 def apply(function: func.FuncOp, arguments: Sequence[ir.Value]) -> list[ir.Value]:
@@ -78,23 +59,16 @@ def verify(op: ops.Attention) -> None:
 
 
 def _verified(op: ops.Attention, name: str) -> func.FuncOp:
-    symbols = ir.SymbolTable(op.operation.parent.parent)
-    require(name in symbols, f"there is no function @{name}")
-    function = symbols[name]
-    is_private = isinstance(function, func.FuncOp) and function not in modules.graphs(function.parent)
-    require(is_private and not function.is_external, f"@{name} is not a private function with a body")
+    function = element_functions.named(op, name)
     _verify_body(function, modules.returned(function))
     return function
 
 
 def _verify_body(function: func.FuncOp, results: Sequence[ir.Value]) -> None:
+    element_functions.verify_body(function, "a score function")
     dependent = set(list(function.arguments)[:1])
     for op in modules.body(function):
-        is_pointwise = isinstance(op, Pointwise | ops.Constant) and not isinstance(op, ops.Check)
-        require(is_pointwise, f"a score function cannot hold {op.operation.name}")
         dependent.update([] if dependent.isdisjoint(op.operands) else [op.result])
-    values = [*function.arguments, *(op.result for op in modules.body(function))]
-    require(not any(map(shape_of, values)), "a score function works on single elements, of rank 0")
     types = list(map(dtype_of, results))
     fits = types and elementwise.admits(elementwise.FLOATS, types[0]) and types[1:] in ([], [dtypes.BOOL])
     require(fits, "a score function gives a float, and perhaps a bool that says whether the key is seen")

@@ -207,6 +207,23 @@ irdl.dialect @sw {
     irdl.attributes {"axis" = %axis}
   }
 
+  irdl.operation @recurrence {
+    %initial = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    %others0 = irdl.base "!builtin.tensor"
+    %others1 = irdl.base "!builtin.tensor"
+    %others2 = irdl.base "!builtin.tensor"
+    %others3 = irdl.base "!builtin.tensor"
+    %others4 = irdl.base "!builtin.tensor"
+    %others5 = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %cell = irdl.base "#builtin.symbol_ref"
+    %steps = irdl.any
+    irdl.operands(initial: %initial, weight: %weight, others0: optional %others0, others1: optional %others1, others2: optional %others2, others3: optional %others3, others4: optional %others4, others5: optional %others5)
+    irdl.results(result: %result)
+    irdl.attributes {"cell" = %cell, "steps" = %steps}
+  }
+
   irdl.operation @reduce {
     %x = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"

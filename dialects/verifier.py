@@ -5,7 +5,7 @@ import collections
 from mlir import ir
 from mlir.dialects import func
 
-from stridewise.dialects import loops, memory_plan, ops, ranges, score_functions, state
+from stridewise.dialects import element_functions, loops, memory_plan, ops, ranges, score_functions, state
 from stridewise.dialects import module as modules
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.locations import blame
@@ -18,7 +18,7 @@ _SCHEDULE_RULE = f"{SCHEDULE} must be a dictionary on an anchor, such as a matmu
 
 
 def verify(module: ir.Module | ir.Operation) -> None:
-    attentions: list[ops.Attention] = []
+    callers: list[ops.Attention | ops.Recurrence] = []
     functions = modules.functions(module)
     generated = {each for each in functions if each.is_external and modules.KERNEL in each.attributes}
     for function in (each for each in functions if each not in generated):
@@ -39,14 +39,17 @@ def verify(module: ir.Module | ir.Operation) -> None:
                     require(is_sound, _SCHEDULE_RULE)
                 if not isinstance(op, func.CallOp):
                     _verify_op(op)
-            attentions += [op] if isinstance(op, ops.Attention) else []
+            callers += [op] if isinstance(op, ops.Attention | ops.Recurrence) else []
         with blame(function.location):
             sizes.require_one_range_each(ranges.dims_in(function))
         loops.verify(function)
         state.verify(function)
-    for op in attentions:
+    for op in callers:
         with blame(op.location):
-            score_functions.verify(op)
+            if isinstance(op, ops.Attention):
+                score_functions.verify(op)
+            else:
+                element_functions.verify_cell(op)
     # The plan's rules depend on the kernels' bodies, without which no program can be made of it either.
     for graph in () if generated else modules.graphs(module):
         memory_plan.verify(graph)

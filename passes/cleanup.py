@@ -8,7 +8,7 @@ from mlir.dialects import func
 
 from stridewise.dialects import loops, ops
 from stridewise.dialects import module as modules
-from stridewise.dialects.op import Compute, Op
+from stridewise.dialects.op import Anchor, Compute, Op
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.passes import history
 from stridewise.support.graphs import postorder
@@ -31,7 +31,7 @@ def erase_unused_functions(graph: func.FuncOp) -> None:
     defined = [function for function in modules.functions(root) if not function.is_external]
     body = [op for function in defined for op in modules.body(function)]
     used = {op.callee.value for op in body if isinstance(op, func.CallOp)}
-    used |= {name for op in body if isinstance(op, ops.Attention) for name in (op.score, op.weigh)}
+    used |= {each.sym_name.value for op in body if isinstance(op, Anchor) for each in op.functions.values()}
     used |= {each.sym_name.value for each in modules.graphs(root)}
     for function in defined:
         if function.sym_name.value not in used:

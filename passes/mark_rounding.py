@@ -41,7 +41,9 @@ def rounded_values(kernel: func.FuncOp, results: Collection[int]) -> set[ir.Valu
         if isinstance(op, ops.Reduce) and (source := _unwidened(op.input)) in modules.returned(kernel):
             # A later kernel applies this statistic to what is stored, so it must be a statistic of that.
             rounded.add(source)
-        if _jumps(op):
+        if _jumps(op) or (
+            isinstance(op, ops.Recurrence) and any(map(_jumps, modules.body(op.cell_function)))
+        ):
             rounded.update(op.operands)
         elif isinstance(op, ops.Attention):
             inside = rounded_values(op.score_function, ())

@@ -246,7 +246,8 @@ def _activations(calls: dict[func.CallOp, func.FuncOp]) -> set[ir.Value]:
 def _gives_an_activation(op: Op, activations: set[ir.Value], outside: dict[ir.Value, ir.Value]) -> bool:
     if isinstance(op, ops.Contraction | ops.Layernorm | ops.Softmax) or is_rescaling(op):
         return not multiplies_codes(op)
-    if isinstance(op, ops.Reduce | ops.Scan) or (isinstance(op, ops.Pool) and op.kind in ("sum", "prod")):
+    is_summed = isinstance(op, ops.Pool) and op.kind in ("sum", "prod")
+    if is_summed or isinstance(op, ops.Reduce | ops.Scan | ops.Recurrence):
         return False
     if _is_an_average(op):
         return op.input.owner.input in activations

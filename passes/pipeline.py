@@ -39,6 +39,7 @@ from stridewise.passes.prove_checks import prove_checks
 from stridewise.passes.raise_attention import raise_attention
 from stridewise.passes.raise_integer_products import raise_integer_products
 from stridewise.passes.raise_layernorm import raise_layernorm
+from stridewise.passes.raise_recurrence import raise_recurrence
 from stridewise.passes.record_requirements import record_requirements
 from stridewise.passes.separate_pools import separate_pools
 from stridewise.passes.separate_taps import separate_taps
@@ -86,6 +87,7 @@ PASSES = {
             prove_checks,
             raise_layernorm,
             raise_attention,
+            raise_recurrence,
             raise_integer_products,
             merge_matmuls,
             separate_pools,

@@ -70,7 +70,7 @@ def fold_empty_result(op: Compute) -> ir.Value | None:
 @pattern(Anchor)
 def fold_empty_operand(op: Anchor) -> ir.Value | None:
     """With nothing to combine, every element is the value that combining starts from."""
-    if isinstance(op, ops.Sort | ops.Attention) or not any(
+    if isinstance(op, ops.Sort | ops.Attention | ops.Recurrence) or not any(
         layout_of(operand).is_empty for operand in op.operands
     ):
         return None

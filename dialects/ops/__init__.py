@@ -19,6 +19,7 @@ from stridewise.dialects.ops.maps import (
     Where,
 )
 from stridewise.dialects.ops.products import PRECISIONS, Contraction, Conv, Matmul, is_factor
+from stridewise.dialects.ops.recurrence import Recurrence
 from stridewise.dialects.ops.rows import Layernorm, LogSoftmax, Pool, Reduce, RowOp, Scan, Softmax
 from stridewise.dialects.ops.sorting import LONGEST_SORTED_ROW, MERGE_LEVELS, Search, SegmentReduce, Sort
 from stridewise.dialects.ops.updating import Update
@@ -50,6 +51,7 @@ __all__ = [
     "Matmul",
     "Pad",
     "Pool",
+    "Recurrence",
     "Reduce",
     "Reshape",
     "Row",

@@ -43,7 +43,7 @@ class Attention(Contraction, name="attention"):
     After v come each matrix's count of keys, with `key_lengths`, and then the score function's operands.
     """
 
-    FACTORS = 3
+    FACTORS, OPERAND_SLOTS = 3, 3 + op.SPARE_OPERANDS
 
     # From an element of q kᵀ and of each of its operands, to the score and perhaps whether the key is seen.
     score = op.symbol()
@@ -67,18 +67,13 @@ class Attention(Contraction, name="attention"):
     # From each weight to what multiplies the values instead, such as its code. It gives 0 for 0.
     weigh = op.symbol()
 
-    @classmethod
-    def create(cls, result: ir.Type, operands: Sequence[ir.Value], attributes: dict[str, Any]) -> ir.Value:
-        present = ir.DenseI32ArrayAttr.get([int(n < len(operands)) for n in range(3 + op.SPARE_OPERANDS)])
-        return super().create(result, operands, attributes | {"operandSegmentSizes": present})
-
     @property
     def score_function(self) -> Any:
-        return ir.SymbolTable(self.operation.parent.parent)[self.score]
+        return self.functions["score"]
 
     @property
     def weight_function(self) -> Any:
-        return ir.SymbolTable(self.operation.parent.parent)[self.weigh]
+        return self.functions["weigh"]
 
     @property
     def lengths(self) -> ir.Value | None:

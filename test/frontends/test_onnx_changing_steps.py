@@ -20,7 +20,8 @@ from stridewise.support import limits
 from stridewise.tools.debugging import check_each_kernel
 from stridewise.tools.verification import reference_outputs
 
-RANGES = {"length": (0, 512), "batch": (1, 64)}
+# With so many rows, a recurrent layer takes a launch for each step.
+RANGES = {"length": (0, 512), "batch": (1, 512)}
 
 
 def compiled(model, dims=RANGES, **options):

@@ -75,8 +75,8 @@ def test_the_batch_may_come_first(op_type):
 
 
 @pytest.mark.parametrize("op_type", GATES)
-def test_kernels(op_type):
-    check(*layer(op_type, steps=6, direction="bidirectional", lengths=[1, 6, 2]), run_kernels)
+def test_kernels_of_unrolled_steps(op_type):
+    check(*layer(op_type, steps=3, direction="bidirectional", lengths=[1, 3, 2]), run_kernels)
 
 
 def test_f16_keeps_its_types():
@@ -88,9 +88,9 @@ def test_f16_keeps_its_types():
     [("RNN", {}, 1), ("GRU", {"linear_before_reset": 1}, 1), ("GRU", {}, 2), ("LSTM", {}, 1)],
 )
 def test_steps_share_their_kernels(op_type, attributes, launches):
-    model, _ = layer(op_type, 32, 1, 10, lengths=[9], direction="bidirectional", **attributes)
+    model, _ = layer(op_type, 32, 1, 258, lengths=[9], direction="bidirectional", **attributes)
     program = sw.compile(model, target="gfx942")
-    assert len(program.launches) <= 32 * launches + 6
+    assert 32 * launches < len(program.launches) <= 32 * launches + 6
     assert len({launch.kernel for launch in program.launches}) <= 12
 
 
@@ -102,7 +102,7 @@ def test_weights_of_the_wrong_shape_are_refused():
 
 
 def test_steps_share_their_kernels_under_precision():
-    model, feeds = layer("LSTM", steps=16, batch=8, size=32, full=False)
+    model, feeds = layer("LSTM", steps=16, batch=264, size=32, full=False)
     program = sw.compile(model, target=checks.TARGET, precision="f16")
     assert len({launch.kernel for launch in program.launches}) <= 6
     assert_same(program.run(feeds, device=checks.DEVICE), reference_outputs(model, feeds), atol=2e-2)

@@ -14,6 +14,7 @@ from stridewise.codegen.emit.stored_size import StoredSize
 from stridewise.codegen.templates.attention.kernel import emit_attention
 from stridewise.codegen.templates.gemm.kernel import emit_gemm, has_a_halo
 from stridewise.codegen.templates.pointwise import emit_pointwise
+from stridewise.codegen.templates.recurrence import emit_recurrence
 from stridewise.codegen.templates.rows.kernel import emit_rows
 from stridewise.codegen.templates.rows.scan import emit_scan
 from stridewise.codegen.templates.segments import emit_search, emit_segment_reduce
@@ -185,6 +186,7 @@ def _template(fused: FusedFunction) -> Callable[[FusedFunction], None]:
         ops.RowOp: emit_rows,
         ops.Scan: emit_scan,
         ops.Pool: emit_window,
+        ops.Recurrence: emit_recurrence,
         ops.Sort: emit_sort,
         ops.Search: emit_search,
         ops.SegmentReduce: emit_segment_reduce,

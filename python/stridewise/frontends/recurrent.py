@@ -6,9 +6,10 @@ from stridewise.dialects.building import checks, loops
 from stridewise.dialects.building.assumptions import fitted
 from stridewise.dialects.building.tensor import Tensor, widened
 from stridewise.dialects.op import require
+from stridewise.dialects.ops.recurrence import repays_one_kernel
 from stridewise.frontends.compositions import stack
 from stridewise.frontends.graph import Graph, budgets_of
-from stridewise.support import limits, sizes
+from stridewise.support import dtypes, limits, sizes
 from stridewise.support.sizes import Int
 
 # From a step's projected input and the state before it, the state after it. The hidden state comes first.
@@ -34,9 +35,12 @@ class RecurrentLayer:
     ) -> None:
         """`x` is (step, batch, feature). Input and recurrent weights and biases start with the direction."""
         self._g, self._x, self._backwards = g, x, backwards
-        self._unrolls = _unrolls(g, *x.shape[:2])
         self.directions, self.size = len(backwards), r.shape[2]
         self._units = self.size + (-self.size % _UNIT_MULTIPLE if sizes.is_fixed(self.size) else 0)
+        state, columns = (self.directions, x.shape[1], self._units), gates * self._units
+        is_small = dtypes.computed_in(x.dtype) == dtypes.F32 and repays_one_kernel(x.shape[0], state, columns)
+        # A small layer stays a loop, which can then be one kernel.
+        self._unrolls = _unrolls(g, *x.shape[:2]) and not (is_small and loops.can_repeat(g))
         self._w, self._r = self.padded(w, 1, gates), self.padded(self.padded(r, 1, gates), 2)
         both = biases or [g.broadcast(g.constant(0, x.dtype), w.shape[:2])] * 2
         self.input_bias, self.hidden_bias = (widened(self.padded(b[:, None], 2, gates)) for b in both)

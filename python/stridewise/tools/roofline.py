@@ -29,6 +29,8 @@ def flops_of(op: ir.OpView) -> int:
         return 2 * math.prod(op.scores_shape) * (shape_of(op.input)[-1] + shape_of(op.result)[-1])
     if isinstance(op, ops.Conv):
         return 2 * math.prod(shape_of(op.result)) * math.prod(shape_of(op.operands[1])[1:])
+    if isinstance(op, ops.Recurrence):
+        return 2 * op.steps * math.prod(shape_of(op.input)[1:]) * shape_of(op.weight)[-1]
     if isinstance(op, ops.Sort):
         return math.prod(shape_of(op.operands[1]))
     return math.prod(shape_of(op.operands[0])) if isinstance(op, ops.Elementwise | Anchor) else 0

@@ -52,12 +52,13 @@ class KernelSource:
         # The anchor says most about a kernel, so it is named even after a long prologue.
         anchors = [op.word for op in computed if isinstance(op, Anchor)]
         shown = list(dict.fromkeys([*list(dict.fromkeys(words))[:_MOST_OPS_IN_A_NAME], *anchors]))
-        if attention := next((op for op in computed if isinstance(op, ops.Attention)), None):
-            shown, rest = ["attention"], re.sub(f"score = {_SYMBOL}", "score = @score", rest)
-            rest += f"\nfunc.func private @score{_unnamed(attention.score_function)}"
-            if attention.weigh:
-                rest = re.sub(f"weigh = {_SYMBOL}", "weigh = @weigh", rest)
-                rest += f"\nfunc.func private @weigh{_unnamed(attention.weight_function)}"
+        for op in computed:
+            for parameter, called in op.functions.items():
+                shown, rest = (
+                    [op.word],
+                    re.sub(f"{parameter} = {_SYMBOL}", f"{parameter} = @{parameter}", rest),
+                )
+                rest += f"\nfunc.func private @{parameter}{_unnamed(called)}"
         name = "_".join([*shown, cache.digest(rest)[:12]])
         return KernelSource(name, f"func.func private @{name}{rest}")
 
