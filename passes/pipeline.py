@@ -15,7 +15,7 @@ from stridewise.passes.bundle_maps import bundle_maps
 from stridewise.passes.calibration.histograms import CODES, FNUZ
 from stridewise.passes.calibration.overflow import narrow_calibrated
 from stridewise.passes.calibration.quantize import quantize_products
-from stridewise.passes.calibration.samples import Samples, as_samples
+from stridewise.passes.calibration.samples import as_samples
 from stridewise.passes.choose_layouts import choose_layouts
 from stridewise.passes.concat_in_place import concat_in_place
 from stridewise.passes.crop_last import crop_last
@@ -129,7 +129,8 @@ def default_pipeline(
     fnuz: bool = False,
 ) -> list[Pass]:
     """With `fnuz`, fp8 is quantised to that format, and not to OCP's."""
-    samples = _samples_for(precision, calibration)
+    require_precision(precision, is_calibrated=calibration is not None)
+    samples = [] if calibration is None else as_samples(calibration)
     # What is not quantised is narrowed.
     code, precision = (
         (FNUZ if fnuz and precision == "fp8" else CODES[precision], "f16")
@@ -160,16 +161,13 @@ def default_pipeline(
     return [inlining, recording, *striding, preserving, *user_passes, *others]
 
 
-def _samples_for(precision: str | None, calibration: object) -> Samples:
+def require_precision(precision: str | None, *, is_calibrated: bool) -> None:
     if precision and precision not in (known := (*ops.PRECISIONS, *CODES)):
         raise Error(f'precision "{precision}" is not known; use one of {", ".join(known)}')
-    if calibration is None:
-        if precision in CODES:
-            raise Error(f'precision "{precision}" needs `calibration`: a few typical inputs of the model')
-        return []
-    if not precision:
+    if precision in CODES and not is_calibrated:
+        raise Error(f'precision "{precision}" needs `calibration`: a few typical inputs of the model')
+    if is_calibrated and not precision:
         raise Error("`calibration` has no use without a `precision`; give one, or leave it out")
-    return as_samples(calibration)
 
 
 def run_passes(

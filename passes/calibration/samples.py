@@ -41,8 +41,8 @@ def as_samples(calibration: object) -> Samples:
 def arguments_of(graph: func.FuncOp, samples: Samples) -> list[list[np.ndarray]]:
     found = []
     for number, sample in enumerate(samples):
-        with _blaming(number):
-            found.append(_arguments(graph, sample))
+        with blaming(number):
+            found.append(arguments_for(graph, sample))
     return found
 
 
@@ -56,12 +56,12 @@ def sizes_of(graph: func.FuncOp, arguments: list[np.ndarray]) -> sizes.Point:
 def observe(
     graph: func.FuncOp, arguments: list[np.ndarray], number: int, observer: interpreter.Observer
 ) -> None:
-    with _blaming(number):
+    with blaming(number):
         interpreter.interpret(graph, arguments, observer)
 
 
 @contextlib.contextmanager
-def _blaming(number: int) -> Iterator[None]:
+def blaming(number: int) -> Iterator[None]:
     try:
         yield
     except Error as error:
@@ -72,20 +72,25 @@ def _kept(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _arguments(graph: func.FuncOp, sample: Mapping[str, Any]) -> list[np.ndarray]:
+def arguments_for(graph: func.FuncOp, sample: Mapping[str, Any]) -> list[np.ndarray]:
     names, arrays = modules.input_names(graph), []
     if set(sample) != set(names):
         raise Error(f"it has the inputs {quoted(map(str, sample))}, but the model's are {quoted(names)}")
     for name, value in zip(names, graph.arguments):
         label, dtype = f'input "{name}"', dtype_of(value)
         array = host_arrays.converted(host_arrays.from_python(sample[name], dtype, label), dtype, label)
-        if not np.isfinite(array.astype(dtypes.wider(dtype), copy=False)).all():
-            raise Error(f"{label} holds a NaN or an infinity, from which no range can be learnt")
         # Where the batch is fixed, a single entry stands for a batch of its copies.
         batch = shape_of(value)[:1]
         is_single = array.shape[:1] == (1,) and batch and sizes.is_fixed(batch)
         arrays.append(np.broadcast_to(array, batch + array.shape[1:]) if is_single else array)
     sizes.check(ranges.requirements(graph), sizes_of(graph, arrays))
-    if arrays and not any(array.size for array in arrays):
-        raise Error("its inputs are empty")
+    require_ranges(list(zip(names, arrays)))
     return arrays
+
+
+def require_ranges(inputs: list[tuple[str, np.ndarray]]) -> None:
+    for name, array in inputs:
+        if not np.isfinite(array.astype(dtypes.wider(array.dtype), copy=False)).all():
+            raise Error(f'input "{name}" holds a NaN or an infinity, from which no range can be learnt')
+    if inputs and not any(array.size for _, array in inputs):
+        raise Error("its inputs are empty")

@@ -65,6 +65,17 @@ def test_calibration_finds_the_cure_itself(stridewise):
     assert stridewise(*VERIFY, "--calibration", "sample1.npz", "sample2.npz").status == 0
 
 
+def test_a_model_that_needs_a_session_is_calibrated_too(stridewise):
+    save(
+        """(float[32, 64] x) => (float[32, 64] y, int64[2, n] where) {
+        p = MatMul(x, w0) y = MatMul(p, w1) where = NonZero(x) }""",
+        w0=normal((64, 64)) * np.float32(1e4),
+        w1=normal((64, 64), seed=1) / np.float32(1e3),
+    )
+    assert stridewise(*VERIFY).status != 0
+    assert stridewise(*VERIFY, "--calibration", "sample1.npz", "sample2.npz").status == 0
+
+
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_quantising_lists_the_layers_by_their_errors(stridewise, precision):
     save_perceptron(1)

@@ -21,8 +21,6 @@ from stridewise.support.strided import dense_strides
 def runner_for(arguments: argparse.Namespace, given: Mapping[str, np.ndarray]) -> running.Runner:
     is_saved = run_sizes.is_saved(arguments.model)
     keywords = {} if is_saved else running.compile_keywords(arguments, given)
-    if "calibration" in keywords:
-        raise sw.Error("the model needs a session, which cannot be calibrated; leave out --calibration")
     if not is_saved:
         console.report("the model needs a session, so it is compiled in stages as it runs")
     session = sw.InferenceSession(arguments.model, device=arguments.device, **keywords)

@@ -54,6 +54,7 @@ class InferenceSession:
         keep_f32: Collection[str] = (),
         patterns: Iterable["Pattern"] = (),
         tune: bool = False,
+        calibration: Iterable[Mapping[str, Any]] | None = None,
         disabled_optimizers: Any = None,
         enable_fallback: Any = None,
         read_config_from_model: Any = None,
@@ -71,7 +72,7 @@ class InferenceSession:
         self._compiled_before = 0
         source, overrides = path_or_bytes if model is None else model, _overrides(sess_options)
         keywords: dict[str, Any] = {"shapes": shapes, "dims": dims, "input_strides": input_strides}
-        keywords |= {"keep_f32": keep_f32, "patterns": patterns}
+        keywords |= {"keep_f32": keep_f32, "patterns": patterns, "calibration": calibration}
         self._model: saved.SavedModel | OpenedModel
         if saved.is_saved(source):
             self._model = saved.SavedModel(source, keywords)
@@ -206,17 +207,9 @@ class InferenceSession:
     def _checked(self, feeds: Mapping[str, Any], run_options: Any, packaging: Packaging) -> dict[str, Value]:
         if not isinstance(feeds, Mapping):
             raise Error(f"pass a dict from input name to array, not {type(feeds).__name__}")
-        required, overridable = self._signature.inputs, self._signature.overridable
         if run_options is not None:
             feeds = {**feeds, **self._adapter_feeds(run_options)}
-        for name in feeds:
-            if name not in required and name not in overridable:
-                raise Error(f'there is no input "{name}"; the model\'s inputs are: {quoted(required)}')
-        for name, declared in required.items():
-            if name not in feeds and not declared.is_optional:
-                raise Error(f'input "{name}" is missing; the model\'s inputs are: {quoted(required)}')
-        fed = [*required.values(), *(overridable[name] for name in feeds if name not in required)]
-        return {each.name: signature.as_value(feeds.get(each.name), each, packaging) for each in fed}
+        return signature.checked_feeds(feeds, self._signature, packaging)
 
     def _adapter_feeds(self, run_options: Any) -> Mapping[str, Any]:
         if self._adapters is None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.errors import Error
+from stridewise.errors import Error, quoted
 from stridewise.runtime import arguments, devices, dlpack, host_arrays
 from stridewise.runtime.gpu_array import DeviceTensor, GpuArray
 from stridewise.sessions.engine import STREAM
@@ -79,6 +79,18 @@ def range_of(size: Size) -> Dim:
     low, high = max(low, 0), min(high, sizes.UNBOUNDED)
     usual = min(max(sizes.usual(size), low), high)
     return Dim(str(size), low, high, usual=usual, multiple_of=sizes.divisor(size))
+
+
+def checked_feeds(feeds: Mapping[str, Any], signature: Signature, packaging: Packaging) -> dict[str, Value]:
+    required, overridable = signature.inputs, signature.overridable
+    for name in feeds:
+        if name not in required and name not in overridable:
+            raise Error(f'there is no input "{name}"; the model\'s inputs are: {quoted(required)}')
+    for name, declared in required.items():
+        if name not in feeds and not declared.is_optional:
+            raise Error(f'input "{name}" is missing; the model\'s inputs are: {quoted(required)}')
+    fed = [*required.values(), *(overridable[name] for name in feeds if name not in required)]
+    return {each.name: as_value(feeds.get(each.name), each, packaging) for each in fed}
 
 
 def as_value(feed: Any, declared: Declared, packaging: Packaging) -> Value:

@@ -9,14 +9,14 @@ from stridewise import api
 from stridewise.codegen.compilation.assemble import assemble_without_constants
 from stridewise.codegen.compilation.fingerprint import compiler_fingerprint
 from stridewise.dialects import module as modules
-from stridewise.dialects import ops, ranges
+from stridewise.dialects import ranges
 from stridewise.dialects.locations import nodes_of
 from stridewise.dialects.tensor_type import type_of
-from stridewise.errors import Error
 from stridewise.frontends.graph import Graph, module_of, outputs_of
-from stridewise.passes.pipeline import run_passes
+from stridewise.passes.pipeline import CODES, require_precision, run_passes
 from stridewise.runtime.executable import Executable
 from stridewise.runtime.plan import Plan, TensorSpec
+from stridewise.sessions.compiling.calibration import Sample, for_graph
 from stridewise.sessions.compiling.model import HeldModel
 from stridewise.sessions.compiling.origins import Origins
 from stridewise.sessions.compiling.store import Store
@@ -39,28 +39,30 @@ class Compiler:
         options: Mapping[str, Any],
         weights: Weights,
     ) -> None:
-        if options["precision"] and options["precision"] not in ops.PRECISIONS:
-            known = ", ".join(ops.PRECISIONS)
-            raise Error(f'precision "{options["precision"]}" is not known; use one of {known}')
+        self.samples: list[Sample] = options["calibration"]
+        require_precision(options["precision"], is_calibrated=bool(self.samples))
         self.model, self.engine, self.cache_size = model, engine, engine.cache_size
         self._targets, self._tune, self._options = targets, settings.tune, options
         self._weights = weights
         self.origins = Origins([*signature.inputs.values(), *signature.overridable.values()])
-        # Patterns and tuning depend on more than their arguments.
-        is_cached = (model.is_on_disk or settings.cache_dir) and not (self._tune or options["patterns"])
+        # Patterns and tuning depend on more than their arguments, and samples are not in the key.
+        is_plain = not (self._tune or options["patterns"] or self.samples)
+        is_cached = (model.is_on_disk or settings.cache_dir) and is_plain
         self.store = Store(self._key(signature) if is_cached else None, weights, settings.cache_dir)
 
-    def compile(self, graph: Graph, *, as_written: bool = False) -> Executable:
+    def compile(self, graph: Graph, samples: list[Sample], *, as_written: bool = False) -> Executable:
         """Uses the graph up. One that is `as_written` gets no precision and no patterns."""
         module = module_of(graph)
         function = modules.main_graph(module)
         if not outputs_of(graph):
             return self._without_kernels(function)
-        options = {} if as_written else dict(self._options)
+        options = {} if as_written else {**self._options, "calibration": for_graph(samples, function) or None}
+        if options.get("precision") in CODES and not samples:
+            options["precision"] = "f16"
         if kept := options.get("keep_f32"):
             words = {word for op in modules.body(function) for node in nodes_of(op.location) for word in node}
             options["keep_f32"] = words.intersection(kept)
-        run_passes(module, api.pipeline(output_layout="dense", **options))
+        run_passes(module, api.pipeline(targets=self._targets, output_layout="dense", **options))
         plans, shared = [], None
         for fused, target in api.graph_for_each(module, self._targets, tune=self._tune):
             plan, constants = assemble_without_constants(fused, target)

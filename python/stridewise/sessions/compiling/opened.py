@@ -10,6 +10,7 @@ from stridewise.dialects.building import arguments
 from stridewise.frontends.onnx import importer, ordering
 from stridewise.patterns.definition import Pattern, as_patterns
 from stridewise.sessions.compiling import declarations
+from stridewise.sessions.compiling.calibration import checked_samples
 from stridewise.sessions.compiling.compiler import Compiler
 from stridewise.sessions.compiling.model import HeldModel
 from stridewise.sessions.compiling.sources import HelperSource
@@ -37,6 +38,7 @@ class OpenedModel:
         input_strides: Any = None,
         keep_f32: Collection[str] = (),
         patterns: Iterable[Pattern] = (),
+        calibration: object = None,
     ) -> None:
         api.require_types(shapes=shapes, dims=dims, input_strides=input_strides, keep_f32=keep_f32)
         self._held = HeldModel(model, overrides.replace_weights if overrides else None)
@@ -47,6 +49,7 @@ class OpenedModel:
             overrides.fix_dimensions(proto.graph)
         self.signature = declarations.signature_of(proto, self._graph, coding, self._ranges)
         self._options = {"keep_f32": self._kept(keep_f32), "patterns": as_patterns(patterns)}
+        self._samples = [] if calibration is None else checked_samples(calibration, self.signature)
 
     def default_chip(self, device: str | None) -> str:
         return chips.default_name(device)
@@ -55,7 +58,7 @@ class OpenedModel:
         """Models that are given the same `weights` hold each constant once between them."""
         targets = api.choose_targets(settings.target, settings.device)
         engine = Engine([target.name for target in targets], settings.device, cache_size, settings.precision)
-        options = {"precision": settings.precision, **self._options}
+        options = {"precision": settings.precision, "calibration": self._samples, **self._options}
         compiler = Compiler(
             self._held, self.signature, engine, targets, settings, options, weights or Weights()
         )

@@ -11,7 +11,7 @@ from stridewise.errors import Error
 from stridewise.frontends.graph import Graph, module_of
 from stridewise.frontends.onnx.scopes import ResolvedNode
 from stridewise.sessions import functions, values
-from stridewise.sessions.compiling import origins
+from stridewise.sessions.compiling import calibration, origins
 from stridewise.sessions.compiling.compiler import Compiler
 from stridewise.sessions.compiling.fragments import Blocked, Fragment, Subgraph, import_fragment
 from stridewise.sessions.compiling.origins import Axes, Axis
@@ -36,6 +36,7 @@ class _Source(abc.ABC):
         self._compiler, self._key = compiler, key
         self._is_restored = False
         self._examples: list[Example] = []
+        self._samples: list[calibration.Sample] = []
         self._reported: set[str] = set()
 
     @abc.abstractmethod
@@ -94,7 +95,7 @@ class _Source(abc.ABC):
 
     def _version(self, inputs: Inputs, symbols: Symbols, fragment: Fragment) -> Version:
         deciding = {name: symbols.elements(name) for name in fragment.deciding}
-        program = self._compiler.compile(fragment.graph, as_written=self._AS_WRITTEN)
+        program = self._compiler.compile(fragment.graph, self._samples, as_written=self._AS_WRITTEN)
         dims = sizes.dims_of([program.plan.dims, *deciding.values()])
         version = Version(
             inputs.kinds, dims, deciding, fragment.outputs, fragment.folded, fragment.draws, program
@@ -127,7 +128,11 @@ class NodesSource(_Source):
         self._readers: Mapping[str, ResolvedNode | None] = {}
 
     def compile(self, stage: Stage, inputs: Inputs) -> Version | None:
-        shapes = {f"shape {name}": list(array.shape) for name, array in inputs.tensors.items()}
+        shapes = _shapes(inputs.tensors)
+        self._samples = calibration.for_stage(self._compiler.samples, inputs.tensors)
+        if not self._examples:
+            # Its program must serve the samples too, so their sizes count as having been seen.
+            self._examples = list({repr(x): x for x in map(_shapes, self._samples)}.values())
         self._notice_changes([*self._examples, shapes])
         earlier = stage.versions
         if is_rehearsing() and earlier and shapes == self._examples[-1]:
@@ -180,6 +185,10 @@ class NodesSource(_Source):
         )
         self._readers = fragment.deciding
         return fragment
+
+
+def _shapes(tensors: Mapping[str, values.Array]) -> Example:
+    return {f"shape {name}": list(array.shape) for name, array in tensors.items()}
 
 
 class HelperSource(_Source):
