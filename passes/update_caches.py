@@ -9,7 +9,7 @@ from stridewise.dialects import module as modules
 from stridewise.dialects import ops, views
 from stridewise.dialects.building.assumptions import stretch
 from stridewise.dialects.building.builder import BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build, building, value_of
+from stridewise.dialects.building.tensor import Tensor, build, builder_of, building, value_of
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.cleanup import erase_dead_ops, sort_topologically
 from stridewise.passes.eliminate_contiguous import drop_redundant_copy, read_through_copies
@@ -17,6 +17,7 @@ from stridewise.passes.relayout import conform
 from stridewise.passes.rewrite import apply_patterns, pattern
 from stridewise.passes.simplify import drop_identity_view, merge_reshapes
 from stridewise.runtime.plan import POINTER_ALIGNMENT
+from stridewise.support import dtypes
 from stridewise.support.sizes import Int, divisor, known
 
 
@@ -72,12 +73,19 @@ def _update_for(concat: ops.Concat) -> ir.Value | None:
         return None
     g = BuilderAt(concat)
     buffer, rows = Tensor(g, past.buffer), g.concat([Tensor(g, part) for part in parts], axis)
-    updated = build(g, ops.Update, buffer, g.cast(rows, buffer.dtype), axis=axis, position=past.end)
+    updated = updated_with(buffer, rows, axis, past.end)
     shown = stretch(g, updated, axis, 0, end)
     with building(g):
         same = conform(value_of(g.cast(shown, dtype_of(concat.result))), concat.result.type)
     concat.result.replace_all_uses_with(same)
     return value_of(updated)
+
+
+def updated_with(buffer: Tensor, rows: Tensor, axis: int, position: Int) -> Tensor:
+    """A buffer is narrower than its rows only because of `precision`, so an overflow fails the run."""
+    g, may_overflow = builder_of(buffer), (rows.dtype, buffer.dtype) == (dtypes.F32, dtypes.F16)
+    narrow = build(g, ops.Cast, rows, dtype=dtypes.F16, checked=True) if may_overflow else rows
+    return build(g, ops.Update, buffer, g.cast(narrow, buffer.dtype), axis=axis, position=position)
 
 
 def _may_update(past: _Stretch, axis: int, rows: list[ir.Value], concat: ops.Concat) -> bool:

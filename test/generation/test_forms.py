@@ -72,6 +72,17 @@ def test_a_narrow_precision_narrows_the_cache():
     assert list(model.generate(PROMPT, max_new_tokens=4)) == decoders.greedy(PROMPT, 4)
 
 
+@pytest.mark.parametrize(("form", "large", "small"), [("concat", "wk1", "wq1"), ("grouped", "wv0", "wo0")])
+def test_a_row_that_overflows_the_narrow_cache_is_reported(form, large, small):
+    weights, gain = decoders.weights(), np.float32(4e4)
+    scaled = {large: weights[large] * gain, small: weights[small] / gain}
+    # One token's activations are too small to be narrowed, so only the cache is.
+    model = decoders.parse(decoders.text(form).replace("[batch, new]", "[batch, 1]"), **scaled)
+    options = {"max_length": decoders.POSITIONS, "target": checks.TARGET, "device": checks.DEVICE}
+    with pytest.raises(sw.Error, match=r"node .* overflows f16"):
+        list(sw.Generator(model, precision="f16", **options).generate(PROMPT, max_new_tokens=2))
+
+
 def test_a_model_of_one_token_at_a_time_steps_through_its_prompt():
     model = decoders.parse(decoders.text("grouped").replace("[batch, new]", "[batch, 1]"))
     model = sw.Generator(model, max_length=decoders.POSITIONS, target=checks.TARGET, device=checks.DEVICE)

@@ -238,7 +238,8 @@ class FusedFunction:
             return lambda: self._status.report(number, condition, shown, width, mask)
         value = self.value_at(output, index, width).to(dtype_of(output))
         write = functools.partial(self._memory[output].store, _offset(output, index), value, width, mask)
-        if not (isinstance(cast := output.owner, ops.Cast) and cast.checked):
+        cast = output.owner.input.owner if isinstance(output.owner, ops.Contiguous) else output.owner
+        if not (isinstance(cast, ops.Cast) and cast.checked):
             return write
         wide = self.value_at(cast.input, index, width)
         return in_turn([self.overflows.watch(cast.input, wide, width, mask), write])

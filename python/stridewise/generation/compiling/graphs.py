@@ -7,9 +7,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx
 
-from stridewise.dialects import ops
 from stridewise.dialects.building.assumptions import shaped
-from stridewise.dialects.building.tensor import Tensor, build
+from stridewise.dialects.building.tensor import Tensor
 from stridewise.frontends.graph import Graph
 from stridewise.frontends.onnx import importer, ordering, snapshot
 from stridewise.frontends.onnx.constants import Constants
@@ -23,6 +22,7 @@ from stridewise.generation.decoder import (
     STEP_INPUTS,
     TOKENS,
 )
+from stridewise.passes.update_caches import updated_with
 from stridewise.support import dtypes, sizes
 from stridewise.support.sizes import Dim
 
@@ -132,4 +132,4 @@ def _written(g: Graph, buffer: Tensor, rows: Tensor, axis: int, count: sizes.Int
     """At the start of the buffer."""
     shape = [count if other == axis else size for other, size in enumerate(buffer.shape)]
     rows = shaped(g, rows, shape, f"with no past, a cache of shape {rows.shape} is not just the new tokens'")
-    return build(g, ops.Update, buffer, g.cast(rows, buffer.dtype), axis=axis, position=0)
+    return updated_with(buffer, rows, axis, 0)
