@@ -364,6 +364,7 @@ def _recurrence(op: ops.Recurrence, initial: np.ndarray, weight: np.ndarray, *ot
         sums, *elements = (np.split(x, x.shape[-1] // op.units, -1) for x in wide)
         states = interpret(function, [*sums, *history[-1], *itertools.chain(*elements)])
         history.append(np.stack([np.broadcast_to(state, initial.shape[1:]) for state in states]))
+        history = history[-1:] if op.last_only else history
     return np.stack(history)
 
 

@@ -66,7 +66,8 @@ def _raise(members: Sequence[ir.OpView]) -> bool:
     others = [_for_each_step(Tensor(g, x), hidden.steps, varying) for x in cell.operands]
     with building(g):
         name = cell.define()
-    history = build(g, ops.Recurrence, initial, Tensor(g, weight), *others, cell=name, steps=hidden.steps)
+    options = {"cell": name, "steps": hidden.steps, "last_only": not stacks or None}
+    history = build(g, ops.Recurrence, initial, Tensor(g, weight), *others, **options)
     found = {carry.result: history[-1, number] for number, carry in enumerate(carries)}
     found |= {op.result: history[1:, following.index(_uncast(op.input))] for op in stacks}
     for old, new in found.items():

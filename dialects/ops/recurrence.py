@@ -32,6 +32,8 @@ class Recurrence(Anchor, name="recurrence"):
     # From a unit's sum in each gate, its states, and its element in each gate of the other operands.
     cell = op.symbol()
     steps = op.size()
+    # The first axis has only the states after the last step.
+    last_only = op.flag()
 
     @property
     def cell_function(self) -> Any:
@@ -57,7 +59,12 @@ class Recurrence(Anchor, name="recurrence"):
 
     @staticmethod
     def infer(
-        initial: TensorType, weight: TensorType, *others: TensorType, cell: str, steps: Int
+        initial: TensorType,
+        weight: TensorType,
+        *others: TensorType,
+        cell: str,
+        steps: Int,
+        last_only: bool | None = None,
     ) -> TensorType:
         require(len(initial.shape) >= 3, f"shape {initial.shape} is not a stack of matrices")
         require(initial.dtype == dtypes.F32 == dtypes.computed_in(weight.dtype), "states and sums are in f32")
@@ -70,7 +77,7 @@ class Recurrence(Anchor, name="recurrence"):
         require_at_each_size(steps >= 0, f"a recurrence cannot have {steps} steps")
         for x, outer in [(weight, (*batch, units)), *((x, (steps, *batch, rows)) for x in others)]:
             require(has_gates(x.shape, outer, units), f"shape {x.shape} is not {outer} by gates of {units}")
-        return TensorType.dense(dtypes.F32, (steps + 1, *initial.shape))
+        return TensorType.dense(dtypes.F32, (1 if last_only else steps + 1, *initial.shape))
 
 
 def has_gates(shape: Shape, outer: Sequence[Int], units: int) -> bool:

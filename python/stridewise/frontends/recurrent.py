@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from stridewise.dialects import folding
 from stridewise.dialects.building import checks, loops
 from stridewise.dialects.building.assumptions import fitted
-from stridewise.dialects.building.tensor import Tensor, widened
+from stridewise.dialects.building.tensor import Tensor, value_of, widened
 from stridewise.dialects.op import require
 from stridewise.dialects.ops.recurrence import repays_one_kernel
 from stridewise.frontends.compositions import stack
@@ -32,15 +33,22 @@ class RecurrentLayer:
         w: Tensor,
         r: Tensor,
         *biases: Tensor,
+        is_plain: bool = True,
     ) -> None:
-        """`x` is (step, batch, feature). Input and recurrent weights and biases start with the direction."""
+        """`x` is (step, batch, feature). Input and recurrent weights and biases start with the direction.
+
+        A plain cell is pointwise, but for one product of the hidden state.
+        """
         self._g, self._x, self._backwards = g, x, backwards
         self.directions, self.size = len(backwards), r.shape[2]
         self._units = self.size + (-self.size % _UNIT_MULTIPLE if sizes.is_fixed(self.size) else 0)
         state, columns = (self.directions, x.shape[1], self._units), gates * self._units
         is_small = dtypes.computed_in(x.dtype) == dtypes.F32 and repays_one_kernel(x.shape[0], state, columns)
-        # A small layer stays a loop, which can then be one kernel.
-        self._unrolls = _unrolls(g, *x.shape[:2]) and not (is_small and loops.can_repeat(g))
+        # Such a loop becomes one kernel. Constant steps are unrolled, since an importer folds no loop.
+        stays_a_loop = (
+            is_small and is_plain and loops.can_repeat(g) and folding.cheap_value(value_of(x)) is None
+        )
+        self._unrolls = _unrolls(g, *x.shape[:2]) and not stays_a_loop
         self._w, self._r = self.padded(w, 1, gates), self.padded(self.padded(r, 1, gates), 2)
         both = biases or [g.broadcast(g.constant(0, x.dtype), w.shape[:2])] * 2
         self.input_bias, self.hidden_bias = (widened(self.padded(b[:, None], 2, gates)) for b in both)

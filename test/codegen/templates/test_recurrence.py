@@ -50,7 +50,7 @@ def test_cells(op_type, options):
     assert len(check(*layer(op_type, **options)).launches) <= 4
 
 
-def test_a_cell_with_two_products_stays_a_loop():
+def test_a_cell_with_two_products_takes_its_steps_one_by_one():
     check(*layer("GRU"), kernels=0)
 
 
@@ -116,6 +116,30 @@ def test_a_scan_is_one_kernel_if_its_cell_is_pointwise_and_shows_a_state(activat
     draw = Draws()
     feeds = {"x": draw(6, 2, 10), "first": draw(2, 5), "w": draw(5, 10)}
     check(parse_model(SCAN % (activation, shown)), feeds, kernels=kernels, dims={"length": (0, 100)})
+
+
+def test_steps_that_nothing_collects_take_no_memory():
+    draw = Draws()
+    text = (SCAN % ("Tanh", "next")).replace(", float[length, 2, 5] all)", ")")
+    program = sw.compile(model := parse_model(text), target=checks.TARGET, dims={"length": (0, 100)})
+    assert recurrences(program) == 1 and [x.shape for x in checks.written(*program.launches)] == [
+        (1, 1, 2, 5)
+    ]
+    feeds = {"x": draw(6, 2, 10), "first": draw(2, 5), "w": draw(5, 10)}
+    assert_same(program.run(feeds, device=checks.DEVICE), reference_outputs(model, feeds))
+    last = program.run(feeds | {"x": feeds["x"][:0]}, device=checks.DEVICE)["last"]
+    np.testing.assert_array_equal(last, feeds["first"])
+
+
+def test_a_constant_layer_is_known_when_importing():
+    draw = Draws()
+    model = parse_model(
+        """(float[3, 4] x) => (float[3, 4] y) <int64 zero = {0}> {
+        all, last = RNN<hidden_size = 2>(steps, w, r) peak = ReduceMax<keepdims = 0>(last)
+        whole = Cast<to = 7>(peak) axis = Mul(whole, zero) y = CumSum(x, axis) }""",
+        initializers={"steps": draw(6, 1, 3), "w": draw(1, 2, 3), "r": draw(1, 2, 2)},
+    )
+    check(model, {"x": draw(3, 4)}, kernels=0)
 
 
 def test_fused_ir_compiles_again(tmp_path):

@@ -56,11 +56,15 @@ def emit_recurrence(fused: FusedFunction) -> None:
     def elements(step: Index) -> list[Vec]:
         return [fused.value_at(x, (step, *row, unit + first)) for x, first in op.cell_operands]
 
-    def publish(step: Index, states: list[Vec]) -> None:
-        hidden.store(step % 2 * units + unit, states[0], mask=is_first)
+    def record(step: Index, states: list[Vec]) -> None:
         for number, state in enumerate(states):
             with fused.at_point(op.result, state):
                 fused.store((step, as_index(number), *row, unit), mask=is_first)
+
+    def publish(step: Index, states: list[Vec]) -> None:
+        hidden.store(step % 2 * units + unit, states[0], mask=is_first)
+        if not op.last_only:
+            record(step, states)
         builder.barrier()
 
     def advance(step: Index, carried: list[Vec]) -> list[Vec]:
@@ -92,7 +96,9 @@ def emit_recurrence(fused: FusedFunction) -> None:
     builder.repeat(schedule.staged, lambda n: stash.write(n, weights(len(resident) + n)))
     initial = [fused.value_at(op.input, (as_index(n), *row, unit)).widened() for n in range(count)]
     publish(ZERO, initial)
-    builder.loop(op.steps, initial + elements(ZERO), advance)
+    last = builder.loop(op.steps, initial + elements(ZERO), advance)[:count]
+    if op.last_only:
+        record(ZERO, last)
 
 
 class _Stash:

@@ -37,7 +37,7 @@ class Recurrence:
 
 
 class _Layer(RecurrentLayer):
-    def __init__(self, g: Graph, options: Recurrence, gates: int) -> None:
+    def __init__(self, g: Graph, options: Recurrence, gates: int, *, is_plain: bool = True) -> None:
         x, w, r, b = options.x, options.w, options.r, options.b
         clip, self._options = options.clip, options
         require(x.ndim == r.ndim == 3, f'"X" and "R" must have rank 3, not shapes {x.shape} and {r.shape}')
@@ -52,7 +52,7 @@ class _Layer(RecurrentLayer):
         _require_shape("R", r, directions, width, size)
         _require_shape("B", b, directions, 2 * width)
         biases = () if b is None else (b[:, :width], b[:, width:])
-        super().__init__(g, gates, self._swapped(x), backwards, w, r, *biases)
+        super().__init__(g, gates, self._swapped(x), backwards, w, r, *biases, is_plain=is_plain)
 
     def activations(self, *defaults: str) -> list[Activation]:
         count, wanted = len(defaults), len(defaults) * self.directions
@@ -111,7 +111,7 @@ def rnn(g: Graph, given: Recurrence, *, node: Node) -> list[Tensor]:
 
 @operator("GRU", ranged=True)
 def gru(g: Graph, given: Recurrence, *, linear_before_reset: bool = False, node: Node) -> list[Tensor]:
-    layer = _Layer(g, given, 3)
+    layer = _Layer(g, given, 3, is_plain=linear_before_reset)
     gate, squash = layer.activations("Sigmoid", "Tanh")
 
     def cell(projected: Tensor, h: Tensor) -> list[Tensor]:
@@ -137,17 +137,17 @@ def lstm(
     *,
     input_forget: bool = False,
     node: Node,
-    rounded: Callable[[Tensor], Tensor] = lambda h: h,
+    rounded: Callable[[Tensor], Tensor] | None = None,
 ) -> list[Tensor]:
     """`rounded` is no attribute: a quantised LSTM passes what it does to the state before multiplying."""
-    layer = _Layer(g, given, 4)
+    layer = _Layer(g, given, 4, is_plain=rounded is None)
     gate, squash_input, squash_cell = layer.activations("Sigmoid", "Tanh", "Tanh")
     _require_shape("P", p, layer.directions, 3 * layer.size)
     peepholes = [] if p is None else layer.gates(widened(layer.padded(p[:, None], 2, 3)))
 
     def cell(projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
         # In ONNX's order: input, output, forget, candidate.
-        sums = layer.gates(layer.recurrence(rounded(h)) + projected)
+        sums = layer.gates(layer.recurrence(rounded(h) if rounded else h) + projected)
 
         def opening(n: int, seen: Tensor) -> Tensor:
             return gate(layer.clipped(sums[n] + peepholes[n] * seen if peepholes else sums[n]))
