@@ -135,7 +135,9 @@ def _tiles_time(
 
 def attention_time(batch: int, rows: int, keys: int, width: int, itemsize: int, pieces: int) -> float:
     """`width` is that of a key and its value. A workgroup takes a tile of rows, however few there are."""
-    longest = min(-(-keys // (KEYS_IN_A_RUN[itemsize] * pieces)) * KEYS_IN_A_RUN[itemsize], keys)
+    # In f32 one run takes as long as a launch, so the piece with the most runs decides.
+    run = KEYS_IN_A_RUN[itemsize]
+    longest = min(-(-keys // (run * pieces)) * run, keys) if itemsize == 4 else keys / pieces
     # Where few f32 queries leave the chip idle, a workgroup takes half as many, in as much time.
     is_halved = itemsize == 4 and batch * pieces * rows < 1.5 * _UNITS * _ATTENTION_ROWS
     workgroups = batch * -(-rows // (_ATTENTION_ROWS >> is_halved)) * pieces

@@ -9,6 +9,7 @@ import numpy as np
 from stridewise import api
 from stridewise.dialects import interpreter, ops
 from stridewise.dialects import module as modules
+from stridewise.dialects.building import loops
 from stridewise.dialects.building.tensor import Tensor, build
 from stridewise.frontends.graph import Graph, module_of
 from stridewise.support import dtypes
@@ -147,6 +148,17 @@ def _scatter(g: Graph, x: Tensor, updates: Tensor) -> Tensor:
     return g.put_along_axis(x, updates % x.shape[0], updates, 0, "sum")
 
 
+def _recurrent(g: Graph, x: Tensor, weight: Tensor, first: Tensor) -> Tensor:
+    units = first.shape[-1]
+
+    def step(states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        sums = states[0] @ (weight * units**-0.5) + rows[0]
+        following = g.sigmoid(sums[:, :units]) * g.tanh(sums[:, units:])
+        return [following], [following]
+
+    return loops.repeat(g, x.shape[0], step, [first], [x])[1][0]
+
+
 # Sizes are ragged, so that tiles hang over the edges.
 LAYERS = {
     "functions-f32": layer(_functions, "f32", (257, 131), (131,)),
@@ -182,6 +194,7 @@ LAYERS = {
     "attention-large": layer(attention, "f16", (150, 197, 64), (150, 131, 64), (150, 131, 64)),
     "attention-outer": layer(attention, "f32", (100, 131, 32), (100, 67, 32), (100, 67, 32)),
     "attention-long": layer(_one_key_ahead, "f16", (1, 32, 32), (1, 4096, 32), (1, 4096, 32)),
+    "recurrent": layer(_recurrent, "f32", (9, 3, 344), (172, 344), (3, 172)),
     "ranged-encoder": ranged(_encoder, "f16", (_N, _LENGTH, 64), (64, 64), (64,)),
     "ranged-conv": ranged(conv, "f16", (_N, 5, _LENGTH, 16), (24, 3, 3, 16)),
 }
