@@ -9,6 +9,7 @@ import stridewise as sw
 from helpers import checks
 from helpers.checks import normal
 from helpers.onnx_models import parse_model
+from helpers.perceptrons import perceptron, rows
 from stridewise.support import dtypes
 from stridewise.tools.verification import reference_outputs, relative_error
 
@@ -36,21 +37,6 @@ def error_of(model, feeds, **options):
 
 def written_types(program):
     return [spec.dtype for spec in checks.written(*program.launches)]
-
-
-def perceptron(gain=1.0):
-    """The hidden layer is `gain` times as large as the others."""
-    weights = {
-        "w0": normal((64, 96)) * np.float32(gain / 8),
-        "w1": normal((96, 48), seed=1) / np.float32(gain * 8),
-    }
-    text = """(float[n, 64] x) => (float[n, 48] y) {
-        [first] p = MatMul(x, w0) [act] h = Relu(p) [second] y = MatMul(h, w1) }"""
-    return parse_model(text, initializers=weights)
-
-
-def rows(seed, count=32):
-    return {"x": normal((count, 64), seed=seed)}
 
 
 @pytest.mark.parametrize("gain", [5e4, 1e-7], ids=["overflow", "underflow"])

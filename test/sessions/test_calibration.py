@@ -7,8 +7,8 @@ import stridewise as sw
 from helpers import checks
 from helpers.checks import normal
 from helpers.onnx_models import parse_model
+from helpers.perceptrons import perceptron, rows
 from helpers.sessions import open_session, reference_session
-from passes.test_calibration import perceptron, rows
 from stridewise.sessions.session import running_of
 from stridewise.tools.verification import relative_error
 
