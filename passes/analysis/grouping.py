@@ -37,6 +37,8 @@ _MOST_ROW_OPS = 4
 _MOST_RECOMPUTATIONS = 4
 # So many roots, each taken so many times over, cost more than the launch that would store them.
 _FEWEST_DEAR_ELEMENTS, _FEWEST_DEAR_REPEATS = 1 << 14, 32
+# For each result. With so many results, more loads cost more than storing what they are summed to.
+_MOST_REPEATED_GATHERS, _FEWEST_REGATHERED_ELEMENTS = 8, 1 << 19
 # Fewer take less time to store one by one than a launch does.
 _FEWEST_SCATTERED_ELEMENTS, _FILTERS_OF_A_THREAD = 1 << 20, 8
 
@@ -171,7 +173,7 @@ class Grouping:
         is_table = op.result in self._tables and copies > 1 and group.seed.result not in self._tables
         if is_shared or is_table or not affordable or (not in_loads and self._is_dear(group, op)):
             return False
-        if not self._join(group, op, inlined=True):
+        if self._multiplies_gathers(group, op, copies) or not self._join(group, op, inlined=True):
             return False
         group.inlined[op] = copies
         if in_loads:
@@ -186,6 +188,14 @@ class Grouping:
         behind = reachable([op], lambda each: self._producers(each) if isinstance(each, Pointwise) else ())
         has_roots = any(isinstance(each, ops.Unary) and each.kind == "sqrt" for each in behind)
         return has_roots and all(isinstance(each, Pointwise) for each in behind)
+
+    def _multiplies_gathers(self, group: Group, op: Compute, copies: int) -> bool:
+        """Whether it is the first axis of a wide filter that enlarges, as in a bicubic resize."""
+        size, elements = usual((layout_of(op.result).size, math.prod(group.space.shape)))
+        if copies < 2 or elements < max(size, _FEWEST_REGATHERED_ELEMENTS):
+            return False
+        behind = reachable([op], lambda each: self._producers(each) if isinstance(each, Pointwise) else ())
+        return copies * sum(isinstance(each, ops.Gather) for each in behind) > _MOST_REPEATED_GATHERS
 
     def _reads(self, op: Compute) -> dict[ir.OpView, list[int]]:
         """Each reader, with its operands' positions. Remembered, since thousands of groups may ask."""

@@ -104,3 +104,15 @@ def test_a_transposed_convolution_does_not_store_its_results_one_by_one(
     program = sw.compile(model, target=checks.TARGET, output_layout={"y0": layout or channels_last})
     assert len(program.launches) == 1 + is_turned
     assert_same(program.run(feeds, device=checks.DEVICE), reference_outputs(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("mode", "factor", "launches"), [("cubic", 2, 2), ("cubic", 0.5, 1), ("linear", 2, 1)]
+)
+def test_a_bicubic_resize_that_enlarges_stores_its_first_axis(monkeypatch, mode, factor, launches):
+    monkeypatch.setattr(grouping, "_FEWEST_REGATHERED_ELEMENTS", 100)
+    scales = Fixed([1, 1, factor, factor], np.float32)
+    model, feeds = node_model("Resize", checks.normal((2, 3, 14, 10)), None, scales, mode=mode)
+    program = sw.compile(model, target=checks.TARGET)
+    assert len(program.launches) == launches
+    assert_same(program.run(feeds, device=checks.DEVICE), reference_outputs(model, feeds))
