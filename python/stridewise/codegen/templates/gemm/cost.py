@@ -82,6 +82,8 @@ _IN_BLOCKS = 1.35
 # The power that times overlap with, and what it gains by interleaving, by more stages than one, by copies,
 # and with each doubling of the waves on a SIMD.
 _OVERLAP = 1.4, 0.8, 0.2, 0.4, 0.5
+# To busy memory. Copies that run so far ahead are waited for only once, and more stages gain nothing.
+_LONGEST_TRIP = 1200
 # The chip that all these were fitted on.
 _FITTED = Rates(1.75, 39, {}, lanes=128, shared_reads=128, shared_writes=128)
 
@@ -180,7 +182,7 @@ def _times(
         elif x.multiplier == "outer":
             group = _outer(x, sized, instruction, target)
         else:
-            group = _tiled(x, sized, stagings, instruction, target)
+            group = _tiled(x, sized, stagings, operand, target)
             if sliding:
                 pixels = x.columns if sliding.is_turned else x.rows
                 alignment = math.gcd(sliding.channels * instruction.operand.itemsize, K_TILE_BYTES)
@@ -238,8 +240,9 @@ def _persistent_cost(
 
 
 def _tiled(
-    tiling: Tiling, problem: Problem, stagings: list[Staging], instruction: MatrixInstruction, target: Target
+    tiling: Tiling, problem: Problem, stagings: list[Staging], operand: str, target: Target
 ) -> _Workgroup:
+    instruction = target.instruction(operand)
     steps, threads = -(-problem.k_tiles(instruction) // tiling.k_tiles), tiling.waves * target.wave_size
     sides = zip(stagings, (tiling.rows, tiling.columns))
     loaded = sum(side for staging, side in sides if not staging.is_copied(tiling, side))
@@ -257,8 +260,12 @@ def _tiled(
     registers = (
         tiling.rows * tiling.columns + loaded * tiling.k_tiles * K_TILE_BYTES // 4
     ) // threads + spare
+    trips = steps / ahead
+    if target.rates and instruction.on_matrix_cores and not loaded:
+        step = limits.matrix_time(tiling.rows * tiling.columns, operand, target) * tiling.k_tiles
+        trips = 1 if ahead * step >= _LONGEST_TRIP else trips
     loads = _tile_loads(tiling, problem, instruction)
-    return _Workgroup(rates, steps / ahead, steps * tiling.k_tiles, loads, tiling.shared_bytes, registers)
+    return _Workgroup(rates, trips, steps * tiling.k_tiles, loads, tiling.shared_bytes, registers)
 
 
 def _halo(halo: Halo, sliding: Sliding, instruction: MatrixInstruction, target: Target) -> _Workgroup:
