@@ -77,11 +77,23 @@ def test_outer_products(sizes, layout, chip, is_sliced):
     check(factors(sizes, layout, "f32"), chip, is_wanted)
 
 
-def test_outer_products_in_a_convolution():
+@pytest.mark.parametrize(
+    ("chip", "columns"), [("gfx906", 67), ("gfx906", 70), ("gfx1201", 69), ("gfx1030", 66)]
+)
+def test_lanes_swap_outer_products_where_rows_are_not_aligned(chip, columns):
+    def with_bias(g, a, b, bias):
+        return a @ b + bias
+
+    arrays = *factors((37, 40, columns), "NT", "f32"), small_integers((columns,), seed=2)
+    check(arrays, chip, lambda x: getattr(x, "multiplier", None) == "outer" and x.slices == 1, with_bias)
+
+
+@pytest.mark.parametrize("filters", [40, 37])
+def test_outer_products_in_a_convolution(filters):
     def convolution(g, x, w):
         return g.conv(g.transpose(x, (0, 3, 1, 2)), w, padding=1)
 
-    arrays = small_integers((2, 5, 7, 8)), small_integers((40, 8, 3, 3), seed=1)
+    arrays = small_integers((2, 5, 7, 8)), small_integers((filters, 8, 3, 3), seed=1)
     check(arrays, "gfx1100", lambda x: getattr(x, "multiplier", None) == "outer", convolution)
 
 

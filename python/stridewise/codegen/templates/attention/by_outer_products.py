@@ -16,19 +16,20 @@ from stridewise.codegen.templates.attention.workgroup import Workgroup
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Step, Tiling
 from stridewise.codegen.templates.mainloop.multipliers import Multiplier, Tile
 from stridewise.codegen.templates.mainloop.outer_products import (
+    LANES_ACROSS,
     SIDE,
     OuterMultiplier,
     block_swizzle,
     lane_corner,
 )
 from stridewise.codegen.templates.mainloop.stagers import ThreadStager
-from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, K_TILE_VECTORS, SharedTile, Transfer
+from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES, SharedTile, Transfer
 from stridewise.support import dtypes
 from stridewise.support.sizes import greatest
 from stridewise.targets.primitives import compute_by_now
 
-# Elements in a row of a K tile, which so many lanes side by side cover.
-_PANEL, _LANES_ACROSS = K_TILE_VECTORS * SIDE, K_TILE_VECTORS
+# Elements in a row of a K tile.
+_PANEL = LANES_ACROSS * SIDE
 _MOST_ROWS_UNROLLED = 16
 _WAVES, _ROWS_FOR_A_LANE = 4, (8, 4)
 _REGISTERS_FOR_A_ROW, _OTHER_REGISTERS = 4, 24
@@ -41,7 +42,7 @@ def outer_tilings(problem: AttentionProblem) -> Iterator[Tiling]:
         return
     threads = _WAVES * target.wave_size
     for columns, block_rows in itertools.product(problem.widths()[:2], _ROWS_FOR_A_LANE):
-        rows = threads // _LANES_ACROSS * block_rows
+        rows = threads // LANES_ACROSS * block_rows
         tiling = Tiling(rows, columns, _WAVES, 1, multiplier="outer")
         # A tile that is mostly padding costs more than the reads that it saves.
         is_filled = 2 * greatest(problem.q.rows) > rows
@@ -85,7 +86,7 @@ def attend_by_outer_products(problem: AttentionProblem, tiling: Tiling) -> None:
 
 def _registers(tiling: Tiling, block_rows: int) -> int:
     """A lane's, apart from the loads: scores, sums, two sets of operands, and each row's state."""
-    scores, sums = SIDE, tiling.columns // _LANES_ACROSS
+    scores, sums = SIDE, tiling.columns // LANES_ACROSS
     return block_rows * (scores + sums + _REGISTERS_FOR_A_ROW) + 2 * (block_rows + sums) + _OTHER_REGISTERS
 
 
@@ -120,11 +121,9 @@ class _Blocks(Multiplier):
     def __init__(self, loop: MainLoop, columns: int) -> None:
         tiling, wave_size = loop.tiling, loop.target.wave_size
         self._outer = OuterMultiplier(loop, replace(tiling, columns=columns))
-        layout = replace(
-            loop.instruction, columns=_PANEL, results=lambda lane: [lane_corner(lane, _LANES_ACROSS)]
-        )
+        layout = replace(loop.instruction, columns=_PANEL, results=lambda lane: [lane_corner(lane)])
         height = tiling.rows // tiling.waves
-        strips = range(0, height, wave_size // _LANES_ACROSS * SIDE)
+        strips = range(0, height, wave_size // LANES_ACROSS * SIDE)
         tops = [loop.thread // wave_size * height + strip + n for strip in strips for n in range(SIDE)]
         lefts = [ZERO + n for n in range(0, columns, _PANEL)]
         super().__init__(loop.builder, layout, loop.thread % wave_size, tops, lefts)

@@ -109,7 +109,8 @@ def emit_outer(fused: FusedFunction, problem: Problem, operand: str, tiling: Til
     sums = loop.run(ThreadStager(loop, transfers), multiplier.zeros(), add, peel=True)
     if tiling.slices == 1:
         # A run that could cross the edge would be stored element by element.
-        results = multiplier.results(sums, max(math.gcd(divisor(problem.right.rows), SIDE), 2))
+        run = math.gcd(divisor(problem.right.rows), SIDE)
+        results = multiplier.results(sums, run) if run == SIDE else multiplier.results_along_rows(sums, run)
         return problem.store(fused, batch, ((top + row, leftmost + column, x) for row, column, x in results))
     builder.barrier()
     _partials(tiling).write(memory, multiplier.slice, multiplier.results(sums, SIDE))

@@ -86,7 +86,8 @@ class Multiplier(abc.ABC):
 
     def exchanged(self, sums: list[Vec], wanted: int) -> list[Vec]:
         """The sums that an `interleaving` would have given."""
-        return self._swapped(sums, range(self._fragments_in_a_run(wanted).bit_length() - 1))
+        bits = range(self._fragments_in_a_run(wanted).bit_length() - 1)
+        return swapped(self.builder, self.lane, sums, bits)
 
     def results_along_rows(self, sums: list[Vec], run: int) -> Iterator[tuple[Index, Index, Vec]]:
         """As `results`, for stores as short as `run`. Lanes swap those, so that a wave's lie side by side."""
@@ -100,7 +101,7 @@ class Multiplier(abc.ABC):
         for top, fragments in zip(self.tops, chunks(sums, len(self.lefts))):
             for number in range(len(instruction.results(0))):
                 runs = [x.part(number * instruction.run + start, run) for x in fragments for start in starts]
-                for n, values in enumerate(self._swapped(runs, bits)):
+                for n, values in enumerate(swapped(self.builder, self.lane, runs, bits)):
                     source = sum((n >> place & 1) << bit for place, bit in enumerate(bits))
                     row, column = instruction.results(self._with_bits(bits, source))[number]
                     column += self.lefts[0] + offsets[n - n % group] + own
@@ -112,18 +113,6 @@ class Multiplier(abc.ABC):
             return self.lane
         low, high = 1 << bits[0], 2 << bits[-1]
         return self.lane // high * high + value + self.lane % low
-
-    def _swapped(self, values: list[Vec], lane_bits: Sequence[int]) -> list[Vec]:
-        """Transposes: these bits of a lane's number change places with the lowest of a value's position."""
-        values = list(values)
-        for place, bit in enumerate(lane_bits):
-            is_low, step = self.builder.emit(self.lane // (1 << bit) % 2).equals(0), 1 << place
-            for low in (n for n in range(len(values)) if not n & step):
-                a, b = values[low], values[low + step]
-                sent = is_low.choose(b, a)
-                got = Vec.join([self.builder.shuffle_xor(sent[n], 1 << bit) for n in range(sent.width)])
-                values[low], values[low + step] = is_low.choose(a, got), is_low.choose(got, b)
-        return values
 
     def _fragments_in_a_run(self, wanted: int) -> int:
         return math.gcd(len(self.lefts), max(wanted // self.instruction.run, 1))
@@ -267,6 +256,19 @@ class PromotingMultiplier(WarpgroupMultiplier):
             compute_by_now(_scalars(added))
             totals += added
         return totals
+
+
+def swapped(builder: KernelBuilder, lane: Index, values: list[Vec], lane_bits: Sequence[int]) -> list[Vec]:
+    """Transposes: these bits of a lane's number change places with the lowest of a value's position."""
+    values = list(values)
+    for place, bit in enumerate(lane_bits):
+        is_low, step = builder.emit(lane // (1 << bit) % 2).equals(0), 1 << place
+        for low in (n for n in range(len(values)) if not n & step):
+            a, b = values[low], values[low + step]
+            sent = is_low.choose(b, a)
+            got = Vec.join([builder.shuffle_xor(sent[n], 1 << bit) for n in range(sent.width)])
+            values[low], values[low + step] = is_low.choose(a, got), is_low.choose(got, b)
+    return values
 
 
 def promoted_columns(columns: int) -> int:

@@ -12,25 +12,27 @@ from stridewise.codegen.emit.builder import element_number
 from stridewise.codegen.emit.index import Index, unflatten
 from stridewise.codegen.emit.registers import Vec
 from stridewise.codegen.templates.mainloop.loop import MainLoop, Tiling
+from stridewise.codegen.templates.mainloop.multipliers import swapped
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, SharedTile
 from stridewise.support import dtypes
 from stridewise.targets.primitives import compute_by_now
 
 # Elements in a vector, and so the side of a lane's smallest block.
 SIDE = 4
+# How many lanes lie side by side. They cover a row of a K tile.
+LANES_ACROSS = K_TILE_VECTORS
 
 
 def lane_block(tiling: Tiling, wave_size: int) -> tuple[int, int]:
     """How many rows and columns of results a lane has."""
     rows, columns = tiling.rows // tiling.row_waves, tiling.columns // tiling.column_waves
-    across = _lanes_across(tiling)
-    return rows * across // wave_size, columns // across
+    return rows * LANES_ACROSS // wave_size, columns // LANES_ACROSS
 
 
-def lane_corner(lane: Any, across: int) -> tuple[Any, Any]:
-    """Where a lane's first block lies among its wave's, with so many lanes side by side."""
+def lane_corner(lane: Any) -> tuple[Any, Any]:
+    """Where a lane's first block lies among its wave's."""
     # NVIDIA serves a read in half the time if each four lanes ask for only two vectors.
-    upper, right, lower, left = lane // (2 * across), lane // 4 % (across // 2), lane // 2 % 2, lane % 2
+    upper, right, lower, left = lane // 16, lane // 4 % 4, lane // 2 % 2, lane % 2
     return (upper * 2 + lower) * SIDE, (right * 2 + left) * SIDE
 
 
@@ -46,12 +48,13 @@ class OuterMultiplier:
         wave_size = loop.target.wave_size
         waves = tiling.slices, tiling.row_waves, tiling.column_waves
         self.slice, wave_row, wave_column = unflatten(loop.thread // wave_size, waves)
-        self._slices, across = tiling.slices, _lanes_across(tiling)
-        row, column = lane_corner(loop.thread % wave_size, across)
+        self._slices = tiling.slices
+        self._builder, self._lane = loop.builder, loop.thread % wave_size
+        row, column = lane_corner(self._lane)
         height, width = tiling.rows // tiling.row_waves, tiling.columns // tiling.column_waves
         top, leftmost = wave_row * height + row, wave_column * width + column
-        self._tops = [top + n for n in range(0, height, wave_size // across * SIDE)]
-        self._lefts = [leftmost + n for n in range(0, width, across * SIDE)]
+        self._tops = [top + n for n in range(0, height, wave_size // LANES_ACROSS * SIDE)]
+        self._lefts = [leftmost + n for n in range(0, width, LANES_ACROSS * SIDE)]
 
     def zeros(self) -> list[Vec]:
         return [Vec.constant(0, dtypes.F32).spread(SIDE)] * (len(self._tops) * SIDE * len(self._lefts))
@@ -90,6 +93,16 @@ class OuterMultiplier:
             for start in range(0, SIDE, run):
                 yield row, left + start + element_number(run), values.part(start, run)
 
-
-def _lanes_across(tiling: Tiling) -> int:
-    return min(tiling.columns // tiling.column_waves // SIDE, 8)
+    def results_along_rows(self, sums: list[Vec], run: int) -> Iterator[tuple[Index, Index, Vec]]:
+        """As `results`, for stores as short as `run`. Lanes swap those, so that a wave's lie side by side."""
+        count = SIDE // run
+        # These bits of a lane's number choose its columns furthest apart, and will choose among the runs.
+        bits = range(5 - count.bit_length(), 4)
+        high, low = self._lane // (1 << bits.start), self._lane % (1 << bits.start)
+        before, after = (lane_corner(lane)[1] for lane in (self._lane, low))
+        shift = after - before + high % count * run
+        places = ((top + n, left) for top in self._tops for n in range(SIDE) for left in self._lefts)
+        for (row, left), values in zip(places, sums, strict=True):
+            runs = [values.part(start, run) for start in range(0, SIDE, run)]
+            for n, each in enumerate(swapped(self._builder, self._lane, runs, bits)):
+                yield row, left + shift + n * LANES_ACROSS * run + element_number(run), each
