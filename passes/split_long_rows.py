@@ -15,10 +15,11 @@ from stridewise.dialects import elementwise, ops
 from stridewise.dialects.building.builder import Builder, BuilderAt
 from stridewise.dialects.building.tensor import Tensor, build, builder_of, value_of
 from stridewise.dialects.layout import Shape
-from stridewise.dialects.op import SCHEDULE, Anchor
+from stridewise.dialects.op import SCHEDULE, Anchor, Pointwise, View
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.passes.analysis import split_cost
 from stridewise.passes.analysis.compile_time import compile_time_values
+from stridewise.passes.analysis.placement import Placement
 from stridewise.passes.analysis.split_cost import rows_time, streaming_time
 from stridewise.passes.pieces import Cut, Rows
 from stridewise.passes.rewrite import Pattern, apply_patterns
@@ -70,17 +71,37 @@ def _split_rows(op: ops.RowOp | ops.Scan, precision: str | None) -> ir.Value | N
         partials = rule.statistics * wide * math.prod(axis.size for axis in results)
         first = rows_time(pieces, itemsize, rule.statistics, writes=0) * _COST_OF_PADDING**cut.is_ragged
         merge = rows_time(results, rule.statistics * wide, reads=1, writes=0) + streaming_time(partials)
-        # It takes a copy to close the gaps that padding leaves in a scan's result.
-        maps = applies + (cut.is_ragged and isinstance(op, ops.Scan) and cut.axis > 0)
-        return first + merge - split_cost.LAUNCH + maps * streaming_time(2 * nbytes)
+        stores = isinstance(op, ops.Scan) and _leaves_gaps(cut)
+        last = applies * streaming_time(nbytes * (1 + (2 * wide / itemsize if stores else 1)))
+        return first + merge - split_cost.LAUNCH + last
 
     whole = rows_time(rows.extents, itemsize, rule.reads, writes=applies)
     if isinstance(op, ops.Scan) and rows.extents and rows.extents[-1].is_combined:
         whole = max(whole, split_cost.scan_time(usual(rows.length), itemsize))
+    elif applies and isinstance(op, ops.RowOp) and _is_stored_turned(op):
+        whole += split_cost.scattering_time(nbytes // itemsize, usual(rows.length))
     if (cut := split_cost.cheapest(whole, lambda: {cut: time(cut) for cut in rows.cuts()})) is None:
         return None
     g = BuilderAt(op)
     return rows.restored(rule.rewrite(g, op, cut, lambda: rows.read(g, op.input)), op.result)
+
+
+def _is_stored_turned(op: ops.RowOp) -> bool:
+    """Whether its epilogue orders a row's own axes otherwise, so that no walk suits both loads and stores."""
+    layout = layout_of(op.result)
+    steps = {usual(layout.strides[axis]) for axis in op.axes if usual(layout.shape[axis]) > 1}
+    placed = {op.result: Placement.of(layout)}
+    for value in (found := [op.result]) if 1 in steps else ():
+        own, here = layout_of(value), placed[value]
+        innermost = [axis for axis in own.order if usual(own.shape[axis]) > 1][-1]
+        if here.step(innermost) in steps - {1}:
+            return True
+        for reader in (use.owner for use in value.uses if isinstance(use.owner, Pointwise | View)):
+            there = here.after(reader) if isinstance(reader, View) else here
+            if there and reader.result not in placed:
+                placed[reader.result] = there
+                found.append(reader.result)
+    return False
 
 
 # Gives the operand, in the shape of its `Rows`.
@@ -133,13 +154,22 @@ def _softmax(g: Builder, op: ops.Softmax | ops.LogSoftmax, cut: Cut, read: Read)
 def _scan(g: Builder, op: ops.Scan, cut: Cut, read: Read) -> Tensor:
     x, axis, shape = read(), cut.axis, cut.rows.shape
     start, outer = elementwise.identity(op.kind, x.dtype), (slice(None),) * cut.axis
-    totals = g.reduce(op.kind, cut.pieces(x, start), cut.within, True)
+    own = g.scan(op.kind, cut.pieces(read(), start), axis + 1)
+    if _leaves_gaps(cut):
+        # The pieces' scans are stored either way, and each ends in its total.
+        totals = own[(*outer, slice(None), slice(-1, None))]
+    else:
+        totals = g.reduce(op.kind, cut.pieces(x, start), cut.within, True)
     shifted = g.pad(totals, [(int(a == axis), 0) for a in range(totals.ndim)], g.constant(start, x.dtype))
     before = g.scan(op.kind, shifted[(*outer, slice(cut.count))], axis)
-    own = g.scan(op.kind, cut.pieces(read(), start), axis + 1)
     result = g.cast(g.elementwise(elementwise.COMBINERS[op.kind], before, own), dtype_of(op.result))
     result = g.reshape(result, (*shape[:axis], cut.count * cut.length, *shape[axis + 1 :]))
     return _leading_part(result, shape)
+
+
+def _leaves_gaps(cut: Cut) -> bool:
+    """Whether padding lies between the rows of a scan's result, so that a map must close them up."""
+    return cut.is_ragged and cut.axis > 0
 
 
 class _Rule(NamedTuple):

@@ -26,6 +26,8 @@ _ELEMENTS_OF_A_SMALL_WORKGROUP, _ELEMENTS_IN_REGISTERS = 2048, 1 << 15
 _SECTOR_BYTES, _LINE_BYTES, _CACHE_BYTES = 32, 128, 24 << 20
 _COST_OF_A_CACHED_READ = 0.4
 _SCAN_TRIP, _SCAN_TRIP_BYTES, _SCAN_TRIP_ELEMENTS = 1200, 16 << 10, 2048
+# For a unit to store one element far from the last.
+_SCATTERED_STORE = 1
 # What a unit multiplies in a nanosecond, by the bytes in a factor.
 _PRODUCTS_OF_A_UNIT = {1: 3000, 2: 2200, 4: 150, 8: 50}
 _TILE_SIDES = (16, 32, 64, 96, 128)
@@ -87,6 +89,11 @@ def rows_time(axes: Sequence[Extent], itemsize: int, reads: int, writes: int) ->
     # A row that comes in short runs shares their sectors with other rows.
     waste = 1 + _SECTOR_BYTES / (run * itemsize) if is_along and run < length else 1
     return streaming_time(size * itemsize * waste * (1 + (reads - 1) * rereading + writes), size / share)
+
+
+def scattering_time(size: int, length: int) -> float:
+    """What it adds to store rows of this length one element at a time."""
+    return max(length, size / _UNITS) * _SCATTERED_STORE
 
 
 def scan_time(length: int, itemsize: int) -> float:

@@ -101,10 +101,16 @@ def test_a_producer_stores_a_split_operand_once_and_narrow():
 
 @split
 @pytest.mark.parametrize(
-    ("shape", "axis", "launches"), [((2, 2000), 1, 3), ((PRIME, 4), 0, 3), ((2, PRIME), 1, 4)]
+    ("shape", "axis"), [((2, 2000), 1), ((PRIME, 4), 0), ((2, PRIME), 1), ((2, PRIME, 3), 1)]
 )
-def test_a_scan(shape, axis, launches):
-    check(lambda g, x: g.cumsum(x, axis), small_integers(shape), tolerance=0, launches=launches)
+def test_a_scan(shape, axis):
+    check(lambda g, x: g.cumsum(x, axis), small_integers(shape), tolerance=0, launches=3)
+
+
+@pytest.mark.parametrize(("laid_out", "launches"), [(np.asarray, 1), (channels_last, 3)])
+def test_a_norm_that_would_store_each_element_alone_is_split(laid_out, launches):
+    x = laid_out(normal((2, 77, 15, 13)))
+    check(lambda g, x: g.tanh(g.layernorm(x, axis=(1, 2, 3))), x, output_layout="dense", launches=launches)
 
 
 @split
@@ -188,6 +194,7 @@ def test_a_changing_length(method):
         (lambda g, x: g.softmax(x), [(1, 8000)], 1),
         (lambda g, x: g.cumsum(x, 0), [(35_437, 1)], 3),
         (lambda g, x: g.cumsum(x, 1), [(4, 8000)], 1),
+        (lambda g, x: g.cumsum(x, 1), [(3, 20_011)], 3),
         (lambda g, a, b: a @ b, [(48, 200_000), (200_000, 32)], 2),
         (lambda g, a, b: a @ b, [(1100, 5032), (5032, 48)], 2),
         (lambda g, a, b: a @ b, [(128, 3072), (3072, 768)], 1),

@@ -8,7 +8,7 @@ import itertools
 from stridewise.codegen.emit.fused import FusedFunction, combiner, identity
 from stridewise.codegen.emit.index import Index, as_index, within
 from stridewise.codegen.emit.registers import Vec
-from stridewise.codegen.templates.rows.sweeps import Combine, Rows
+from stridewise.codegen.templates.rows.sweeps import Combine, Place, Rows
 from stridewise.dialects.tensor_type import layout_of
 
 
@@ -18,10 +18,16 @@ def emit_scan(fused: FusedFunction) -> None:
     start, combine = identity(scan.kind, scan.input), combiner(scan.kind)
     members, unrolled, width = rows.division.members, rows.division.unrolled, rows.division.width
 
-    def along(number: Index, carried: Vec) -> tuple[list[Index], list[Vec], Vec]:
+    def places(number: Index) -> list[Place]:
+        if rows.division.is_along:
+            return [rows.place((number * unrolled + n) * members + rows.member) for n in range(unrolled)]
+        return [rows.place((number * members + rows.member) * unrolled + n) for n in range(unrolled)]
+
+    def load(number: Index) -> list[Vec]:
+        return [rows.read(scan.input, place).spread(width) for place in places(number)]
+
+    def along(vectors: list[Vec], carried: Vec) -> tuple[list[Vec], Vec]:
         """Each vector is a run."""
-        numbers = [(number * unrolled + n) * members + rows.member for n in range(unrolled)]
-        vectors = [rows.read(scan.input, rows.place(each)) for each in numbers]
         runs = [list(itertools.accumulate((x[n] for n in range(width)), combine)) for x in vectors]
         # LDS takes vectors whose width is a power of two.
         totals = [run[-1] for run in runs] + [start] * ((1 << (unrolled - 1).bit_length()) - unrolled)
@@ -30,28 +36,30 @@ def emit_scan(fused: FusedFunction) -> None:
         for n, run in enumerate(runs):
             results.append(combine(combine(carried, before[n]), Vec.join(run)))
             carried = combine(carried, total[n])
-        return numbers, results, carried
+        return results, carried
 
-    def across(number: Index, carried: Vec) -> tuple[list[Index], list[Vec], Vec]:
+    def across(vectors: list[Vec], carried: Vec) -> tuple[list[Vec], Vec]:
         """A thread's vectors together are a run of each of its rows."""
-        numbers = [(number * members + rows.member) * unrolled + n for n in range(unrolled)]
-        vectors = [rows.read(scan.input, rows.place(each)).spread(width) for each in numbers]
         run = list(itertools.accumulate(vectors, combine))
         before, total = _among_members(rows, run[-1], combine, start)
         before = combine(carried, before)
-        return numbers, [combine(before, x) for x in run], combine(carried, total)
+        return [combine(before, x) for x in run], combine(carried, total)
 
     def trip(number: Index, carried: list[Vec]) -> list[Vec]:
-        numbers, results, total = (along if rows.division.is_along else across)(number, carried[0])
+        vectors, following = (carried[1:], load(number + 1)) if loads_ahead else (load(number), [])
+        results, total = (along if rows.division.is_along else across)(vectors, carried[0])
         writes = []
-        for place, result in zip(map(rows.place, numbers), results):
+        for place, result in zip(places(number), results):
             with fused.at_point(scan.result, result):
                 writes.append(fused.prepare_store(place.at, width, rows.row_exists + place.inside))
         for write in writes:
             write()
-        return [total]
+        return [total, *following]
 
-    fused.builder.loop(rows.division.trips, [start.spread(rows.abreast)], trip)
+    # Where rows are too few to hide each other's waits, a trip loads the next one's elements.
+    loads_ahead = rows.division.trips != 1 and fused.builder.is_one_round
+    first = load(as_index(0)) if loads_ahead else []
+    fused.builder.loop(rows.division.trips, [start.spread(rows.abreast), *first], trip)
 
 
 def _among_members(rows: Rows, total: Vec, combine: Combine, start: Vec) -> tuple[Vec, Vec]:
