@@ -1,6 +1,7 @@
 """Which GPU is compiled for and run on, and what is said when HIP finds none."""
 
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ from hip_double.harness import under_double
 from runtime import plans
 from stridewise.errors import Error
 from stridewise.runtime import amd_machine, devices
+from stridewise.runtime.cuda import CudaDriver
 from stridewise.runtime.program import Program
 from stridewise.targets import chips
 
@@ -121,3 +123,13 @@ def test_a_device_file_that_the_user_may_not_open_is_named(tmp_path, monkeypatch
     monkeypatch.setattr(os, "access", lambda path, mode: path.name != "kfd")
     with machine(tmp_path, WORKING):
         assert f"may not open /dev/kfd; join its group (id {os.getgid()}," in amd_machine.obstacle()
+
+
+@pytest.mark.parametrize("hidden", ["", "-1"])
+def test_cuda_is_not_started_where_every_gpu_is_hidden(monkeypatch, hidden):
+    bindings = mock.Mock()
+    monkeypatch.setitem(sys.modules, "cuda.bindings", bindings)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
+    with pytest.raises(Error, match="CUDA_VISIBLE_DEVICES hides"):
+        CudaDriver()
+    bindings.driver.cuInit.assert_not_called()

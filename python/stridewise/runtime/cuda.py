@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +27,9 @@ class CudaDriver(Driver):
         try:
             from cuda.bindings import driver as cuda
 
+            # cuInit crashes in a forked process whose parent has already found no GPU.
+            if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+                raise Error("CUDA is installed but finds no usable GPU: CUDA_VISIBLE_DEVICES hides them all")
             (status,) = cuda.cuInit(0)
         except ImportError as error:
             raise DriverAbsent("cuda-bindings is not installed; install stridewise[cuda]") from error
