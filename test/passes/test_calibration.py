@@ -217,3 +217,15 @@ def test_a_single_entry_is_a_sample_for_a_fixed_batch():
         for sample in (x[:1], x[:1].repeat(4, 0))
     )
     assert relative_error(single, copies) < 1e-4 < 5e-3 < relative_error(single, *checks.interpret(g, feeds))
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.03), ("fp8", 0.05)])
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_a_few_rows_do_not_clip_the_channels_that_happen_to_be_small(precision, bound, count):
+    weight, x = normal((64, 64), seed=1) / 8, normal((256, 64), seed=9)
+    g = sw.Graph()
+    g.output("y", g.input("x", x.shape, "f32") @ weight)
+    samples = [{"x": normal((1, 64), seed=100 + n)} for n in range(count)]
+    program, (y,) = checks.compile_and_run(g, {"x": x}, precision=precision, calibration=samples)
+    error, (reported,) = relative_error(y, x @ weight), program.layer_errors
+    assert error < bound and reported[1] > error / 3
