@@ -11,8 +11,9 @@ _MANTISSA_BITS, _EXPONENTS = 3, range(127 - 26, 127 + 22)
 _FIRST_BIN, _BINS = _EXPONENTS.start << _MANTISSA_BITS, len(_EXPONENTS) << _MANTISSA_BITS
 _SHIFT = 23 - _MANTISSA_BITS
 _MIDDLES = ((np.arange(_BINS, dtype=np.uint32) + _FIRST_BIN << _SHIFT) + (1 << _SHIFT - 1)).view(np.float32)
-# A channel that is quiet in the samples may not be in use.
-_QUIETEST_CHANNEL = 1 / 16
+# A channel that is quiet in the samples may not be in use. Among so few rows, it is quiet by chance.
+_QUIETEST_CHANNEL, _FEW_ROWS = 1 / 16, 4
+_MANY_ROWS = 1024
 # Ranges are tried so close together, down to so many octaves under the largest element.
 _RANGES_IN_AN_OCTAVE, _OCTAVES = 8, 16
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -47,7 +48,9 @@ class Histogram:
     """Each sample has the same weight, whatever its scale, so a wild one cannot decide the range."""
 
     def __init__(self, channels: int) -> None:
-        self._weights = np.zeros((channels, _BINS), np.float32)
+        self._weights = np.zeros((channels, _BINS))
+        # A checksum of each distinct row, since a batch that is filled with copies says no more than one.
+        self._rows = np.zeros(0, np.uint64)
         # Of each sample.
         self._means: list[np.ndarray] = []
         self._own_peaks: list[np.ndarray] = []
@@ -62,6 +65,7 @@ class Histogram:
         if not 0 < energy < np.inf:
             return
         self.is_signed |= bool(values.min() < 0)
+        self._rows = np.union1d(self._rows, values.view(np.uint32).sum(1, np.uint64))[:_MANY_ROWS]
         self._own_peaks.append(sizes.max(0))
         self._means.append(values.mean(0, np.float64))
         starts = np.arange(len(self._weights)) * _BINS
@@ -85,7 +89,8 @@ class Histogram:
 
     @property
     def means(self) -> np.ndarray:
-        return np.median(self._means, 0)
+        """A single row says nothing of them."""
+        return np.median(self._means, 0) * (1 - 1 / len(self._rows))
 
     def steps(self, code: Code, count: float) -> np.ndarray:
         """What one step stands for in each channel, if so many lie above zero.
@@ -94,9 +99,10 @@ class Histogram:
         channel's peak share that trouble evenly with the weights, which are scaled the other way.
         """
         usual = np.median(self._own_peaks, 0)
-        shares = np.sqrt(np.maximum(usual / (usual.max() or 1), _QUIETEST_CHANNEL))
+        quietest = min(max(_FEW_ROWS / len(self._rows), _QUIETEST_CHANNEL), 1)
+        shares = np.sqrt(np.maximum(usual / (usual.max() or 1), quietest))
         limit = (
-            self._least_error(shares, count) * _HEADROOM_OF_AN_INTEGER
+            self._least_error(shares, count) * (_HEADROOM_OF_AN_INTEGER + 1 / len(self._rows))
             if code.is_linear
             else (self._peaks / shares).max() * _HEADROOM_OF_A_FLOAT
         )
