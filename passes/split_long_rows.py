@@ -90,11 +90,12 @@ def _is_stored_turned(op: ops.RowOp) -> bool:
     """Whether its epilogue orders a row's own axes otherwise, so that no walk suits both loads and stores."""
     layout = layout_of(op.result)
     steps = {usual(layout.strides[axis]) for axis in op.axes if usual(layout.shape[axis]) > 1}
-    placed = {op.result: Placement.of(layout)}
-    for value in (found := [op.result]) if 1 in steps else ():
-        own, here = layout_of(value), placed[value]
-        innermost = [axis for axis in own.order if usual(own.shape[axis]) > 1][-1]
-        if here.step(innermost) in steps - {1}:
+    if 1 not in steps or len(steps) == 1:
+        return False
+    placed, found = {op.result: Placement.of(layout)}, [op.result]
+    for value in found:
+        here = placed[value]
+        if here.step_in_memory(layout_of(value)) in steps - {1}:
             return True
         for reader in (use.owner for use in value.uses if isinstance(use.owner, Pointwise | View)):
             there = here.after(reader) if isinstance(reader, View) else here

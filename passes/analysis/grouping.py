@@ -280,8 +280,8 @@ def _is_scattered(group: Group, op: Compute, placement: Placement) -> bool:
     layout = layout_of(op.result)
     if not isinstance(group.seed, ops.Conv) or usual(layout.size) < _FEWEST_SCATTERED_ELEMENTS:
         return False
-    points, innermost = group.space.points, next(a for a in layout.order[::-1] if usual(layout.shape[a]) > 1)
-    filters, rest = divmod(placement.step(innermost), usual(points.strides[1]) or 1)
+    points = group.space.points
+    filters, rest = divmod(placement.step_in_memory(layout), usual(points.strides[1]) or 1)
     is_stored = not all(isinstance(reader, Pointwise) for reader, _ in views.readers(op.result))
     return is_stored and not rest and _FILTERS_OF_A_THREAD <= filters < usual(points.shape[1])
 

@@ -64,6 +64,10 @@ class Placement:
             number = int(np.dot(np.unravel_index(number, usual(earlier.shape)), usual(earlier.strides)))
         return number
 
+    def step_in_memory(self, layout: Layout) -> int:
+        """The same, to its neighbour in memory, for a value of several elements that is laid out so."""
+        return self.step(next(axis for axis in layout.order[::-1] if usual(layout.shape[axis]) > 1))
+
     def after(self, view: View) -> "Placement | None":
         """The placement of a view's result, given its operand's. None unless the view is one-to-one."""
         if isinstance(view, ops.Transpose):
