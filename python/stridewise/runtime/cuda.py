@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from stridewise.errors import Error
 from stridewise.runtime import dlpack
@@ -15,6 +15,38 @@ from stridewise.runtime.plan import TILE_MAP_ITEMSIZE, Launch, Plan, TileMap
 _JIT_LOG_BYTES = 4096
 _NAME_BYTES = 256
 _REMEMBERED = 1024
+# With more workgroups for each compute unit, an uneven start evens out.
+_MOST_SPREAD_WORKGROUPS = 4
+# Shared memory is allocated in such steps.
+_SHARED_GRANULE = 128
+
+
+class SharedMemory(NamedTuple):
+    """What a GPU has of it, and what a workgroup of one kernel takes without asking."""
+
+    compute_units: int
+    bytes_of_a_unit: int
+    fixed_bytes: int
+
+    def spreading(self, workgroups: int, needed: int) -> int:
+        """The dynamic bytes that let no compute unit hold more than its share of a small launch.
+
+        A launch that starts early would otherwise pile up on the units that the last one leaves free.
+        """
+        share = -(-workgroups // self.compute_units)
+        if not 0 < share <= _MOST_SPREAD_WORKGROUPS:
+            return needed
+        return max(needed, self.bytes_of_a_unit // (share + 1) + _SHARED_GRANULE - self.fixed_bytes)
+
+
+class _Kernel(NamedTuple):
+    function: Any
+    shared: SharedMemory
+
+
+class _Node(NamedTuple):
+    handle: Any
+    workgroups: int
 
 
 class CudaDriver(Driver):
@@ -99,19 +131,28 @@ class CudaDriver(Driver):
             diagnostics = log.partition(b"\0")[0].decode(errors="replace")
             raise Error(f"{error}\n{diagnostics}".strip()) from None
 
-    def find_kernel(self, module: Any, name: str, dynamic_shared_bytes: int) -> Any:
-        kernel = super().find_kernel(module, name, dynamic_shared_bytes)
-        if dynamic_shared_bytes:
-            # A kernel gets more than 48 KiB only by asking.
-            limit = self._cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._checked(self._cuda.cuFuncSetAttribute)(kernel, limit, dynamic_shared_bytes)
-        return kernel
-
-    def launch(self, kernel: Any, launch: Launch, addresses: Sequence[int], stream: int) -> None:
-        config = self._config(
-            launch.grid, launch.block, launch.dynamic_shared_bytes, launch.starts_early, stream
+    def find_kernel(self, module: Any, name: str, dynamic_shared_bytes: int) -> _Kernel:
+        cuda, function = self._cuda, super().find_kernel(module, name, dynamic_shared_bytes)
+        attributes, index = cuda.CUfunction_attribute, int(self._checked(cuda.cuCtxGetDevice)())
+        static = self._checked(cuda.cuFuncGetAttribute)(
+            attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
         )
-        self._launch(config, kernel, self._parameters(launch, addresses), 0)
+        shared = SharedMemory(
+            self.compute_units(index),
+            self._attribute(index, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            self._attribute(index, "RESERVED_SHARED_MEMORY_PER_BLOCK") + static,
+        )
+        # A kernel gets more than 48 KiB only by asking.
+        limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._checked(cuda.cuFuncSetAttribute)(function, limit, shared.spreading(1, dynamic_shared_bytes))
+        return _Kernel(function, shared)
+
+    def launch(self, kernel: _Kernel, launch: Launch, addresses: Sequence[int], stream: int) -> None:
+        shared_bytes = launch.dynamic_shared_bytes
+        if launch.starts_early:
+            shared_bytes = kernel.shared.spreading(launch.grid[0], shared_bytes)
+        config = self._config(launch.grid, launch.block, shared_bytes, launch.starts_early, stream)
+        self._launch(config, kernel.function, self._parameters(launch, addresses), 0)
 
     def _new_config(
         self, grid: Sequence[int], block: Sequence[int], shared_bytes: int, starts_early: bool, stream: int
@@ -127,24 +168,27 @@ class CudaDriver(Driver):
             config.attrs, config.numAttrs = [early], 1
         return config
 
-    def add_node(self, graph: Any, after: Any, kernel: Any, launch: Launch, addresses: Sequence[int]) -> Any:
-        cuda = self._cuda
+    def add_node(
+        self, graph: Any, after: _Node | None, kernel: _Kernel, launch: Launch, addresses: Sequence[int]
+    ) -> _Node:
+        cuda, workgroups = self._cuda, launch.grid[0]
         # The node's description points into these without keeping them alive.
         parameters = self._parameters(launch, addresses)
         described = cuda.CUDA_KERNEL_NODE_PARAMS()
-        described.func, described.kernelParams = kernel, parameters
+        described.func, described.kernelParams = kernel.function, parameters
         described.gridDimX, described.gridDimY, described.gridDimZ = launch.grid
         described.blockDimX, described.blockDimY, described.blockDimZ = launch.block
         described.sharedMemBytes = launch.dynamic_shared_bytes
-        if after is None:
-            return self._add_node(graph, [], 0, described)
-        if not launch.starts_early:
-            return self._add_node(graph, [after], 1, described)
+        if after is None or not launch.starts_early:
+            earlier = [after.handle] if after else []
+            return _Node(self._add_node(graph, earlier, len(earlier), described), workgroups)
+        if after.workgroups + workgroups > kernel.shared.compute_units:
+            described.sharedMemBytes = kernel.shared.spreading(workgroups, launch.dynamic_shared_bytes)
         node, edge = self._add_node(graph, [], 0, described), cuda.CUgraphEdgeData()
         edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
         edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        self._add_edges(graph, [after], [node], [edge], 1)
-        return node
+        self._add_edges(graph, [after.handle], [node], [edge], 1)
+        return _Node(node, workgroups)
 
     def _parameters(self, launch: Launch, addresses: Sequence[int]) -> Any:
         maps = [self._tensor_map(each, addresses[each.argument]) for each in launch.tile_maps]
