@@ -24,6 +24,7 @@ from stridewise.passes.eliminate_contiguous import eliminate_contiguous
 from stridewise.passes.fold_upsampling import fold_upsampling
 from stridewise.passes.fuse_kernels import fuse_kernels
 from stridewise.passes.fuse_layernorm import fuse_layernorm
+from stridewise.passes.gather_last import gather_last
 from stridewise.passes.hoist_slices import hoist_slices
 from stridewise.passes.isolate_checks import isolate_checks
 from stridewise.passes.mark_frequency import mark_frequency
@@ -90,6 +91,7 @@ PASSES = {
             raise_recurrence,
             raise_integer_products,
             merge_matmuls,
+            gather_last,
             separate_pools,
             fold_upsampling,
             crop_last,

@@ -41,6 +41,8 @@ _FEWEST_DEAR_ELEMENTS, _FEWEST_DEAR_REPEATS = 1 << 14, 32
 _MOST_REPEATED_GATHERS, _FEWEST_REGATHERED_ELEMENTS = 8, 1 << 19
 # Fewer take less time to store one by one than a launch does.
 _FEWEST_SCATTERED_ELEMENTS, _FILTERS_OF_A_THREAD = 1 << 20, 8
+# So many stay in the cache. More have enough workgroups to hide the waits.
+_MOST_SCORES_GATHERED_AHEAD = 1 << 22
 
 
 @dataclass(eq=False)
@@ -173,7 +175,9 @@ class Grouping:
         is_table = op.result in self._tables and copies > 1 and group.seed.result not in self._tables
         if is_shared or is_table or not affordable or (not in_loads and self._is_dear(group, op)):
             return False
-        if self._multiplies_gathers(group, op, copies) or not self._join(group, op, inlined=True):
+        if self._multiplies_gathers(group, op, copies) or self._gathers_few_scores(group, op):
+            return False
+        if not self._join(group, op, inlined=True):
             return False
         group.inlined[op] = copies
         if in_loads:
@@ -185,7 +189,7 @@ class Grouping:
         size, elements = usual((layout_of(op.result).size, math.prod(group.space.shape)))
         if size < 2 or elements < max(_FEWEST_DEAR_ELEMENTS, _FEWEST_DEAR_REPEATS * size):
             return False
-        behind = reachable([op], lambda each: self._producers(each) if isinstance(each, Pointwise) else ())
+        behind = self._behind(op)
         has_roots = any(isinstance(each, ops.Unary) and each.kind == "sqrt" for each in behind)
         return has_roots and all(isinstance(each, Pointwise) for each in behind)
 
@@ -194,8 +198,21 @@ class Grouping:
         size, elements = usual((layout_of(op.result).size, math.prod(group.space.shape)))
         if copies < 2 or elements < max(size, _FEWEST_REGATHERED_ELEMENTS):
             return False
-        behind = reachable([op], lambda each: self._producers(each) if isinstance(each, Pointwise) else ())
-        return copies * sum(isinstance(each, ops.Gather) for each in behind) > _MOST_REPEATED_GATHERS
+        return copies * sum(isinstance(x, ops.Gather) for x in self._behind(op)) > _MOST_REPEATED_GATHERS
+
+    def _gathers_few_scores(self, group: Group, op: Compute) -> bool:
+        """Whether a small attention would wait for an index and then for a bias, for each of its scores."""
+        if not isinstance(group.seed, ops.Attention):
+            return False
+        *heads, queries, keys = usual(group.seed.scores_shape)
+        if queries < 2 or math.prod(heads) * queries * keys > _MOST_SCORES_GATHERED_AHEAD:
+            return False
+        gathers = (x for x in self._behind(op) if isinstance(x, ops.Gather) and self.is_free(x))
+        return any(usual(layout_of(x.operands[1]).span) >= queries * keys for x in gathers)
+
+    def _behind(self, op: Compute) -> list[ir.OpView]:
+        """An op, the pointwise ops that lead to it, and what those start from."""
+        return list(reachable([op], lambda x: self._producers(x) if isinstance(x, Pointwise) else ()))
 
     def _reads(self, op: Compute) -> dict[ir.OpView, list[int]]:
         """Each reader, with its operands' positions. Remembered, since thousands of groups may ask."""
