@@ -134,3 +134,10 @@ def test_a_term_of_a_sum_may_also_be_spread_over_the_rows():
         return g.sum(x, axis=0, keepdims=True) + row, v * row
 
     check(function, *(normal((2, 3), seed=seed) for seed in range(3)), np.array([1]))
+
+
+def test_few_rows_across_memory_are_spread_over_more_workgroups_than_cache_lines():
+    g, feeds = build(lambda g, x: g.max(x, 0), small_integers((200, 512), "f16"))
+    program, (got,) = compile_and_run(g, feeds)
+    np.testing.assert_array_equal(got, next(iter(feeds.values())).max(0))
+    assert [launch.grid[0] for launch in program.launches] == [32]

@@ -21,7 +21,7 @@ _MOST_THREADS_ALONG, _MOST_THREADS_ACROSS = 1024, 512
 # With this many threads for each compute unit the chip is full, and more for each row only add shuffles.
 _THREADS_TO_FILL_A_UNIT = 2048
 _VECTORS_TO_FILL_A_UNIT, _LOADS_ACROSS = 4096, 8
-_VECTORS_IN_A_CACHE_LINE = 8
+_VECTORS_IN_A_CACHE_LINE, _VECTORS_IN_A_SECTOR = 8, 2
 # What a thread loads before it waits: so many full vectors, or as much in narrower loads, up to a limit.
 _VECTORS_IN_FLIGHT, _MOST_LOADS_IN_FLIGHT = 4, 8
 _MOST_LOADS_IN_REGISTERS = 8
@@ -85,6 +85,10 @@ def divide(fused: FusedFunction, layout: Layout, axes: Axes) -> Division:
     line = min(_VECTORS_IN_A_CACHE_LINE * full // width, fused.builder.target.wave_size)
     side_by_side = 1 if is_along else _power_of_two(min(usual(run) // width, _THREADS))
     fewest = min(line, side_by_side)
+    # Where whole lines would leave most compute units idle, a workgroup takes a part of each.
+    sector, units = _VECTORS_IN_A_SECTOR * full // width, fused.builder.target.compute_units
+    while fewest > sector and sizes.known(2 * groups < fewest * units):
+        fewest //= 2
     most = (_MOST_THREADS_ACROSS if not is_along else _THREADS if is_scan else _MOST_THREADS_ALONG) // fewest
     revisits = _revisits_rows(fused)
 
