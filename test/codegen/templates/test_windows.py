@@ -147,3 +147,20 @@ def test_a_weight_is_laid_out_for_the_kernel_that_its_precision_gets(precision, 
 def test_a_direct_convolutions_halves_can_gate_each_other():
     weight = small_integers((16, 3, 3), seed=1)
     check(lambda g, x: (y := g.conv(x, weight))[:, :8] * y[:, 8:], small_integers((2, 3, 20)), tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+@pytest.mark.parametrize(
+    ("channels", "space", "taps"), [(96, (14, 14), 7), (40, (9, 13), 5), (64, (50,), 31)]
+)
+def test_a_small_launch_loads_its_whole_window_at_once(channels, space, taps, dtype):
+    weight, chosen = small_integers((channels, 1, *[taps] * len(space)), dtype, seed=1), []
+
+    def best(ranked):
+        chosen.append(ranked[0])
+        return ranked[0]
+
+    with choosing(best):
+        x = channels_last(small_integers((1, channels, *space), dtype))
+        check(lambda g, x: g.conv(x, weight, padding=taps // 2, groups=channels), x, tolerance=0, launches=1)
+    assert chosen[0].unrolled[2:] == weight.shape[2:]

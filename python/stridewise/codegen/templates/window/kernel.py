@@ -51,9 +51,10 @@ def emit_window(fused: FusedFunction) -> None:
     corner = [ZERO] * len(problem.axes)
     for (axis, _, step), at in zip(grid, unflatten(builder.variable(last, total), counts)):
         corner[axis] += at * step * patch.sides[axis]
-    # Or the wait would be part of the loop.
-    builder.await_earlier_kernels()
     own = _OwnPatch(fused, problem, patch, tuple(corner))
+    if not own.loads_weights_first:
+        # Or the wait would be part of the loop.
+        builder.await_earlier_kernels()
     totals = own.accumulate(part)
     with builder.only_where(within(number, total) + within(part, 1)):
         own.store(totals)
@@ -68,6 +69,9 @@ class _OwnPatch:
         self.kind = self.op.kind if isinstance(self.op, ops.Pool) else "sum"
         self.dtype = dtypes.computed_in(dtype_of(self.op.result))
         self.results = list(_box(patch.sides))
+        # In a short kernel without a loop, they then arrive while the kernel before it ends.
+        is_one_trip = patch.unrolled == tuple(axis.steps for axis in problem.axes)
+        self.loads_weights_first = bool(problem.weight) and is_one_trip and fused.builder.is_one_round
 
     def accumulate(self, part: Index) -> list[Vec]:
         """`part` says which this is of the threads that share the patch. All of them get its totals."""
@@ -130,6 +134,8 @@ class _OwnPatch:
             return self._pool(x, taps, totals)
         start, run = (self.corner[1], *first[1:]), weight_trip(problem, sides, unrolled).run
         weight = self._reader(self.op.operands[1], start, problem.weight.inner, run, is_a_channel)
+        for place in _box((sides[1], *taps[1:])) if self.loads_weights_first else ():
+            weight(place)
         for tap in _box(taps):
             totals = [
                 _multiply_add(x(self._offsets(result, tap)), weight((result[1], *tap[1:])), total)

@@ -15,6 +15,8 @@ THREADS = 128
 _SIDES = (2, 4, 8, 16)
 # These bound a thread's registers, and the time to compile.
 _MOST_RESULTS, _MOST_STORES, _MOST_PRODUCTS, _MOST_LOADS = 64, 16, 576, 40
+# So few threads have registers to spare, and only one another to hide their waits.
+_FEW_THREADS, _MOST_WORDS_AT_ONCE = 1 << 16, 128
 SECTOR_BYTES, LINE_BYTES = 32, 128
 # With so many trips along the channels, a ragged last one wastes little.
 _FEWEST_MASKED = 8
@@ -66,8 +68,9 @@ def patches(problem: Problem) -> Iterator[Patch]:
         results = math.prod(sides)
         fits = results <= min(_MOST_RESULTS, _MOST_STORES * stored_run(problem, sides))
         if fits and (unrolled := _unrolled(problem, sides)):
-            for lanes, split in itertools.product(_lanes(problem, sides), _splits(problem, unrolled)):
-                yield Patch(sides, unrolled, lanes, split)
+            for each in dict.fromkeys([unrolled, _at_once(problem, sides) or unrolled]):
+                for lanes, split in itertools.product(_lanes(problem, sides), _splits(problem, each)):
+                    yield Patch(sides, each, lanes, split)
 
 
 def stored_run(problem: Problem, sides: tuple[int, ...]) -> int:
@@ -143,6 +146,19 @@ def _unrolled(problem: Problem, sides: tuple[int, ...]) -> tuple[int, ...] | Non
                 break
             unrolled[n] = 1
     return tuple(unrolled)
+
+
+def _at_once(problem: Problem, sides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The whole window, where a small launch would otherwise wait for memory in trip after trip."""
+    taps = tuple(axis.steps for axis in problem.axes)
+    if not sizes.is_fixed(taps) or any(axis.is_walked for axis in problem.axes):
+        return None
+    threads = math.prod(-(-axis.results // side) for axis, side in zip(problem.axes, sides))
+    if not (sizes.known(threads <= _FEW_THREADS) and 0 < math.prod(sides + taps) <= _MOST_PRODUCTS):
+        return None
+    trips = (trip(problem, sides, taps) for trip in (input_trip, weight_trip))
+    words = sum(trip.loads * -(-trip.run * problem.input.itemsize // 4) for trip in trips)
+    return taps if words <= _MOST_WORDS_AT_ONCE else None
 
 
 def _splits(problem: Problem, unrolled: tuple[int, ...]) -> list[int]:
