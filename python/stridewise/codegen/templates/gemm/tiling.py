@@ -14,7 +14,7 @@ from stridewise.codegen.templates.gemm.staging import Staging
 from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_VECTORS, Factor
 from stridewise.codegen.templates.mainloop.tma_stager import as_matrices
-from stridewise.support.sizes import divisor, greatest, is_fixed
+from stridewise.support.sizes import divisor, greatest, is_fixed, usual
 from stridewise.targets.target import VECTOR_BYTES, MatrixInstruction, Target
 from stridewise.targets.wgmma import Wgmma
 
@@ -49,6 +49,8 @@ _SHORT_SUM_STEPS, _LARGEST_SHORT_SUM_TILE = 2, 64 * 128
 _TMA_SHAPES = ((64, 256), (128, 128), (64, 192), (64, 160), (64, 128), (128, 64))
 # A shorter sum is bound by memory, where many small workgroups do better.
 _LEAST_TMA_DEPTH = 200
+# Even one round of tiles then repays a cluster.
+_LONG_SUM = 2048
 
 
 def tilings(fused: FusedFunction, problem: Problem, operand: str) -> Iterator[Tiling]:
@@ -126,7 +128,8 @@ def _tma_tilings(problem: Problem, wgmma: Wgmma, target: Target) -> Iterator[Til
         tiling = Tiling(rows * warpgroups, columns, waves, 1, stager="tma", multiplier="warpgroup")
         # A cluster moves at the pace of its slower workgroup, which pays only when it goes on for long.
         tiles = greatest(math.prod(problem.blocks(tiling.rows * cluster, columns))) * cluster
-        if cluster == 1 or tiles > target.compute_units >= cluster:
+        is_long = tiles > target.compute_units or usual(problem.depth) >= _LONG_SUM
+        if cluster == 1 or (is_long and target.compute_units >= cluster):
             stages = min(_stages_that_fit(tiling, target), _MOST_TMA_STAGES)
             yield replace(tiling, stages=stages, cluster=cluster)
 
