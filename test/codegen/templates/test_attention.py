@@ -1,5 +1,7 @@
 """Fused attention: one launch, whatever the lengths, head size and masks."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -221,3 +223,19 @@ def test_keys_that_the_exporter_copies_are_loaded_without_their_scale():
         kernels = modules.kernels(graph).items()
         (attention,) = (kernel for name, kernel in kernels if name.startswith("attention"))
         assert "multiply" not in str(attention)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("fills", [False, True])
+@pytest.mark.parametrize(
+    ("keys", "head"), [(100, 64), (256, 40), (390, 56), (520, 32), (520, 80), (400, 128)]
+)
+def test_the_schedules_with_longer_steps(keys, head, fills, is_causal):
+    """On sm_90 they serve an idle chip, a single round of workgroups, and rows that straddle sectors."""
+    arrays = tensors(130, keys, head, "f16", batch=(1,))
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        choosing(lambda ranked: ranked[0]) if fills else nullcontext(),
+    ):
+        patch.setattr(split_attention, "_MOST_PIECES", 1)
+        check(lambda g, *qkv: g.attention(*qkv, causal=is_causal), *arrays, tolerance=6e-3, launches=1)

@@ -9,12 +9,13 @@ from stridewise.codegen.templates.mainloop.loop import Tiling
 from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES
 from stridewise.codegen.variants import Option
-from stridewise.support.sizes import greatest, usual
+from stridewise.support.sizes import divisor, greatest, known, usual
 from stridewise.targets.wgmma import Wgmma
 
 _WAVES = 4
 # From here on, steps of twice the keys repay what they waste at the ends.
-_MANY_KEYS = 1024
+_MANY_KEYS, _MANY_KEYS_IF_IDLE = 1024, 384
+_SECTOR_BYTES = 32
 # Two warpgroups with so many stages take turns.
 STAGES_FOR_TURNS = 3
 
@@ -46,25 +47,41 @@ def _warpgroup_tilings(problem: AttentionProblem, wgmma: Wgmma, fills: bool) -> 
     target, side = problem.fused.builder.target, K_TILE_BYTES // wgmma.operand.itemsize
     columns = min(-(-problem.v.rows // wgmma.columns) * wgmma.columns, MOST_COLUMNS)
     head = max(problem.q.depth, columns)
-    has_many_keys = (greatest if fills or problem.pieces > 1 else usual)(problem.k.rows) >= _MANY_KEYS
-    # (warpgroups, K tiles, stages)
-    if head <= side:
-        shapes = [(1, 1 + has_many_keys, 2 if fills or has_many_keys else 4), (1, 1, 2), (2, 1, 2)]
-    elif not fills:
-        # Nothing else keeps loads in flight.
-        shapes = [(1, 1, 3), (1, 1, 2)]
-    elif head <= 3 * side // 2:
-        shapes = [(2, 1, 2), (1, 1, 2)]
-    else:
-        is_wide = head > 2 * side
-        shapes = [(2, 1, 2), (1, 1, 2)] if is_wide else [(1, 1, 2), (2, 2, 2)]
-        shapes.insert(0 if _repays_turns(problem) else 1, (2, 1 if is_wide else 2, STAGES_FOR_TURNS))
-    for warpgroups, k_tiles, stages in shapes:
+    for warpgroups, k_tiles, stages in _warpgroup_shapes(problem, wgmma, head, fills):
         rows, keys = warpgroups * wgmma.rows, k_tiles * side
         stages = min(stages, greatest(problem.key_tiles(keys)))
         k_tile_rows = stages * keys * (problem.k_tiles + -(-columns // side)) + rows * problem.k_tiles
         if k_tile_rows * K_TILE_BYTES <= target.tile_bytes:
             yield Tiling(rows, columns, warpgroups * _WAVES, 1, k_tiles, stages, "async", "warpgroup")
+
+
+def _warpgroup_shapes(
+    problem: AttentionProblem, wgmma: Wgmma, head: int, fills: bool
+) -> list[tuple[int, int, int]]:
+    """As (warpgroups, K tiles, stages), best first."""
+    side, units = K_TILE_BYTES // wgmma.operand.itemsize, problem.fused.builder.target.compute_units
+    keys = (greatest if fills or problem.pieces > 1 else usual)(problem.k.rows)
+    has_many_keys = keys >= (_MANY_KEYS if fills or problem.pieces > 1 else _MANY_KEYS_IF_IDLE)
+    tiles = -(-problem.q.rows // (wgmma.rows << fills))
+    is_one_round = known(problem.batch * problem.pieces * tiles <= units)
+    if head <= side:
+        wastes_none = not fills and problem.pieces == 1 and known(problem.key_tiles(side) % 2 == 0)
+        k_tiles = 1 + (has_many_keys or wastes_none)
+        shapes = [(1, k_tiles, 2 if fills or keys >= _MANY_KEYS else 5 - k_tiles), (1, 1, 2), (2, 1, 2)]
+        if fills and problem.q.depth * wgmma.operand.itemsize % _SECTOR_BYTES:
+            # Such rows load slowly, so more queries share them. Masks on 128 keys take too many registers.
+            is_plain = not problem.op.score_operands and divisor(problem.k.rows) % (2 * side) == 0
+            shapes.insert(0, (2, 1 + is_plain, 2))
+        return shapes
+    is_wide = head > 2 * side
+    if not fills:
+        # Nothing else keeps loads in flight.
+        return [(1, 2, 3)] * (has_many_keys and is_one_round and not is_wide) + [(1, 1, 3), (1, 1, 2)]
+    is_narrow = head <= 3 * side // 2
+    shapes = [(2, 1, 2), (1, 1, 2)] if is_wide or is_narrow else [(1, 1, 2), (2, 2, 2)]
+    if is_one_round or not is_narrow:
+        shapes.insert(0 if _repays_turns(problem) else 1, (2, 1 if is_wide else 2, STAGES_FOR_TURNS))
+    return shapes
 
 
 def _repays_turns(problem: AttentionProblem) -> bool:
