@@ -113,6 +113,9 @@ NAMES = _Names()
 
 def as_dtype(spelling: Any) -> np.dtype:
     """The dtype for one of our short names, or for anything that NumPy takes as a dtype."""
+    if isinstance(spelling, str):
+        # NumPy knows "bfloat16" only once `ml_dtypes` has been imported.
+        spelling = _SHORT_NAMES.get(spelling, spelling)
     # Our names count bits and NumPy's short ones bytes, so its "f8" must not pass for an 8-bit float.
     is_short_name = isinstance(spelling, str) and re.fullmatch(r"bool|(b?f|i|u)\d+(e\w+)?", spelling)
     try:
