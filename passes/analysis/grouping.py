@@ -28,7 +28,7 @@ from stridewise.passes.analysis.rescaling import decoding_ops, rescaling_ops
 from stridewise.passes.analysis.schedule_graph import ScheduleGraph
 from stridewise.support import dtypes
 from stridewise.support.graphs import reachable
-from stridewise.support.sizes import usual
+from stridewise.support.sizes import known, usual
 from stridewise.support.strided import moves
 
 # Bounds a kernel's registers, arguments and compile time.
@@ -41,8 +41,8 @@ _FEWEST_DEAR_ELEMENTS, _FEWEST_DEAR_REPEATS = 1 << 14, 32
 _MOST_REPEATED_GATHERS, _FEWEST_REGATHERED_ELEMENTS = 8, 1 << 19
 # Fewer take less time to store one by one than a launch does.
 _FEWEST_SCATTERED_ELEMENTS, _FILTERS_OF_A_THREAD = 1 << 20, 8
-# So many stay in the cache. More have enough workgroups to hide the waits.
-_MOST_SCORES_GATHERED_AHEAD = 1 << 22
+# So many biases stay in the cache, and more have enough workgroups to hide waits. The second bounds memory.
+_MOST_USUAL_SCORES, _MOST_STORED_SCORES = 1 << 22, 1 << 26
 
 
 @dataclass(eq=False)
@@ -204,8 +204,8 @@ class Grouping:
         """Whether a small attention would wait for an index and then for a bias, for each of its scores."""
         if not isinstance(group.seed, ops.Attention):
             return False
-        *heads, queries, keys = usual(group.seed.scores_shape)
-        if queries < 2 or math.prod(heads) * queries * keys > _MOST_SCORES_GATHERED_AHEAD:
+        scores, (queries, keys) = math.prod(group.seed.scores_shape), usual(group.seed.scores_shape[-2:])
+        if queries < 2 or usual(scores) > _MOST_USUAL_SCORES or not known(scores <= _MOST_STORED_SCORES):
             return False
         gathers = (x for x in self._behind(op) if isinstance(x, ops.Gather) and self.is_free(x))
         return any(usual(layout_of(x.operands[1]).span) >= queries * keys for x in gathers)

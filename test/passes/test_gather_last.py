@@ -106,9 +106,20 @@ def test_the_length_may_change():
     length = sw.Dim("length", 1, 100, usual=64)
     q, at = g.input("q", (HEADS, length, DEPTH), "f32"), g.input("at", (length, length), "i64")
     g.output("y", by_query(g, q, g.gather(g.constant(table), at, 0)))
-    program = sw.compile(g)
+    program = sw.compile(g, target=checks.TARGET)
     assert program.launches[0].kernel.startswith("matmul")
     for n in (1, 5, TOKENS):
         feeds = {"q": small_integers((HEADS, n, DEPTH), "f32"), "at": DISTANCES[:n, :n]}
         wanted = np.einsum("hqd,qkd->qhk", feeds["q"], table[feeds["at"]])
         np.testing.assert_array_equal(program.run(feeds, device=checks.DEVICE)["y"], wanted)
+
+
+@pytest.mark.parametrize(("longest", "launches"), [(512, 2), (1 << 17, 1)])
+def test_a_gathered_bias_is_stored_only_if_it_stays_small(longest, launches):
+    g, length = sw.Graph(), sw.Dim("length", 1, longest, usual=64)
+    q = g.input("q", (HEADS, length, DEPTH), "f32")
+    distances = g.iota((1, length), 1, "i64") - g.iota((length, 1), 0, "i64")
+    table = g.constant(small_integers((ENTRIES, HEADS), "f32"))
+    bias = g.gather(table, g.minimum(g.maximum(distances, -4), 4) + 4, 0)
+    g.output("y", g.softmax(q @ g.transpose(q, (0, 2, 1)) + g.transpose(bias, (2, 0, 1)), -1) @ q)
+    assert len(sw.compile(g, target=checks.TARGET).launches) == launches
