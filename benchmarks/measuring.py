@@ -16,6 +16,7 @@ from stridewise.tools.performance import COPY_BYTES
 DEVICE = "cuda"
 WARM_UP_RUNS, SAMPLES, PROFILED_RUNS = 10, 50, 5
 _MOST_COLD_SAMPLES, _COLD_MICROSECONDS, _HEAD_START = 21, 20_000, 4
+_LONGEST_HEAD_START = 256
 _CYCLES_LONGER_THAN_A_CALL = 4_000_000
 
 # Enqueues on the current stream, and gives the outputs in order.
@@ -59,9 +60,10 @@ def cold_microseconds(run: Run) -> float:
     The host enqueues each sample while the GPU is still emptying its cache. A slow run gets fewer samples.
     """
 
-    def samples(count: int) -> list[float]:
+    def samples(count: int, head_start: int = _HEAD_START) -> list[float]:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        for _ in range(_HEAD_START):
+        overtaken = 0
+        for _ in range(head_start):
             _evictor().sum()
         for start, end in events:
             # Reading leaves no lines that the run would have to write back.
@@ -69,7 +71,11 @@ def cold_microseconds(run: Run) -> float:
             start.record()
             run()
             end.record()
+            overtaken += start.query()
         torch.cuda.synchronize()
+        if 2 * overtaken >= count and head_start < _LONGEST_HEAD_START:
+            # The host fell behind, so the median would hold its time.
+            return samples(count, 8 * head_start)
         return [start.elapsed_time(end) * 1e3 for start, end in events]
 
     first = min(samples(2))
