@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stridewise.dialects import ops
+from stridewise.dialects import ops, views
 from stridewise.dialects.building.builder import Builder
 from stridewise.dialects.building.tensor import Tensor, build, builder_of, value_of, widened
 from stridewise.dialects.layout import Axes, Layout, Shape, inverse
+from stridewise.dialects.op import View
 from stridewise.dialects.tensor_type import dtype_of, layout_of
 from stridewise.passes.analysis.split_cost import Extent, piece_lengths
 from stridewise.support import dtypes, sizes
@@ -21,6 +22,14 @@ _VECTOR = 8
 
 def is_ragged(size: Int, length: int) -> bool:
     return sizes.divisor(size) % length != 0
+
+
+def before_widening(operand: ir.Value) -> tuple[list[View], ir.Value]:
+    """What an operand is a view of, and by which views, if it was only widened to be computed with."""
+    base, chain = views.trace(operand)
+    cast = base.owner
+    widens = isinstance(cast, ops.Cast) and cast.dtype == dtypes.computed_in(dtype_of(cast.input))
+    return (chain, cast.input) if widens and views.derive(chain, layout_of(cast.input)) else ([], operand)
 
 
 def in_pieces(x: Tensor, axis: int, length: int, fill: float) -> Tensor:
@@ -67,9 +76,7 @@ class Rows:
 
     def read(self, g: Builder, operand: ir.Value) -> Tensor:
         """In f32 at least. Each kernel reads through a cast of its own, so that no wide copy is stored."""
-        x, cast = Tensor(g, operand), operand.owner
-        if isinstance(cast, ops.Cast) and cast.dtype == dtypes.computed_in(dtype_of(cast.input)):
-            x = Tensor(g, cast.input)
+        x = Tensor(g, views.replay(*before_widening(operand)))
         return widened(g.reshape(g.transpose(x, self.order), self.shape))
 
     def restored(self, x: Tensor, like: ir.Value) -> ir.Value:

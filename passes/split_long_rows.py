@@ -21,7 +21,7 @@ from stridewise.passes.analysis import split_cost
 from stridewise.passes.analysis.compile_time import compile_time_values
 from stridewise.passes.analysis.placement import Placement
 from stridewise.passes.analysis.split_cost import rows_time, streaming_time
-from stridewise.passes.pieces import Cut, Rows
+from stridewise.passes.pieces import Cut, Rows, before_widening
 from stridewise.passes.rewrite import Pattern, apply_patterns
 from stridewise.passes.split_attention import split_attention
 from stridewise.passes.split_products import split_conv, split_matmul
@@ -59,7 +59,7 @@ def _split_rows(op: ops.RowOp | ops.Scan, precision: str | None) -> ir.Value | N
         return None
     rows = Rows.of(layout_of(op.input), (op.axis,) if isinstance(op, ops.Scan) else op.axes)
     rule, source = _RULES[type(op)], op.input.owner
-    stored = source.input if isinstance(source, ops.Cast) else op.input
+    stored = source.input if isinstance(source, ops.Cast) else before_widening(op.input)[1]
     itemsize, wide = dtype_of(stored).itemsize, dtypes.computed_in(dtype_of(op.input)).itemsize
     if isinstance(op, ops.Layernorm) and precision in ("f16", "bf16") and dtype_of(stored) == dtypes.F32:
         # It is going to be stored narrow.

@@ -209,3 +209,12 @@ def test_only_what_would_leave_a_chip_idle_is_split(function, shapes, count):
 def test_a_pool_of_large_separate_windows_is_a_reduction(window, strides):
     program = check(lambda g, x: g.pool("max", x, window, strides), normal((2, 8, 13, 14)), launches=1)
     assert program.launches[0].kernel.startswith("reduce")
+
+
+@split
+def test_a_view_of_a_widened_operand_is_read_without_a_copy():
+    def group_norm(g, x):
+        groups = g.reshape(g.cast(x, "f32"), (2, 2, 4, 320))
+        return g.cast(g.layernorm(groups, axis=(2, 3)), "f16")
+
+    check(group_norm, normal((2, 8, 320), "f16"), launches=3)
