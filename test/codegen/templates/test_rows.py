@@ -141,3 +141,9 @@ def test_few_rows_across_memory_are_spread_over_more_workgroups_than_cache_lines
     program, (got,) = compile_and_run(g, feeds)
     np.testing.assert_array_equal(got, next(iter(feeds.values())).max(0))
     assert [launch.grid[0] for launch in program.launches] == [32]
+
+
+def test_a_widening_scan_across_memory():
+    check(
+        lambda g, x: g.cumsum(g.cast(x, "f32"), 0), small_integers((37, 136), "f16"), tolerance=0, launches=1
+    )

@@ -10,11 +10,12 @@ from stridewise.codegen import variants
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Axes, Layout
-from stridewise.dialects.tensor_type import layout_of, shape_of
+from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
 from stridewise.support import sizes
 from stridewise.support.graphs import reachable
 from stridewise.support.sizes import Int, Point, usual
 from stridewise.support.strided import moves
+from stridewise.targets.target import VECTOR_BYTES
 
 _THREADS = 256
 _MOST_THREADS_ALONG, _MOST_THREADS_ACROSS = 1024, 512
@@ -72,8 +73,10 @@ def divide(fused: FusedFunction, layout: Layout, axes: Axes) -> Division:
     count = math.prod(size for axis, size in enumerate(layout.shape) if axis not in axes)
     is_along, run = _innermost_run(layout, axes)
     full = fused.vector_width(0)
+    if (is_scan := isinstance(fused.anchors[0], ops.Scan)) and not is_along:
+        # A wider result would take two stores for each vector, each of which fills half of every sector.
+        full = min([full, *(VECTOR_BYTES // dtype_of(output).itemsize for output in fused.outputs)])
     width = sizes.gcd(full, run, *_padded_edges(fused))
-    is_scan = isinstance(fused.anchors[0], ops.Scan)
     is_narrow = is_along and 2 * width < full
     is_peeled = is_narrow and not is_scan and run == length and _can_be_peeled(fused, layout, length)
     width = full if is_peeled else width
