@@ -15,6 +15,8 @@ from steps import Record
 from suite import Entry
 
 import stridewise as sw
+from stridewise.sessions import saved
+from stridewise.sessions.session import running_of
 from stridewise.support import code_object, llvm_modules
 from stridewise.targets import chips
 from stridewise.targets.target import Target
@@ -42,7 +44,11 @@ class Check:
         if self._entry.needs_session:
             session = sw.InferenceSession(self._path, target=self._target, device=self._device)
             outputs = dict(zip(self._reference, session.run(list(self._reference), self._feeds)))
-            return {"compile_cpu_s": _cpu_seconds() - started, **self._compare(outputs, precision)}
+            record = {"compile_cpu_s": _cpu_seconds() - started, **self._compare(outputs, precision)}
+            if self._target.startswith("gfx"):
+                members = saved.bundle_of(running_of(session)).members
+                record["faults"] += [fault for each in members for fault in _spills(each.plan.code_object)]
+            return record
         program = self._compile(self._path, None if precision == "f32" else precision)
         record = {"launches": len(program.launches), "compile_cpu_s": _cpu_seconds() - started, "faults": []}
         compiled = time.perf_counter()
@@ -116,13 +122,16 @@ def _is_useless(reference: np.ndarray) -> bool:
     return not reference.size or not np.isfinite(reference).all()
 
 
-def _code_faults(program: sw.Program, precision: str) -> list[str]:
-    faults = [
+def _spills(code: bytes) -> list[str]:
+    return [
         f"{name} spills or uses scratch memory"
-        for name, kernel in code_object.read_metadata(program.code_object).kernels.items()
+        for name, kernel in code_object.read_metadata(code).kernels.items()
         if kernel.scratch_bytes or kernel.vgpr_spills or kernel.sgpr_spills
     ]
-    target = chips.find_target(program.target)
+
+
+def _code_faults(program: sw.Program, precision: str) -> list[str]:
+    faults, target = _spills(program.code_object), chips.find_target(program.target)
     instruction = target.matrix_instructions.get(precision)
     bitcode = code_object.read_bitcode(program.code_object).values()
     if instruction and not (

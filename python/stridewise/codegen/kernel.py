@@ -152,8 +152,9 @@ def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: C
                 tuple(choices),
             )
             vector, scalar = target.backend.spills(code) if stage in (None, "asm") else (0, 0)
-            # Sizes that change fill scalar registers under any schedule.
-            return _Attempt(kernel, (vector, 0 if dims else scalar), fused.schedule_count)
+            # Sizes that change fill scalar registers under any tiling.
+            is_curable = not dims or fused.can_be_lightened
+            return _Attempt(kernel, (vector, scalar * is_curable), fused.schedule_count)
 
         if stage == "gpu":
             return finished(str(container))

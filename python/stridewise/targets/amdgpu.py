@@ -67,10 +67,13 @@ class AmdGpu(Backend):
 
     def spills(self, code: bytes | str) -> tuple[int, int]:
         if isinstance(code, str):
-            vector, scalar = (re.findall(rf"\.{kind}gpr_spill_count: +(\d+)", code) for kind in "vs")
-            return sum(map(int, vector)), sum(map(int, scalar))
-        kernels = read_metadata(code).kernels.values()
-        return sum(x.vgpr_spills for x in kernels), sum(x.sgpr_spills for x in kernels)
+            fields = "vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size"
+            vector, scalar, scratch = (sum(map(int, re.findall(rf"\.{x}: +(\d+)", code))) for x in fields)
+        else:
+            (kernel,) = read_metadata(code).kernels.values()
+            vector, scalar, scratch = kernel.vgpr_spills, kernel.sgpr_spills, kernel.scratch_bytes
+        # LLVM may set scratch memory aside for scalar registers, and then report no spill.
+        return vector, scalar + scratch // 4
 
     def occupancy_attributes(self, waves: int) -> dict[str, ir.Attribute]:
         return {"rocdl.waves_per_eu": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), waves)}

@@ -19,6 +19,8 @@ from stridewise.targets.wgmma import Wgmma
 
 # The widest load or store.
 VECTOR_BYTES = 16
+# The least that memory moves, and a cache line.
+SECTOR_BYTES, LINE_BYTES = 32, 128
 SIMDS_PER_UNIT = 4
 # For each lane.
 NVIDIA_SIMD_REGISTERS = 512

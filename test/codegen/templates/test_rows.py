@@ -5,7 +5,10 @@ import pytest
 
 import stridewise as sw
 from helpers.checks import build, check, compile_and_run, normal, small_integers
+from helpers.reports import assemblies
+from helpers.schedules import lightened
 from stridewise.support.code_object import read_metadata
+from stridewise.targets.chips import TARGETS
 
 SHAPES = [
     ((5, 1), -1),
@@ -147,3 +150,30 @@ def test_a_widening_scan_across_memory():
     check(
         lambda g, x: g.cumsum(g.cast(x, "f32"), 0), small_integers((37, 136), "f16"), tolerance=0, launches=1
     )
+
+
+@pytest.mark.parametrize("chip", ["gfx906", "gfx90a", "gfx942"])
+def test_rows_of_a_changing_length_are_lightened_until_they_do_not_spill(chip):
+    g, n = sw.Graph(), sw.Dim("n", 1, 4096)
+    a, b = g.input("a", (6, n, 1), "f32"), g.input("b", (6, 1, n), "f32")
+    # The result of each comparison is in scalar registers.
+    near = g.input("mask", (n,), "bool")
+    for axis in range(6):
+        near &= a[axis] < b[axis]
+    g.output("near", near)
+    g.output("found", g.max(near, -1))
+
+    def spills():
+        return any(any(TARGETS[chip].backend.spills(code)) for code in assemblies(g, chip))
+
+    assert not spills()
+    with lightened(0):
+        assert spills()
+
+
+@pytest.mark.parametrize("rank", [1, -2, -1])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 4096), 1), ((5, 2051), 1), ((700, 24), 0)])
+def test_lightened_rows(shape, axis, rank):
+    with lightened(rank):
+        check(lambda g, x: g.softmax(x, axis), normal(shape, "f16"))
+        check(lambda g, x: g.cumsum(x, axis), small_integers(shape), tolerance=0)

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,6 +50,7 @@ class FusedFunction:
         self.builder = builder
         self._option, self.option_count = option, 1
         self._rank, self.schedule_count = rank, 1
+        self.can_be_lightened = False
         # For which sizes that option is meant.
         self.conditions: tuple[Truth, ...] = ()
         self._function = function
@@ -192,6 +193,11 @@ class FusedFunction:
         ranked = self.schedules if own is for_usual else own.ranked
         self.schedule_count = len(ranked)
         return ranked[self._rank]
+
+    def heaviest_that_fits(self, loads: Sequence[T]) -> T:
+        """Each gives a thread fewer elements at a time than the last, and so fewer scalar masks."""
+        self.schedule_count, self.can_be_lightened = len(loads), True
+        return loads[self._rank]
 
     def option(self, *options: Option[T]) -> Option[T]:
         """The one that this variant of the kernel is for."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlir import ir
@@ -15,14 +16,14 @@ from stridewise.support import sizes
 from stridewise.support.graphs import reachable
 from stridewise.support.sizes import Int, Point, usual
 from stridewise.support.strided import moves
-from stridewise.targets.target import VECTOR_BYTES
+from stridewise.targets.target import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
 
 _THREADS = 256
 _MOST_THREADS_ALONG, _MOST_THREADS_ACROSS = 1024, 512
 # With this many threads for each compute unit the chip is full, and more for each row only add shuffles.
 _THREADS_TO_FILL_A_UNIT = 2048
 _VECTORS_TO_FILL_A_UNIT, _LOADS_ACROSS = 4096, 8
-_VECTORS_IN_A_CACHE_LINE, _VECTORS_IN_A_SECTOR = 8, 2
+_VECTORS_IN_A_CACHE_LINE, _VECTORS_IN_A_SECTOR = LINE_BYTES // VECTOR_BYTES, SECTOR_BYTES // VECTOR_BYTES
 # What a thread loads before it waits: so many full vectors, or as much in narrower loads, up to a limit.
 _VECTORS_IN_FLIGHT, _MOST_LOADS_IN_FLIGHT = 4, 8
 _MOST_LOADS_IN_REGISTERS = 8
@@ -129,8 +130,18 @@ def divide(fused: FusedFunction, layout: Layout, axes: Axes) -> Division:
         stays = revisits and steps <= _MOST_LOADS_IN_REGISTERS
         trips = -(-steps // min(room, _MOST_LOADS_IN_REGISTERS if stays else in_flight))
         unrolled = -(-steps // trips) if steps else 1
+    width, unrolled = fused.heaviest_that_fits(list(_ever_lighter(width, unrolled, 2 if is_peeled else 1)))
+    steps = -(-(length // width if is_along else length) // members)
     spacing = min(side_by_side, threads // members)
     return Division(is_along, width, is_peeled, members, spacing, threads, -(-steps // unrolled), unrolled)
+
+
+def _ever_lighter(width: int, unrolled: int, narrowest: int) -> Iterator[tuple[int, int]]:
+    """Fewer loads in a trip, and then narrower ones."""
+    yield width, unrolled
+    while unrolled > 1 or width > narrowest:
+        width, unrolled = (width, unrolled // 2) if unrolled > 1 else (width // 2, 1)
+        yield width, unrolled
 
 
 def _innermost_run(layout: Layout, axes: Axes) -> tuple[bool, Int]:
