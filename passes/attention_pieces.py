@@ -8,7 +8,7 @@ from mlir import ir
 from stridewise.dialects import module as modules
 from stridewise.dialects import ops, score_functions, views
 from stridewise.dialects.building.builder import BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build
+from stridewise.dialects.building.tensor import Tensor, build, matrix_transpose
 from stridewise.dialects.op import SPARE_OPERANDS, Compute, Pointwise
 from stridewise.dialects.tensor_type import dtype_of, shape_of
 from stridewise.support import dtypes
@@ -93,5 +93,5 @@ def fused_attention(
     types = dtype_of(product.result) if scale is None else dtypes.F32, *map(dtype_of, operands)
     options |= {flag: getattr(softmax, flag) for flag in ("masked_to_zero", "nan_to_zero")}
     (q, k, v), name = factors, score_functions.define(types, score)
-    k, others = g.transpose(k, (*range(k.ndim - 2), -1, -2)), (Tensor(g, x) for x in operands)
+    k, others = matrix_transpose(k), (Tensor(g, x) for x in operands)
     return g.reshape(build(g, ops.Attention, q, k, v, *others, score=name, **options), shape_of(mix.result))

@@ -10,7 +10,7 @@ from mlir.dialects import func
 
 from stridewise.dialects import ops, views
 from stridewise.dialects.building.builder import BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build, builder_of, value_of
+from stridewise.dialects.building.tensor import Tensor, build, builder_of, matrix_transpose, value_of
 from stridewise.dialects.layout import Layout
 from stridewise.dialects.op import SCHEDULE
 from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
@@ -38,9 +38,9 @@ def gather_last(graph: func.FuncOp) -> None:
         rows = views.replay(chain, value_of(g.broadcast(indices[..., None], shape_of(gathered))))
         other, chosen = Tensor(g, matmul.operands[1 - side]), Tensor(g, rows)
         if side == 0:
-            other, chosen = _turned(other), _turned(chosen)
+            other, chosen = matrix_transpose(other), matrix_transpose(chosen)
         result = _chosen_products(other, table, chosen[..., 0, :], matmul)
-        return value_of(g.layout_like(result if side else _turned(result), Tensor(g, matmul.result)))
+        return value_of(g.layout_like(result if side else matrix_transpose(result), Tensor(g, matmul.result)))
 
     apply_patterns(graph, [Pattern(ops.Matmul, reorder)])
 
@@ -75,7 +75,7 @@ def _chosen_products(x: Tensor, table: Tensor, indices: Tensor, matmul: ops.Matm
     width, matrices = (entries // _VECTOR + 1) * _VECTOR, math.prod(batch)
     padded = g.pad(table, [(0, width - entries), (0, 0)])
     left = g.reshape(x, (matrices, rows, depth))
-    right = g.broadcast(_turned(padded), (matrices, depth, width))
+    right = g.broadcast(matrix_transpose(padded), (matrices, depth, width))
     products = build(g, ops.Matmul, left, right, **matmul.parameters)
     by_row = g.reshape(g.transpose(products, (1, 0, 2)), (rows, matrices * width))
 
@@ -85,7 +85,3 @@ def _chosen_products(x: Tensor, table: Tensor, indices: Tensor, matmul: ops.Matm
     at = g.cast(at, dtypes.I32) if sizes.known(matrices * width < 1 << 31) else at
     chosen = g.transpose(g.gather(by_row, at, 1, checked=False), (1, 0, 2))
     return g.reshape(chosen, (*batch, rows, indices.shape[-1]))
-
-
-def _turned(x: Tensor) -> Tensor:
-    return builder_of(x).transpose(x, (*range(x.ndim - 2), -1, -2))

@@ -6,7 +6,7 @@ from mlir import ir
 
 from stridewise.dialects import ops, views
 from stridewise.dialects.building.builder import BuilderAt
-from stridewise.dialects.building.tensor import Tensor, build, value_of
+from stridewise.dialects.building.tensor import Tensor, build, matrix_transpose, value_of
 from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.support.sizes import is_fixed
 
@@ -67,7 +67,7 @@ def _without_repeats(g: BuilderAt, value: ir.Value, later: list[ir.OpView]) -> T
     x = Tensor(g, value)[tuple(slice(1 if axis in axes else None) for axis in range(max(axes) + 1))]
     for op in later:
         if isinstance(op, ops.Transpose):
-            x = g.transpose(x, (*range(x.ndim - 2), -1, -2))
+            x = matrix_transpose(x)
         elif isinstance(op, ops.Cast):
             x = build(g, ops.Cast, x, **op.parameters)
         elif isinstance(op, ops.Binary):

@@ -6,7 +6,14 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from stridewise.dialects import ops, score_functions
-from stridewise.dialects.building.tensor import Tensor, build, builder_of, building, value_of
+from stridewise.dialects.building.tensor import (
+    Tensor,
+    build,
+    builder_of,
+    building,
+    matrix_transpose,
+    value_of,
+)
 from stridewise.dialects.tensor_type import dtype_of
 from stridewise.support import dtypes
 from stridewise.support.sizes import Int
@@ -22,7 +29,7 @@ class Decomposition:
         g, op = self._g, self._op = builder_of(result), value_of(result).owner
         shape = op.scores_shape
         q, k, self._v = (Tensor(g, factor) for factor in op.operands[:3])
-        keys = g.transpose(k, (*range(k.ndim - 2), -1, -2))
+        keys = matrix_transpose(k)
         self.product = self._product(q, keys, dtype_of(op.score_function.arguments[0]))
         arguments = [self.product, *(g.reshape(Tensor(g, x), shape) for x in op.score_operands)]
         with building(g):

@@ -186,6 +186,10 @@ def build(g: "Builder", op: type[dialect.Op], *operands: Tensor, **parameters: A
     return g._build(op, *operands, **parameters)
 
 
+def matrix_transpose(x: Tensor) -> Tensor:
+    return x._graph.transpose(x, (*range(x.ndim - 2), -1, -2))
+
+
 def widened(x: Any) -> Any:
     """A 16-bit float tensor as f32, and anything else as it is."""
     return x._graph.cast(x, dtypes.computed_in(x.dtype)) if isinstance(x, Tensor) else x

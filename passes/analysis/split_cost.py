@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from stridewise.dialects.ops import KEYS_IN_A_RUN
 from stridewise.support import sizes
 from stridewise.support.sizes import Int
-from stridewise.targets.target import VECTOR_BYTES
+from stridewise.targets.target import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _UNITS = 128
 # So many workgroups get half of the bandwidth.
 _HALF_FULL = 100
 _ELEMENTS_OF_A_SMALL_WORKGROUP, _ELEMENTS_IN_REGISTERS = 2048, 1 << 15
-_SECTOR_BYTES, _LINE_BYTES, _CACHE_BYTES = 32, 128, 24 << 20
+_CACHE_BYTES = 24 << 20
 _COST_OF_A_CACHED_READ = 0.4
 _SCAN_TRIP, _SCAN_TRIP_BYTES, _SCAN_TRIP_ELEMENTS = 1200, 16 << 10, 2048
 # For a unit to store one element far from the last.
@@ -80,14 +80,14 @@ def rows_time(axes: Sequence[Extent], itemsize: int, reads: int, writes: int) ->
         run *= axes.pop().size
     # A workgroup takes whole rows, and enough of them to fill the cache lines that it reads.
     share = max(
-        length * (1 if is_along else min(run, _LINE_BYTES // itemsize)), _ELEMENTS_OF_A_SMALL_WORKGROUP
+        length * (1 if is_along else min(run, LINE_BYTES // itemsize)), _ELEMENTS_OF_A_SMALL_WORKGROUP
     )
     is_cached = min(size, share * 2 * _UNITS) * itemsize <= _CACHE_BYTES
     # Across memory, the largest workgroup is half the size.
     is_held = share <= _ELEMENTS_IN_REGISTERS // (1 if is_along else 2)
     rereading = 0 if is_held else _COST_OF_A_CACHED_READ if is_cached else 1
     # A row that comes in short runs shares their sectors with other rows.
-    waste = 1 + _SECTOR_BYTES / (run * itemsize) if is_along and run < length else 1
+    waste = 1 + SECTOR_BYTES / (run * itemsize) if is_along and run < length else 1
     return streaming_time(size * itemsize * waste * (1 + (reads - 1) * rereading + writes), size / share)
 
 

@@ -85,6 +85,7 @@ class CudaDriver(Driver):
         # Making these takes longer than a launch, and a model's layers repeat them.
         self._config = functools.lru_cache(_REMEMBERED)(self._new_config)
         self._tensor_map = functools.lru_cache(_REMEMBERED)(self._new_tensor_map)
+        self._attribute = functools.cache(self._asked_attribute)
         self._modes = {int(mode): mode for mode in cuda.CUstreamCaptureMode}
 
     def version(self) -> str:
@@ -215,7 +216,7 @@ class CudaDriver(Driver):
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
 
-    def _attribute(self, index: int, name: str) -> int:
+    def _asked_attribute(self, index: int, name: str) -> int:
         attribute = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return self._get_attribute(attribute, self._device(index))
 

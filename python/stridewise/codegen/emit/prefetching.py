@@ -12,8 +12,8 @@ from stridewise.codegen.emit.memory import Memory
 from stridewise.dialects import ops, views
 from stridewise.dialects.tensor_type import layout_of
 from stridewise.support import sizes
+from stridewise.targets.target import LINE_BYTES
 
-_LINE_BYTES = 128
 # More would push the running kernel's data out of the cache.
 _MOST_BYTES = 8 << 20
 
@@ -40,7 +40,7 @@ def _prefetch_all(fused: FusedFunction, loaded_early: Sequence[ir.Value], thread
 def _prefetch(builder: KernelBuilder, memory: Memory, span: int, thread: Index) -> None:
     """Only the first workgroups start early, so those share the lines."""
     threads = max(min(sizes.usual(builder.blocks), builder.target.compute_units), 1) * builder.threads
-    step = _LINE_BYTES // memory.dtype.itemsize
+    step = LINE_BYTES // memory.dtype.itemsize
     lines = -(-span // step)
 
     def trip(number: Index) -> None:

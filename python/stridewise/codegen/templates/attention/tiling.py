@@ -10,12 +10,12 @@ from stridewise.codegen.templates.mainloop.stagers import can_be_copied
 from stridewise.codegen.templates.mainloop.tiles import K_TILE_BYTES
 from stridewise.codegen.variants import Option
 from stridewise.support.sizes import divisor, greatest, known, usual
+from stridewise.targets.target import SECTOR_BYTES
 from stridewise.targets.wgmma import Wgmma
 
 _WAVES = 4
 # From here on, steps of twice the keys repay what they waste at the ends.
 _MANY_KEYS, _MANY_KEYS_IF_IDLE = 1024, 384
-_SECTOR_BYTES = 32
 # Two warpgroups with so many stages take turns.
 STAGES_FOR_TURNS = 3
 
@@ -68,7 +68,7 @@ def _warpgroup_shapes(
         wastes_none = not fills and problem.pieces == 1 and known(problem.key_tiles(side) % 2 == 0)
         k_tiles = 1 + (has_many_keys or wastes_none)
         shapes = [(1, k_tiles, 2 if fills or keys >= _MANY_KEYS else 5 - k_tiles), (1, 1, 2), (2, 1, 2)]
-        if fills and problem.q.depth * wgmma.operand.itemsize % _SECTOR_BYTES:
+        if fills and problem.q.depth * wgmma.operand.itemsize % SECTOR_BYTES:
             # Such rows load slowly, so more queries share them. Masks on 128 keys take too many registers.
             is_plain = not problem.op.score_operands and divisor(problem.k.rows) % (2 * side) == 0
             shapes.insert(0, (2, 1 + is_plain, 2))

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.codegen.templates.window.patches import (
-    LINE_BYTES,
-    SECTOR_BYTES,
     THREADS,
     Patch,
     input_trip,
@@ -22,7 +20,7 @@ from stridewise.codegen.templates.window.patches import (
 from stridewise.codegen.templates.window.problem import Problem
 from stridewise.codegen.variants import Option, by_work
 from stridewise.support.sizes import Point, usual
-from stridewise.targets.target import Target
+from stridewise.targets.target import LINE_BYTES, SECTOR_BYTES, Target
 
 _LANES = 32
 # Instructions: to find a thread's place, around a load and a store, and for a result and each shuffle of it.

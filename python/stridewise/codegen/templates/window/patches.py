@@ -10,6 +10,7 @@ from typing import NamedTuple
 from stridewise.codegen.templates.window.problem import Axis, Problem
 from stridewise.support import sizes
 from stridewise.support.sizes import Int
+from stridewise.targets.target import LINE_BYTES, SECTOR_BYTES
 
 THREADS = 128
 _SIDES = (2, 4, 8, 16)
@@ -17,7 +18,6 @@ _SIDES = (2, 4, 8, 16)
 _MOST_RESULTS, _MOST_STORES, _MOST_PRODUCTS, _MOST_LOADS = 64, 16, 576, 40
 # So few threads have registers to spare, and only one another to hide their waits.
 _FEW_THREADS, _MOST_WORDS_AT_ONCE = 1 << 16, 128
-SECTOR_BYTES, LINE_BYTES = 32, 128
 # With so many trips along the channels, a ragged last one wastes little.
 _FEWEST_MASKED = 8
 _SPLITS, _MOST_FILTERS_TO_SPLIT = (1, 8, 32), 16

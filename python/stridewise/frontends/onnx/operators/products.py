@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stridewise.dialects.building import arguments
 from stridewise.dialects.building.assumptions import assume_equal
-from stridewise.dialects.building.tensor import Tensor, builder_of, widened
+from stridewise.dialects.building.tensor import Tensor, builder_of, matrix_transpose, widened
 from stridewise.dialects.op import require
 from stridewise.errors import Error
 from stridewise.frontends.graph import Graph
@@ -35,7 +35,7 @@ class GemmForm:
 def gemm(g: Graph, a: Tensor, b: Tensor, c: Tensor | None = None, *, form: GemmForm) -> Tensor:
     require(b.ndim == 2, f"the second factor must be a matrix, not of shape {b.shape}")
     if form.transA and a.ndim > 1:
-        a = g.transpose(a, (*range(a.ndim - 2), -1, -2))
+        a = matrix_transpose(a)
     result = _scaled(a @ (g.transpose(b) if form.transB else b), form.alpha)
     if c is not None and form.beta != 0:
         result += g.broadcast(_scaled(c, form.beta), result.shape)
