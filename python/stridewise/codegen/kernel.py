@@ -77,9 +77,12 @@ def compile_kernel(
 
     Templates only estimate registers, so a schedule whose machine code spills gives way to the next.
     """
-    attempts = [_attempt(function, target, stage, choice, 0)]
+    function.context.load_all_available_dialects()
+    # Once for all attempts: an aligned function no longer shows what was assumed.
+    alignment = _align(function, choice)
+    attempts = [_attempt(function, target, stage, choice, alignment, 0)]
     while any(attempts[-1].spills) and len(attempts) < min(attempts[0].schedules, _MOST_ATTEMPTS):
-        attempts.append(_attempt(function, target, stage, choice, len(attempts)))
+        attempts.append(_attempt(function, target, stage, choice, alignment, len(attempts)))
     return min(attempts, key=lambda attempt: attempt.spills).kernel
 
 
@@ -91,19 +94,29 @@ class _Attempt(NamedTuple):
     schedules: int
 
 
-def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: Choice, rank: int) -> _Attempt:
-    function.context.load_all_available_dialects()
+def _align(function: func.FuncOp, choice: Choice) -> list[sizes.Truth]:
+    """The conditions for whole vectors. If this is the variant for those, the function now assumes them."""
+    with function.context, ir.Location.unknown():
+        dims = ranges.dims_in(function)
+        aligned = variants.aligned_dims(function) if dims and not StoredSize.of(function) else {}
+        if choice.is_aligned:
+            ranges.substitute_in(function, sizes.Point(aligned))
+    return [sizes.equal(dim % aligned[dim.name].multiple_of, 0) for dim in dims if dim.name in aligned]
+
+
+def _attempt(
+    function: func.FuncOp,
+    target: Target,
+    stage: str | None,
+    choice: Choice,
+    alignment: Sequence[sizes.Truth],
+    rank: int,
+) -> _Attempt:
     with function.context, ir.Location.unknown():
         name, dims = function.sym_name.value + choice.suffix, ranges.dims_in(function)
         # Where the host does not know the size, it can neither describe a tile map nor choose a variant.
         stored = StoredSize.of(function)
         target = replace(target, tma=None) if stored else target
-        aligned = variants.aligned_dims(function) if dims and not stored else {}
-        alignment = [
-            sizes.equal(dim % aligned[dim.name].multiple_of, 0) for dim in dims if dim.name in aligned
-        ]
-        if choice.is_aligned:
-            ranges.substitute_in(function, sizes.Point(aligned))
         module = ir.Module.create()
         container = gpu.GPUModuleOp(f"{name}_module", ip=ir.InsertionPoint(module.body))
         with ir.InsertionPoint(container.bodyRegion.blocks.append()):
@@ -133,7 +146,7 @@ def _attempt(function: func.FuncOp, target: Target, stage: str | None, choice: C
             # An index's range need not be widest at the largest sizes, hence the margin.
             is_huge = variants.largest_sizes(dims)(builder.greatest_narrowed) >> 30
             choices = (
-                [Choice(is_aligned=True)] * bool(aligned)
+                [Choice(is_aligned=True)] * bool(alignment)
                 + choices
                 + [Choice(has_wide_indices=True)] * bool(is_huge)
             )

@@ -170,6 +170,14 @@ def test_rows_of_a_changing_length_are_lightened_until_they_do_not_spill(chip):
     with lightened(0):
         assert spills()
 
+    # A variant for whole vectors must still refuse other lengths after it has given way.
+    program = sw.compile(g, target=chip)
+    for length in 77, 80:
+        a, b, mask = normal((6, length, 1)), normal((6, 1, length), seed=1), normal(length) > -1
+        got = program.run({"a": a, "b": b, "mask": mask}, device="sim:check")
+        np.testing.assert_array_equal(got["near"], want := (a < b).all(0) & mask)
+        np.testing.assert_array_equal(got["found"], want.any(-1))
+
 
 @pytest.mark.parametrize("rank", [1, -2, -1])
 @pytest.mark.parametrize(("shape", "axis"), [((3, 4096), 1), ((5, 2051), 1), ((700, 24), 0)])
