@@ -1,12 +1,14 @@
 """Copies, gathers, pads, concatenation and pooling."""
 
+import re
+
 import numpy as np
 import pytest
 
 import stridewise as sw
 from helpers import checks
 from helpers.checks import build, check, compile_and_run, normal, small_integers
-from helpers.reports import report
+from helpers.reports import assemblies, report
 
 
 @pytest.mark.parametrize("dtype", ["bool", "u8", "f16", "f32", "i64"])
@@ -165,3 +167,13 @@ def test_a_gather_from_a_reshaped_empty_tensor_gives_zeros():
 
 def test_a_large_odd_size_is_whole_vectors_and_a_rest():
     check(lambda g, x, y: x * y, normal((3, 90_001), "f16"), normal((3, 1), "f16", seed=1), launches=1)
+
+
+@pytest.mark.parametrize(
+    ("source", "result"), [("f16", "f32"), ("u8", "f32"), ("bool", "i64"), ("f32", "f16")]
+)
+def test_a_thread_stores_one_whole_vector_of_a_cast(source, result):
+    g = sw.Graph()
+    g.output("y", g.cast(g.input("x", (64, 1024), source), result))
+    (code,) = assemblies(g)
+    assert re.findall(r"global_store_(\w+)", code) == ["dwordx4"]

@@ -11,7 +11,7 @@ from stridewise.codegen import variants
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Axes, Layout
-from stridewise.dialects.tensor_type import dtype_of, layout_of, shape_of
+from stridewise.dialects.tensor_type import layout_of, shape_of
 from stridewise.support import sizes
 from stridewise.support.graphs import reachable
 from stridewise.support.sizes import Int, Point, usual
@@ -73,10 +73,7 @@ def divide(fused: FusedFunction, layout: Layout, axes: Axes) -> Division:
     length = math.prod(layout.shape[axis] for axis in axes)
     count = math.prod(size for axis, size in enumerate(layout.shape) if axis not in axes)
     is_along, run = _innermost_run(layout, axes)
-    full = fused.vector_width(0)
-    if (is_scan := isinstance(fused.anchors[0], ops.Scan)) and not is_along:
-        # A wider result would take two stores for each vector, each of which fills half of every sector.
-        full = min([full, *(VECTOR_BYTES // dtype_of(output).itemsize for output in fused.outputs)])
+    full, is_scan = fused.vector_width(0), isinstance(fused.anchors[0], ops.Scan)
     width = sizes.gcd(full, run, *_padded_edges(fused))
     is_narrow = is_along and 2 * width < full
     is_peeled = is_narrow and not is_scan and run == length and _can_be_peeled(fused, layout, length)
