@@ -23,6 +23,10 @@ def natural_log(number: int) -> Fraction:
     return Fraction(decimal.Context(prec=40).ln(number))
 
 
+def log1p_over_x(x: float) -> float:
+    return math.log1p(x) / x
+
+
 def erf_over_x(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square)
 

@@ -94,8 +94,17 @@ def log_to_base(x: Vec, base: int) -> Vec:
 
 
 def log1p(x: Vec) -> Vec:
-    # The quotient makes up for what adding 1 rounded away.
     shifted = x + 1
+    if x.dtype == dtypes.F32:
+        # With no division, which would outlast the loads of a softplus.
+        mantissa, doublings = float_parts.near_one(shifted)
+        rest = where(doublings.equals(0), x, mantissa - 1)
+        series = coefficients.fit(coefficients.log1p_over_x, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 9)
+        near = rest * horner(rest, series)
+        return _log_or_special(
+            shifted, where(doublings.equals(0), near, doublings.intrinsic("fma", _LN2, near))
+        )
+    # The quotient makes up for what adding 1 rounded away.
     return where(shifted.equals(1) | x.equals(math.inf), x, log(shifted) * (x / (shifted - 1)))
 
 
