@@ -177,3 +177,13 @@ def test_a_thread_stores_one_whole_vector_of_a_cast(source, result):
     g.output("y", g.cast(g.input("x", (64, 1024), source), result))
     (code,) = assemblies(g)
     assert re.findall(r"global_store_(\w+)", code) == ["dwordx4"]
+
+
+def test_a_small_interpolation_is_spread_over_the_chip():
+    def interpolate(g, x):
+        low = np.arange(0, 32, 2)
+        return g.gather(x, low, 1) + g.gather(x, low + 1, 1)
+
+    check(interpolate, x := normal((256, 32), "f16"), launches=1)
+    (launch,) = sw.compile(build(interpolate, x)[0], target="gfx942").launches
+    assert launch.grid[0] * launch.block[0] == 256 * 16

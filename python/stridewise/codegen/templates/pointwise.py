@@ -7,6 +7,7 @@ from stridewise.codegen.emit.builder import element_number
 from stridewise.codegen.emit.fused import FusedFunction
 from stridewise.codegen.emit.index import Index, Indices, Mask, unflatten, within
 from stridewise.codegen.templates.transposing import emit_transposing, find_turn
+from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
 from stridewise.dialects.tensor_type import shape_of
 from stridewise.support import sizes
@@ -66,13 +67,22 @@ def one_vector_per_thread(fused: FusedFunction, shape: Shape) -> tuple[Indices, 
     return _own_vector(fused, shape, *fused.builder.launch(_block_count(fused, shape), THREADS))
 
 
+def _width(fused: FusedFunction, size: int) -> int:
+    """An interpolation loads many elements for each result, so a small one is spread over the whole chip."""
+    width, to_fill = fused.vector_width(size), fused.builder.target.compute_units * THREADS
+    if sum(isinstance(op, ops.Gather) for op in fused.body) > 1:
+        while width > 1 and sizes.known(size < width * to_fill):
+            width //= 2
+    return width
+
+
 def _block_count(fused: FusedFunction, shape: Shape) -> int:
     size = math.prod(shape)
-    return -(-size // (fused.vector_width(size) * THREADS))
+    return -(-size // (_width(fused, size) * THREADS))
 
 
 def _own_vector(fused: FusedFunction, shape: Shape, block: Index, thread: Index) -> tuple[Indices, int, Mask]:
     size = math.prod(shape)
-    width = fused.vector_width(size)
+    width = _width(fused, size)
     flat = (block * THREADS + thread) * width + element_number(width)
     return unflatten(flat, shape, fused.storage_order(shape)), width, within(flat, size)
