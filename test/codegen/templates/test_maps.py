@@ -179,6 +179,14 @@ def test_a_thread_stores_one_whole_vector_of_a_cast(source, result):
     assert re.findall(r"global_store_(\w+)", code) == ["dwordx4"]
 
 
+def test_the_widest_result_decides_a_vectors_width():
+    g = sw.Graph()
+    g.output("y", y := g.cast(g.input("x", (64, 1024), "f16"), "f32") * 3)
+    g.output("positive", y > 0)
+    (code,) = assemblies(g)
+    assert sorted(re.findall(r"global_store_(\w+)", code)) == ["dword", "dwordx4"]
+
+
 def test_a_small_interpolation_is_spread_over_the_chip():
     def interpolate(g, x):
         low = np.arange(0, 32, 2)

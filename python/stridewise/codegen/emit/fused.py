@@ -228,9 +228,9 @@ class FusedFunction:
         tensors = list(self._memory) or self.outputs
         spans = {value: max(usual(layout_of(value).span), 0) for value in tensors}
         large = [value for value in tensors if 4 * spans[value] >= max(spans.values())]
-        # Results decide: a vector in two stores would fill half of every sector with each.
-        deciding = [value for value in large if value in self.outputs] or large
-        itemsize = min(dtype_of(value).itemsize for value in deciding)
+        # The widest result decides: a vector in two stores would fill half of every sector with each.
+        stored = [dtype_of(value).itemsize for value in large if value in self.outputs]
+        itemsize = max(stored or [min(dtype_of(value).itemsize for value in large)])
         return sizes.gcd(size, min(VECTOR_BYTES // itemsize, 8))
 
     def select(self, mask: Mask, inside: Vec, outside: Vec | float, width: int) -> Vec:

@@ -23,8 +23,8 @@ def emit_pointwise(fused: FusedFunction) -> None:
     if turn := find_turn(fused):
         return emit_transposing(fused, turn)
     shape = shape_of(fused.outputs[0])
-    size, full = math.prod(shape), fused.vector_width(0)
-    if 2 * fused.vector_width(size) < full and sizes.usual(size) >= _FEWEST_PEELED:
+    full = _full_width(fused, size := math.prod(shape))
+    if 2 * sizes.gcd(size, full) < full and sizes.usual(size) >= _FEWEST_PEELED:
         return _emit_peeled(fused, shape, full)
     return fused.store(*one_vector_per_thread(fused, shape))
 
@@ -67,9 +67,9 @@ def one_vector_per_thread(fused: FusedFunction, shape: Shape) -> tuple[Indices, 
     return _own_vector(fused, shape, *fused.builder.launch(_block_count(fused, shape), THREADS))
 
 
-def _width(fused: FusedFunction, size: int) -> int:
+def _full_width(fused: FusedFunction, size: int) -> int:
     """An interpolation loads many elements for each result, so a small one is spread over the whole chip."""
-    width, to_fill = fused.vector_width(size), fused.builder.target.compute_units * THREADS
+    width, to_fill = fused.vector_width(0), fused.builder.target.compute_units * THREADS
     if sum(isinstance(op, ops.Gather) for op in fused.body) > 1:
         while width > 1 and sizes.known(size < width * to_fill):
             width //= 2
@@ -78,11 +78,11 @@ def _width(fused: FusedFunction, size: int) -> int:
 
 def _block_count(fused: FusedFunction, shape: Shape) -> int:
     size = math.prod(shape)
-    return -(-size // (_width(fused, size) * THREADS))
+    return -(-size // (sizes.gcd(size, _full_width(fused, size)) * THREADS))
 
 
 def _own_vector(fused: FusedFunction, shape: Shape, block: Index, thread: Index) -> tuple[Indices, int, Mask]:
     size = math.prod(shape)
-    width = _width(fused, size)
+    width = sizes.gcd(size, _full_width(fused, size))
     flat = (block * THREADS + thread) * width + element_number(width)
     return unflatten(flat, shape, fused.storage_order(shape)), width, within(flat, size)
