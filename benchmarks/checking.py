@@ -46,8 +46,8 @@ class Check:
             outputs = dict(zip(self._reference, session.run(list(self._reference), self._feeds)))
             record = {"compile_cpu_s": _cpu_seconds() - started, **self._compare(outputs, precision)}
             if self._target.startswith("gfx"):
-                members = saved.bundle_of(running_of(session)).members
-                record["faults"] += [fault for each in members for fault in _spills(each.plan.code_object)]
+                plans = [each.plan for each in saved.bundle_of(running_of(session)).members]
+                record["faults"] += [x for plan in plans if plan.launches for x in _spills(plan.code_object)]
             return record
         program = self._compile(self._path, None if precision == "f32" else precision)
         record = {"launches": len(program.launches), "compile_cpu_s": _cpu_seconds() - started, "faults": []}
