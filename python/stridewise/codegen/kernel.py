@@ -88,7 +88,7 @@ def compile_kernel(
 
 class _Attempt(NamedTuple):
     kernel: CompiledKernel
-    # Of vector registers, and then of scalar ones.
+    # As `Backend.spills` counts them.
     spills: tuple[int, int]
     # How many the template offered.
     schedules: int

@@ -189,7 +189,7 @@ class Backend(abc.ABC):
     def object_code(self, module: llvm.ModuleRef, chip: str) -> bytes: ...
 
     def spills(self, code: bytes | str) -> tuple[int, int]:
-        """How many vector and scalar registers one kernel's object code or assembly is seen to spill."""
+        """The vector registers that one kernel spills, and the scalar ones plus its words of scratch."""
         return 0, 0
 
     def occupancy_attributes(self, waves: int) -> dict[str, ir.Attribute]:

@@ -224,7 +224,7 @@ class FusedFunction:
         return [abs(offset(axis) - offset(None)) or math.inf for axis in range(len(shape))]
 
     def vector_width(self, size: int) -> int:
-        """The most elements, dividing `size`, that one 16-byte access holds of the largest tensors."""
+        """The most elements, dividing `size`, that 16 bytes hold of the large results, or else operands."""
         tensors = list(self._memory) or self.outputs
         spans = {value: max(usual(layout_of(value).span), 0) for value in tensors}
         large = [value for value in tensors if 4 * spans[value] >= max(spans.values())]

@@ -5,7 +5,7 @@ import math
 
 from stridewise.codegen.emit.builder import element_number
 from stridewise.codegen.emit.fused import FusedFunction
-from stridewise.codegen.emit.index import Index, Indices, Mask, unflatten, within
+from stridewise.codegen.emit.index import Index, unflatten, within
 from stridewise.codegen.templates.transposing import emit_transposing, find_turn
 from stridewise.dialects import ops
 from stridewise.dialects.layout import Shape
@@ -26,7 +26,8 @@ def emit_pointwise(fused: FusedFunction) -> None:
     full = _full_width(fused, size := math.prod(shape))
     if 2 * sizes.gcd(size, full) < full and sizes.usual(size) >= _FEWEST_PEELED:
         return _emit_peeled(fused, shape, full)
-    return fused.store(*one_vector_per_thread(fused, shape))
+    space = _Space(fused, shape)
+    return space.store(*fused.builder.launch(space.blocks, THREADS))
 
 
 def _emit_peeled(fused: FusedFunction, shape: Shape, width: int) -> None:
@@ -49,22 +50,30 @@ def _emit_peeled(fused: FusedFunction, shape: Shape, width: int) -> None:
 
 def _emit_side_by_side(fused: FusedFunction) -> None:
     """Each iteration space gets a run of workgroups."""
-    builder, parts = fused.builder, []
+    builder, spaces = fused.builder, []
     for number in sorted({fused.placements[output].part for output in fused.outputs}):
         part = copy.copy(fused)
         part.outputs = [output for output in fused.outputs if fused.placements[output].part == number]
-        parts.append((part, shape_of(part.outputs[0])))
-    counts = [_block_count(*each) for each in parts]
-    block, thread = builder.launch(sum(counts), THREADS)
-    for (part, shape), count in zip(parts, counts):
-        with builder.only_where(within(block, count)):
-            part.store(*_own_vector(part, shape, builder.variable(builder.emit(block), count), thread))
-        block -= count
+        spaces.append(_Space(part, shape_of(part.outputs[0])))
+    block, thread = builder.launch(sum(space.blocks for space in spaces), THREADS)
+    for space in spaces:
+        with builder.only_where(within(block, space.blocks)):
+            space.store(builder.variable(builder.emit(block), space.blocks), thread)
+        block -= space.blocks
 
 
-def one_vector_per_thread(fused: FusedFunction, shape: Shape) -> tuple[Indices, int, Mask]:
-    """Walks the space in the order in which it is stored. Gives this thread's index, width and mask."""
-    return _own_vector(fused, shape, *fused.builder.launch(_block_count(fused, shape), THREADS))
+class _Space:
+    """A thread for each vector, in the order in which the space is stored."""
+
+    def __init__(self, fused: FusedFunction, shape: Shape) -> None:
+        self._fused, self._shape, self._size = fused, shape, math.prod(shape)
+        self._width = sizes.gcd(self._size, _full_width(fused, self._size))
+        self.blocks = -(-self._size // (self._width * THREADS))
+
+    def store(self, block: Index, thread: Index) -> None:
+        flat = (block * THREADS + thread) * self._width + element_number(self._width)
+        index = unflatten(flat, self._shape, self._fused.storage_order(self._shape))
+        self._fused.store(index, self._width, within(flat, self._size))
 
 
 def _full_width(fused: FusedFunction, size: int) -> int:
@@ -74,15 +83,3 @@ def _full_width(fused: FusedFunction, size: int) -> int:
         while width > 1 and sizes.known(size < width * to_fill):
             width //= 2
     return width
-
-
-def _block_count(fused: FusedFunction, shape: Shape) -> int:
-    size = math.prod(shape)
-    return -(-size // (sizes.gcd(size, _full_width(fused, size)) * THREADS))
-
-
-def _own_vector(fused: FusedFunction, shape: Shape, block: Index, thread: Index) -> tuple[Indices, int, Mask]:
-    size = math.prod(shape)
-    width = sizes.gcd(size, _full_width(fused, size))
-    flat = (block * THREADS + thread) * width + element_number(width)
-    return unflatten(flat, shape, fused.storage_order(shape)), width, within(flat, size)
